@@ -1,0 +1,1 @@
+"""Run a LangGraph graph as an A2A agent on Solace Agent Mesh and over HTTP."""

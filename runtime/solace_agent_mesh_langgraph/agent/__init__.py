@@ -1,0 +1,1 @@
+"""Finds and checks the graph and the card."""

@@ -1,0 +1,13 @@
+"""Errors whose text is written for the person who has to act on it."""
+
+
+class SetupError(Exception):
+    """The agent cannot start or go on. Each problem names its cause and its fix."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = problems
+
+
+class TaskError(Exception):
+    """A task cannot be done. The text is safe to show to the caller."""

@@ -1,0 +1,1 @@
+"""The Solace connection, and SAM's dialect of A2A."""

@@ -1,0 +1,1 @@
+"""Settings, in groups that are read from the environment."""

@@ -1,0 +1,81 @@
+"""Reads a group of settings from the environment."""
+
+import os
+from pathlib import Path
+from typing import Any, Self, get_args
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, SecretStr, ValidationError
+from pydantic.fields import FieldInfo
+
+from ..errors import SetupError
+
+
+class Group(BaseModel):
+    """Settings whose fields name their variables in `validation_alias`, the preferred one first.
+
+    A `SecretStr` field also has a `_FILE` twin. An empty variable counts as unset.
+    """
+
+    model_config = ConfigDict(
+        frozen=True, validate_by_name=True, extra="forbid", allow_inf_nan=False, defer_build=True
+    )
+
+    @classmethod
+    def from_env(cls, **overrides: Any) -> Self:
+        """Raises one `SetupError` that lists every bad variable. `overrides` go by field name."""
+        values: dict[str, Any] = {}
+        problems: list[str] = []
+        for name, field in cls.model_fields.items():
+            try:
+                values |= {name: overrides[name]} if name in overrides else _read(field)
+            except SetupError as error:
+                problems += error.problems
+        try:
+            group = cls.model_validate(values)
+        except ValidationError as error:
+            problems += [_explain(detail, values) for detail in error.errors()]
+        if problems:
+            raise SetupError(*problems)
+        return group
+
+
+def variables(field: FieldInfo) -> list[str]:
+    alias = field.validation_alias
+    return [str(name) for name in (alias.choices if isinstance(alias, AliasChoices) else [alias])]
+
+
+def is_secret(field: FieldInfo) -> bool:
+    return SecretStr in (field.annotation, *get_args(field.annotation))
+
+
+def _read(field: FieldInfo) -> dict[str, str | SecretStr]:
+    for name in variables(field):
+        if is_secret(field):
+            if secret := _read_secret(name):
+                return {name: SecretStr(secret)}
+        elif value := os.environ.get(name, "").strip():
+            return {name: value}
+    return {}
+
+
+def _read_secret(name: str) -> str | None:
+    value, path = os.environ.get(name), os.environ.get(f"{name}_FILE")
+    if not path:
+        return value
+    if value:
+        raise SetupError(f"{name} and {name}_FILE are both set. Keep one.")
+    try:
+        return Path(path).read_text("utf-8-sig").rstrip("\r\n")
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"{name}_FILE: cannot read {path!r} as text: {error}") from None
+
+
+def _explain(detail: Any, values: dict[str, Any]) -> str:
+    reason = str(detail["msg"]).removeprefix("Value error, ")
+    if not detail["loc"]:
+        return reason
+    name = detail["loc"][0]
+    value = values.get(name)
+    # A URL can carry a password.
+    hidden = value is None or isinstance(value, SecretStr) or "@" in str(value)
+    return f"{name}: {reason}" if hidden else f"{name}={value!r}: {reason}"

@@ -1,0 +1,76 @@
+"""Settings of the running service."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field, SecretStr, field_validator
+
+from .group import Group
+
+lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+def _log_level(value: Any) -> str:
+    level = str(value).upper()
+    return "WARNING" if level == "WARN" else level
+
+
+class MeshSettings(Group):
+    namespace: str = Field("sam-demo", validation_alias=AliasChoices("SAM_NAMESPACE", "NAMESPACE"))
+    discovery_interval: float = Field(3, gt=0, validation_alias="SAM_DISCOVERY_INTERVAL_SECONDS")
+    queue_type: Annotated[Literal["temporary", "shared"], lower] = Field(
+        "temporary", validation_alias="SAM_QUEUE_TYPE"
+    )
+    queue_name: str | None = Field(None, max_length=200, validation_alias="SAM_QUEUE_NAME")
+    queue_ttl_ms: int = Field(0, ge=0, validation_alias="SAM_QUEUE_TTL_MS")
+    keep_alive_interval: float = Field(15, gt=0, validation_alias="SAM_KEEP_ALIVE_SECONDS")
+
+    @field_validator("namespace")
+    @classmethod
+    def _fits_a_topic(cls, namespace: str) -> str:
+        level = r"[^\s/*>#!\x00-\x1f][^\s/*>\x00-\x1f]*"
+        if not re.fullmatch(rf"/?{level}(/{level})*/*", namespace) or len(namespace) > 100:
+            raise ValueError("give SAM's NAMESPACE: up to 100 characters, with no space, * or >")
+        return namespace
+
+
+class EngineSettings(Group):
+    max_concurrent: int = Field(256, ge=0, validation_alias="SAM_MAX_CONCURRENT_REQUESTS")
+    task_timeout: float = Field(3600, ge=0, validation_alias="SAM_TASK_TIMEOUT_SECONDS")
+    max_attempts: int = Field(5, ge=1, validation_alias="SAM_MAX_ATTEMPTS")
+    max_request_bytes: int = Field(10_000_000, ge=1024, validation_alias="SAM_MAX_REQUEST_BYTES")
+    show_errors: bool = Field(False, validation_alias="SAM_SHOW_ERROR_DETAILS")
+    show_tool_data: bool = Field(True, validation_alias="SAM_SHOW_TOOL_DATA")
+
+
+class StorageSettings(Group):
+    database_url: SecretStr | None = Field(None, validation_alias="SAM_DATABASE_URL")
+    pool_size: int = Field(10, ge=2, validation_alias="SAM_DATABASE_POOL_SIZE")
+    lease_seconds: float = Field(10, ge=1, validation_alias="SAM_LEASE_SECONDS")
+    retention_days: float = Field(30, ge=0, validation_alias="SAM_RETENTION_DAYS")
+    memory_limit_mb: float = Field(128, gt=0, validation_alias="SAM_MEMORY_LIMIT_MB")
+
+    @field_validator("database_url")
+    @classmethod
+    def _is_postgres(cls, url: SecretStr | None) -> SecretStr | None:
+        if url and not url.get_secret_value().startswith(("postgresql://", "postgres://")):
+            raise ValueError("give a URL such as postgresql://user:password@host:5432/database")
+        return url
+
+
+class ProcessSettings(Group):
+    transports: frozenset[Literal["solace", "http"]] = Field(
+        frozenset({"solace"}), min_length=1, validation_alias="SAM_TRANSPORTS"
+    )
+    shutdown_grace: float = Field(25, ge=0, validation_alias="SAM_SHUTDOWN_GRACE_SECONDS")
+    log_level: Annotated[
+        Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], BeforeValidator(_log_level)
+    ] = Field("INFO", validation_alias="LOG_LEVEL")
+    log_format: Annotated[Literal["text", "json"], lower] = Field(
+        "text", validation_alias="LOG_FORMAT"
+    )
+
+    @field_validator("transports", mode="before")
+    @classmethod
+    def _split(cls, value: Any) -> Any:
+        return value.lower().replace(",", " ").split() if isinstance(value, str) else value

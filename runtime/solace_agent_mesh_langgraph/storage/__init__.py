@@ -1,0 +1,1 @@
+"""Tasks, thread ownership and checkpoints: in memory or in Postgres."""

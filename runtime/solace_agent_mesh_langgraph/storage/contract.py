@@ -1,0 +1,108 @@
+"""What the engine needs from storage. A store serves one agent and sees no other's records."""
+
+import asyncio
+from typing import Any, Protocol
+
+from langgraph.checkpoint.base import BaseCheckpointSaver
+
+from ..tasks import Outcome, Request, Turn
+
+
+class LeaseLost(Exception):
+    """Another replica has taken the thread over, so this one may write no more."""
+
+
+class Lease(Protocol):
+    """The sole right to run one turn on its thread. It ends with `finish` or `release`."""
+
+    @property
+    def turn(self) -> Turn:
+        """The record, with this attempt counted."""
+
+    @property
+    def checkpointer(self) -> BaseCheckpointSaver[Any]:
+        """Holds the thread under the id `thread_id`. Its writes raise `LeaseLost` when stale."""
+
+    @property
+    def thread_id(self) -> str: ...
+
+    @property
+    def stopped(self) -> asyncio.Future[str]:
+        """Resolves to "canceled" once `Store.cancel` names the turn, or "lost" on a takeover."""
+
+    async def finish(self, outcome: Outcome) -> None:
+        """Stores the outcome and frees the thread, or raises `LeaseLost`.
+
+        The checkpoints of a branch are deleted, unless the outcome is `input-required`.
+        """
+
+    async def release(self) -> None:
+        """Leaves the turn unfinished for any replica to take up. The attempt is not counted."""
+
+
+class Store(Protocol):
+    """While the database is away, calls wait for it; callers set their own deadlines."""
+
+    @property
+    def durable(self) -> bool:
+        """Whether records outlive the process and other replicas see them."""
+
+    @property
+    def ready(self) -> bool: ...
+
+    async def open(self) -> None: ...
+
+    async def close(self) -> None:
+        """Frees all that this replica holds, so that others need not wait for it to expire."""
+
+    async def accept(self, request: Request) -> None:
+        """Records a request that no queue would deliver again. A repeat changes nothing."""
+
+    async def claim(self, request: Request) -> Lease | Turn | None:
+        """Tries once to begin or resume the turn, recording the request if it is new.
+
+        Gives the turn if it already has an outcome, and None while a live replica holds the
+        thread. If an earlier turn on the thread was left unfinished, the lease is for *that* turn.
+        A request that is already recorded keeps its recorded form, its branch included.
+        """
+
+    async def settle(self, request: Request, outcome: Outcome) -> bool:
+        """Gives an outcome to a turn that has never run, recording the request if it is new.
+
+        False, and nothing changes, if the turn has begun or has an outcome.
+        """
+
+    async def cancel(self, turn: Turn) -> None:
+        """Asks that an unfinished turn be stopped, by whoever holds it now or claims it later."""
+
+    async def abandoned(self, limit: int) -> list[Request]:
+        """Unfinished turns that no live replica holds or has accepted, oldest first."""
+
+    async def turns(self, task_id: str) -> list[Turn]:
+        """The turns of every task with this id, of any user and origin, oldest first."""
+
+    async def paused(self, conversation: str) -> list[Turn]:
+        """The turns that left a thread of the conversation waiting for input, oldest first.
+
+        A thread stops waiting when its next turn finishes.
+        """
+
+    async def tasks(
+        self,
+        origin: str,
+        user_id: str,
+        *,
+        context_id: str | None = None,
+        state: str | None = None,
+        changed_after: float | None = None,
+        offset: int = 0,
+        limit: int = 50,
+    ) -> tuple[list[Turn], int]:
+        """A page of tasks as their last turns, most recently changed first, and their total.
+
+        A turn with no outcome has the state "submitted" before it first runs, then "working".
+        A turn changed at its outcome's `ended_at`, or else at its request's `sent_at`.
+        """
+
+    async def erase(self, conversation: str) -> None:
+        """Deletes the conversation's turns and checkpoints, those of its branches included."""

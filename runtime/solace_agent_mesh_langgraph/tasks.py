@@ -1,0 +1,116 @@
+"""What transports, the engine and storage say to each other.
+
+A *task* is what a caller knows by id. A *turn* is one message to a task, with its outcome; a task
+that asks a question has several. A *thread* is one line of checkpoints.
+"""
+
+import hashlib
+import time
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+from urllib.parse import quote
+
+State = Literal["completed", "failed", "canceled", "rejected", "input-required"]
+
+
+@dataclass(frozen=True)
+class File:
+    """A file, given by its bytes, by its address, or both."""
+
+    name: str
+    mime_type: str = "application/octet-stream"
+    content: bytes | None = field(default=None, repr=False)
+    uri: str | None = None
+
+
+@dataclass(frozen=True)
+class Content:
+    """The parts of one message."""
+
+    text: str = ""
+    data: list[Any] = field(default_factory=list)
+    files: list[File] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Question:
+    """One pending `interrupt()`. `value` is its argument, as JSON."""
+
+    id: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Usage:
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_input_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a turn ended. Stored, so that a repeated request gets the very same reply."""
+
+    state: State
+    content: Content
+    questions: list[Question] = field(default_factory=list)
+    usage: dict[str, Usage] = field(default_factory=dict)  # by model name
+    ended_at: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One message for the agent. Stored whole, so it holds no credentials."""
+
+    task_id: str
+    context_id: str
+    message_id: str
+    user_id: str
+    content: Content
+    origin: str  # the transport that took it
+    metadata: dict[str, Any] = field(default_factory=dict)
+    # JSON from which the transport can reach the caller again, on any replica.
+    route: dict[str, Any] = field(default_factory=dict)
+    # Set on a delegated task: who delegated it, and under which of their tasks.
+    delegator: str | None = None
+    parent_task_id: str | None = None
+    # Set by the engine on a delegated task, which runs on a thread of its own.
+    branch: str | None = None
+    # Set by the engine on the turn that cancels a paused task.
+    withdraws: bool = False
+    sent_at: float = field(default_factory=time.time)
+
+    @cached_property
+    def conversation(self) -> str:
+        return conversation_key(self.user_id, self.context_id)
+
+    @cached_property
+    def thread(self) -> str:
+        """Unique within one agent, and printable ASCII."""
+        return f"{self.conversation}/{self.branch}" if self.branch else self.conversation
+
+    @cached_property
+    def turn_id(self) -> str:
+        """The same for every delivery of this message."""
+        identity = ascii((self.origin, self.conversation, self.task_id, self.message_id))
+        return hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The stored record of a request."""
+
+    request: Request
+    outcome: Outcome | None = None
+    attempts: int = 0  # 0 until it first runs
+
+
+def conversation_key(user_id: str, context_id: str) -> str:
+    return f"{key_segment(user_id)}/{key_segment(context_id)}"
+
+
+def key_segment(text: str) -> str:
+    """Any text as one segment of a key, short enough for a database index."""
+    segment = quote(text, safe="@", errors="surrogatepass")
+    return segment if len(segment) <= 200 else "#" + hashlib.sha256(segment.encode()).hexdigest()
