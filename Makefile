@@ -1,0 +1,108 @@
+# `make help` lists the targets. Each one sets up what it needs, inside this folder.
+
+PYTHON   ?= python3
+SAM_VENV ?= .venv-sam
+IMAGE    ?= solace-agent-mesh-langgraph:latest
+# Tests mostly wait for sockets and processes, so more workers than cores pay off.
+WORKERS  ?= 4
+# The docker client can be installed with no engine behind it.
+ENGINE   ?= $(shell docker info >/dev/null 2>&1 && echo docker || echo podman)
+
+BIN      := .venv/bin
+UV       := .cache/uv/bin/uv
+TOOLS    := .cache/tools
+PYTEST   := $(BIN)/pytest $(PYTEST_FLAGS)
+EXAMPLES := $(patsubst examples/%/Dockerfile,%,$(wildcard examples/*/Dockerfile))
+LOCK     := $(UV) pip compile pyproject.toml --quiet --universal --python-version 3.11 \
+            --generate-hashes --no-annotate --custom-compile-command 'make lock' $(LOCK_FLAGS)
+
+.DEFAULT_GOAL := help
+.PHONY: help demo setup test test-image test-sam test-deploy lint image examples lock \
+        bench chaos soak
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' Makefile
+
+demo: .venv/.runtime ## Chat with the calculator agent over the development broker
+	@$(BIN)/sam-langgraph dev examples/calculator
+
+setup: .venv/.dev ## Install the package and the development tools in .venv
+
+test: .venv/.dev ## Run the tests that need no container engine, SAM or browser
+	$(if $(CI),,@echo 'Leaving out the tests marked "tools". CI=true make test runs them too.')
+	$(PYTEST) -n $(WORKERS) $(if $(CI),,-m 'not tools') \
+	  --ignore tests/image --ignore tests/sam --ignore tests/deploy
+
+test-image: .venv/.dev image ## Test the image and build every example on it
+	ENGINE=$(ENGINE) IMAGE=$(IMAGE) $(PYTEST) -n $(WORKERS) tests/image
+
+test-sam: .venv/.dev $(SAM_VENV)/bin/sam image ## Test against a real Solace Agent Mesh
+	ENGINE=$(ENGINE) IMAGE=$(IMAGE) SAM_VENV=$(abspath $(SAM_VENV)) $(PYTEST) tests/sam
+
+test-deploy: .venv/.dev $(TOOLS)/.ready ## Check manifests, workflows and installs (needs micromamba)
+	PATH="$(abspath $(TOOLS))/bin:$(abspath $(dir $(UV))):$$PATH" $(PYTEST) -n $(WORKERS) tests/deploy
+
+lint: .venv/.dev ## Check style, types and the dependencies between folders
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	if grep -q '^\[tool.importlinter' pyproject.toml; then $(BIN)/lint-imports; fi
+
+# Podman's own format has no place for a HEALTHCHECK.
+image examples: export BUILDAH_FORMAT := docker
+
+image: ## Build the base image with docker or podman
+	$(ENGINE) build $(BUILD_FLAGS) $(if $(BASE_IMAGE),--build-arg BASE_IMAGE=$(BASE_IMAGE)) \
+	  --tag $(IMAGE) .
+
+examples: image ## Build every example on the base image
+	for name in $(EXAMPLES); do \
+	  $(ENGINE) build $(BUILD_FLAGS) --build-arg BASE_IMAGE=$(IMAGE) --tag $$name examples/$$name \
+	  || exit; \
+	done
+
+lock: | $(UV) ## Pin the dependencies in pyproject.toml (LOCK_FLAGS=--upgrade moves them)
+	$(LOCK) --output-file image/requirements.txt
+	$(LOCK) --output-file requirements-dev.txt --all-extras --group dev \
+	  --constraints image/requirements.txt
+
+bench: .venv/.dev ## Measure the runtime beside the bare graph
+	$(BIN)/python -m tests.bench $(ARGS)
+
+chaos: .venv/.dev ## Run the long fault test
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+soak: .venv/.dev ## Watch memory, threads and descriptors under steady load
+	$(BIN)/python -m tests.soak $(ARGS)
+
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \
+	  sys.exit("Python 3.11 or later is needed. Name one: make PYTHON=python3.13")'
+	@$(PYTHON) -m venv .cache/uv
+	@.cache/uv/bin/pip install --quiet --disable-pip-version-check 'uv>=0.8'
+
+$(BIN)/python: | $(UV)
+	@$(UV) venv --quiet --seed --python .cache/uv/bin/python .venv
+
+.venv/.runtime: image/requirements.txt pyproject.toml | $(BIN)/python $(UV)
+	@echo 'Installing the runtime in .venv' >&2
+	@$(UV) pip install --quiet --python .venv --require-hashes -r $<
+	@$(UV) pip install --quiet --python .venv --no-deps --editable .
+	@touch $@
+
+.venv/.dev: requirements-dev.txt .venv/.runtime | $(UV)
+	@echo 'Installing the development tools in .venv' >&2
+	@$(UV) pip install --quiet --python .venv --require-hashes -r $<
+	@touch $@
+
+# SAM pins versions that conflict with ours. An existing SAM_VENV is used as it is.
+$(SAM_VENV)/bin/sam: | $(UV)
+	$(UV) venv --quiet --allow-existing --python .cache/uv/bin/python $(SAM_VENV)
+	$(UV) pip install --quiet --python $(SAM_VENV) -r tests/sam/requirements.txt
+
+$(TOOLS)/.ready: | $(UV)
+	micromamba create --quiet --yes --prefix $(abspath $(TOOLS)) --override-channels \
+	  --channel conda-forge actionlint docker-buildx docker-compose kustomize shellcheck
+	UV_TOOL_DIR=$(TOOLS)/python UV_TOOL_BIN_DIR=$(TOOLS)/bin \
+	  $(UV) tool install --quiet --python .cache/uv/bin/python 'kubernetes-validate==1.37.*'
+	@touch $@

@@ -1,0 +1,26 @@
+"""Rules for the whole suite."""
+
+import pytest
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "tools: needs a program such as node or pgbouncer")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped((yield))
+
+
+def _fail_if_skipped(report):
+    """A skipped test checks nothing while the run stays green."""
+    if report.skipped:
+        report.outcome = "failed"
+        report.longrepr = f"A skipped test counts as a failure: {report.longrepr}"
+        vars(report).pop("wasxfail", None)
+    return report
