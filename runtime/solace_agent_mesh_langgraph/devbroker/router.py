@@ -1,0 +1,142 @@
+"""The state that all clients share, and where a published message goes."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from ..errors import SetupError
+from .codes import GUARANTEED, QUEUE_PREFIX, TEMPORARY_QUEUE_PREFIX
+from .options import MAX_QUEUES, MAX_TOPIC, Options
+from .queues import Line, Message, Queue, Spool
+from .topics import SHARE_PREFIX, Subscriptions
+from .wire import Refused, frame
+
+
+@dataclass(eq=False)
+class Client:
+    name: bytes
+    line: Line
+    subscriptions: Subscriptions = field(default_factory=Subscriptions)
+    last_turn: int = 0  # when a shared subscription last chose it
+
+
+@dataclass
+class PublisherFlow:
+    """Outlives its connection, so that a client that comes back learns where to go on."""
+
+    id: int
+    name: bytes
+    last_id: int = 0
+
+
+class Router:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.clients: dict[bytes, Client] = {}
+        self.queues: dict[bytes, Queue] = {}
+        self.publisher_flows: dict[bytes, PublisherFlow] = {}
+        self.flow_ids = itertools.count(1)
+        self._turns = itertools.count(1)
+        self._spool = Spool()
+        self._forbidden_topics = _configured(options.refuse_publish)
+        self._refusals = 0
+        for name, subscriptions in options.queues.items():
+            queue = self.add_queue(name.encode(), durable=True, exclusive=False)
+            queue.subscriptions = _configured(subscriptions)
+            queue.locked = options.forbid_queues is not None
+
+    def queue(self, name: bytes) -> Queue:
+        queue = self.queues.get(name.removeprefix(QUEUE_PREFIX))
+        if queue is None:
+            raise Refused(503, "Unknown Queue")
+        return queue
+
+    def add_queue(
+        self,
+        name: bytes,
+        *,
+        durable: bool,
+        exclusive: bool,
+        respects_ttl: bool = False,
+        max_redelivery: int = 0,
+    ) -> Queue:
+        if len(self.queues) >= MAX_QUEUES:
+            raise Refused(503, "No More Non-Durable Queue or Topic Endpoint")
+        queue = self.queues[name] = Queue(
+            name=name,
+            spool=self._spool,
+            durable=durable,
+            exclusive=exclusive,
+            respects_ttl=respects_ttl or self.options.respect_ttl,
+            max_redelivery=max_redelivery,
+            max_unacked=self.options.max_unacked,
+        )
+        return queue
+
+    def delete_queue(self, queue: Queue) -> None:
+        del self.queues[queue.name]
+        self._spool.size -= queue.size
+
+    def route(self, topic: bytes, message: Message) -> None:
+        """Give the message to everyone who wants it, or refuse it and give it to no one."""
+        self._check_publish(topic, message)
+        if topic.startswith((QUEUE_PREFIX, TEMPORARY_QUEUE_PREFIX)):
+            queue = self.queues.get(topic.removeprefix(QUEUE_PREFIX))
+            if queue is None:
+                raise Refused(400, "Queue Not Found")
+            self._store(message, [queue])
+            return
+        self._store(message, [q for q in self.queues.values() if q.subscriptions.matching(topic)])
+        if subscribers := self._direct_subscribers(topic):
+            data = frame(message.word & ~GUARANTEED, message.params, message.body)
+            for client in subscribers:
+                if not client.line.congested:  # direct delivery is at most once
+                    client.line.send(data)
+
+    def _check_publish(self, topic: bytes, message: Message) -> None:
+        if not 0 < len(topic) <= MAX_TOPIC:
+            raise Refused(400, "Topic Parse Error")
+        if len(message.body) > self.options.max_message_size:
+            raise Refused(400, "Document Is Too Large")
+        if self._forbidden_topics.matching(topic) and self._refusals != self.options.refuse_count:
+            self._refusals += 1
+            raise Refused(403, "Publish ACL Denied")
+
+    def _store(self, message: Message, queues: list[Queue]) -> None:
+        size = message.size
+        room = self.options.total_quota - self._spool.size
+        with_room = [queue for queue in queues if queue.size + size <= self.options.queue_quota]
+        with_room = with_room[: room // size]
+        # A direct message has no publisher to tell, so it just passes a full queue by.
+        if len(with_room) < len(queues) and message.word & GUARANTEED:
+            raise Refused(503, "Spool Over Quota")
+        for queue in with_room:
+            queue.put(message)
+
+    def _direct_subscribers(self, topic: bytes) -> set[Client]:
+        chosen: set[Client] = set()
+        groups: dict[bytes, list[Client]] = {}
+        for client in self.clients.values():
+            for subscription in client.subscriptions.matching(topic):
+                if SHARE_PREFIX.match(subscription):
+                    groups.setdefault(subscription, []).append(client)
+                else:
+                    chosen.add(client)
+        for members in groups.values():
+            member = min(members, key=lambda each: each.last_turn)
+            member.last_turn = next(self._turns)
+            chosen.add(member)
+        return chosen
+
+
+def _configured(patterns: Iterable[str]) -> Subscriptions:
+    subscriptions = Subscriptions()
+    for pattern in dict.fromkeys(patterns):
+        try:
+            subscriptions.add(pattern.encode())
+        except Refused:
+            raise SetupError(
+                f"{pattern!r} is not a topic pattern. "
+                f"Give levels that are not empty, joined by '/', in at most {MAX_TOPIC} bytes."
+            ) from None
+    return subscriptions
