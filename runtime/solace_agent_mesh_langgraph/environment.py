@@ -1,0 +1,90 @@
+"""Makes one `.env` mean the same through python-dotenv and through `docker run --env-file`.
+
+Docker hands over whatever follows the `=`, quotes and comment included. The image's entrypoint and
+health check import this module, so it stays light.
+"""
+
+import os
+import re
+from pathlib import Path
+from typing import overload
+
+from .errors import SetupError
+
+# The user's opt-out. Normalising turns it off too, so no later call or child process does it again.
+_SWITCH = "SAM_NORMALIZE_ENV"
+
+_QUOTED = re.compile(r"""(["'])((?:\\.|(?!\1)[^\\])*+)\1\s*(?:#.*)?""")
+# Narrower than python-dotenv's: "the #1 agent" may come from a Secret, where it is no comment.
+_COMMENT = re.compile(r"\s#(?=\s|$)|(?:\s\s|\t)#")
+_ESCAPED = {"'": re.compile(r"\\([\\'])"), '"': re.compile(r"""\\([\\'"abfnrtv])""")}
+_CONTROLS = dict(zip("abfnrtv", "\a\b\f\n\r\t\v", strict=True))
+_NAME = re.compile(r"\ufeff?\s*(?:export\s+)?(\w+)\s*")
+
+
+@overload
+def env_str(name: str, default: str) -> str: ...
+@overload
+def env_str(name: str, default: None = None) -> str | None: ...
+def env_str(name: str, default: str | None = None) -> str | None:
+    """A variable's value without the quotes of an env file, or `default` if unset or empty."""
+    value = os.environ.get(name, "")
+    return (_clean(value) if _is_raw() else value) or default
+
+
+def prepare_environment(directory: Path | None) -> None:
+    """Normalises `os.environ`, once, then adds what it lacks from `directory/.env`."""
+    if _is_raw():
+        _normalize()
+    if directory is not None and (directory / ".env").exists():
+        _load(directory / ".env")
+
+
+def _is_raw() -> bool:
+    choice = _clean(os.environ.get(_SWITCH, "")).strip().lower()
+    if choice in ("", "true", "1", "yes", "on"):
+        return True
+    if choice in ("false", "0", "no", "off"):
+        return False
+    raise SetupError(f"{_SWITCH}={choice!r}: give true or false")
+
+
+def _normalize() -> None:
+    for raw_name, raw in list(os.environ.items()):
+        # Podman leaves a byte order mark, `export` and spaces in the name.
+        match = _NAME.fullmatch(raw_name)
+        if match and match[1] != raw_name:
+            del os.environ[raw_name]
+            os.environ[match[1]] = os.environ.get(match[1]) or raw
+    for name, raw in list(os.environ.items()):
+        if (value := _clean(raw)) != raw:
+            os.environ[name] = value
+    os.environ[_SWITCH] = "false"
+
+
+def _clean(raw: str) -> str:
+    if "\n" in raw:  # not from an env file, which has one line to a value
+        return raw
+    if quoted := _QUOTED.fullmatch(raw.strip()):
+        quote, text = quoted.groups()
+        return _ESCAPED[quote].sub(lambda escape: _CONTROLS.get(escape[1], escape[1]), text)
+    is_json = raw.lstrip().startswith(("{", "[", '"'))
+    comment = _COMMENT.search(raw, raw.rfind('"') + 1 if is_json else 0)
+    return (raw[: comment.start()] if comment else raw).strip()
+
+
+def _load(path: Path) -> None:
+    from dotenv import load_dotenv
+
+    empty = [name for name, value in os.environ.items() if not value]
+    for name in empty:
+        del os.environ[name]
+    try:
+        load_dotenv(path, encoding="utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+    except ValueError:
+        raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    finally:
+        for name in empty:
+            os.environ.setdefault(name, "")
