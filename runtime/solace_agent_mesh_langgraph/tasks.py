@@ -39,6 +39,7 @@ class Question:
 
     id: str
     value: Any
+    schema: dict[str, Any] = field(default_factory=dict)  # of the answer, if it names one
 
 
 @dataclass(frozen=True)
