@@ -1,0 +1,155 @@
+"""Requests and outcomes as bytes. Both stores use it, so both keep the very same values.
+
+Stored records outlive releases: docs/storage.md describes the format, and it only ever grows.
+"""
+
+import json
+import math
+from typing import Any
+
+from ..errors import TaskError
+from ..tasks import Content, File, Outcome, Question, Request, Turn, Usage
+
+FORMAT = 1
+
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def encode_request(request: Request) -> bytes:
+    record = _Writer()
+    return record.close(
+        task_id=request.task_id,
+        context_id=request.context_id,
+        message_id=request.message_id,
+        user_id=request.user_id,
+        content=record.content(request.content),
+        origin=request.origin,
+        metadata=record.value(request.metadata),
+        route=record.value(request.route),
+        delegator=request.delegator,
+        parent_task_id=request.parent_task_id,
+        branch=request.branch,
+        withdraws=request.withdraws,
+        sent_at=request.sent_at,
+    )
+
+
+def decode_request(data: bytes) -> Request:
+    fields = _read(data)
+    return Request(
+        task_id=fields["task_id"],
+        context_id=fields["context_id"],
+        message_id=fields["message_id"],
+        user_id=fields["user_id"],
+        content=_content(fields["content"]),
+        origin=fields["origin"],
+        metadata=fields["metadata"],
+        route=fields["route"],
+        delegator=fields["delegator"],
+        parent_task_id=fields["parent_task_id"],
+        branch=fields["branch"],
+        withdraws=fields["withdraws"],
+        sent_at=fields["sent_at"],
+    )
+
+
+def encode_outcome(outcome: Outcome) -> bytes:
+    record = _Writer()
+    return record.close(
+        state=outcome.state,
+        content=record.content(outcome.content),
+        questions=[[question.id, record.value(question.value)] for question in outcome.questions],
+        usage=[
+            [model, usage.input_tokens, usage.output_tokens, usage.cached_input_tokens]
+            for model, usage in outcome.usage.items()
+        ],
+        ended_at=outcome.ended_at,
+    )
+
+
+def decode_outcome(data: bytes) -> Outcome:
+    fields = _read(data)
+    return Outcome(
+        state=fields["state"],
+        content=_content(fields["content"]),
+        questions=[Question(id, value) for id, value in fields["questions"]],
+        usage={model: Usage(*counts) for model, *counts in fields["usage"]},
+        ended_at=fields["ended_at"],
+    )
+
+
+def decode_turn(request: bytes, outcome: bytes | None, attempts: int) -> Turn:
+    return Turn(decode_request(request), decode_outcome(outcome) if outcome else None, attempts)
+
+
+class _Writer:
+    """Builds one record: JSON, then any raw bytes, which so need no base64."""
+
+    def __init__(self) -> None:
+        self._attachments: list[bytes | bytearray] = []
+        self._attached = 0
+
+    def close(self, **fields: Any) -> bytes:
+        text = _to_json({"format": FORMAT, **fields}).encode("utf-8", "surrogatepass")
+        return b"".join([text, b"\0", *self._attachments]) if self._attachments else text
+
+    def content(self, content: Content) -> dict[str, Any]:
+        files = [[f.name, f.mime_type, self.value(f.content), f.uri] for f in content.files]
+        return {"text": content.text, "data": self.value(content.data), "files": files}
+
+    def value(self, value: Any) -> Any:
+        try:
+            return self._tagged(value)
+        except RecursionError:
+            raise TaskError("The data is nested too deeply to be stored.") from None
+
+    def _tagged(self, value: Any) -> Any:
+        """Wraps whatever plain JSON would refuse or change as {"$": [kind, ...]}."""
+        if value is None or isinstance(value, str):
+            return value
+        if isinstance(value, dict):
+            if "$" not in value and all(isinstance(key, str) for key in value):
+                return dict(zip(value, map(self._tagged, value.values()), strict=True))
+            return {"$": ["map", *([self._tagged(k), self._tagged(v)] for k, v in value.items())]}
+        if isinstance(value, list):
+            return list(map(self._tagged, value))
+        if isinstance(value, int):
+            return value if value.bit_length() <= 64 else {"$": ["int", hex(value)]}
+        if isinstance(value, float):
+            return value if math.isfinite(value) else {"$": ["float", str(value)]}
+        if isinstance(value, tuple):
+            return {"$": ["tuple", *map(self._tagged, value)]}
+        if isinstance(value, bytes | bytearray):
+            self._attachments.append(value)
+            self._attached += len(value)
+            return {"$": ["bytes", self._attached - len(value), len(value)]}
+        raise TaskError(f"A value of type {type(value).__name__} cannot be stored. Use JSON types.")
+
+
+def _read(data: bytes) -> Any:
+    text, _, attachments = data.partition(b"\0")
+
+    def untagged(item: dict[str, Any]) -> Any:
+        match item.get("$"):
+            case None:
+                return item
+            case ["map", *pairs]:
+                return dict(pairs)
+            case ["int", digits]:
+                return int(digits, 16)
+            case ["float", name]:
+                return float(name)
+            case ["tuple", *items]:
+                return tuple(items)
+            case ["bytes", start, length]:
+                return attachments[start : start + length]
+        raise ValueError("A stored record holds a kind of value that this release does not know.")
+
+    fields = json.loads(text.decode("utf-8", "surrogatepass"), object_hook=untagged)
+    if fields["format"] != FORMAT:
+        raise ValueError(f"A stored record has format {fields['format']}. Upgrade this agent.")
+    return fields
+
+
+def _content(fields: dict[str, Any]) -> Content:
+    return Content(fields["text"], fields["data"], [File(*file) for file in fields["files"]])

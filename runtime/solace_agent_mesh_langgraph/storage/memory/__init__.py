@@ -1,0 +1,1 @@
+"""Bounded storage inside one process."""

@@ -1,0 +1,221 @@
+"""A throwaway Postgres server and PgBouncer on loopback, from local binaries or a container."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+import uuid
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psycopg
+
+IMAGE = "postgres:17-alpine"
+USER, PASSWORD = "postgres", "test-password"
+# Neither program runs as root.
+UNPRIVILEGED = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
+
+
+class PostgresServer:
+    """`with PostgresServer() as server: url = server.new_database()`. Its methods block."""
+
+    def __init__(self, *, fsync=False):
+        """Commits survive every stop without `fsync`. Turn it on to measure speed."""
+        self.port = _free_port()
+        self._options = ["-c", f"fsync={fsync}", "-c", "max_connections=200"]
+        self._binaries = _postgres_binaries()
+        self._engine = None if self._binaries else _container_engine()
+        self._name = f"sam-test-{uuid.uuid4().hex}"
+        self._running = False
+        if not self._binaries and not self._engine:
+            raise RuntimeError(
+                "These tests need Postgres, and found neither its binaries (initdb, pg_ctl) nor "
+                "a working docker or podman. Install one, such as `apt install postgresql`."
+            )
+
+    def __enter__(self):
+        self._folder = _private_folder()
+        try:
+            self._create()
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        if self._engine:
+            _run(self._engine, "rm", "--force", "--volumes", self._name)
+        else:
+            self.stop(crash=True)
+        shutil.rmtree(self._folder)
+
+    def url(self, database="postgres"):
+        return f"postgresql://{USER}:{PASSWORD}@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self):
+        """The URL of a new, empty database."""
+        name = f"test_{uuid.uuid4().hex}"
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    def start(self):
+        if self._running:
+            return
+        if self._engine:
+            _run(self._engine, "start", self._name)
+        else:
+            where = f"-p {self.port} -h 127.0.0.1 -k ''"
+            log = self._folder / "log"
+            self._pg_ctl("start", "-l", log, "-o", " ".join([where, *self._options]))
+        self._running = True
+        _wait_until_up(self.url())
+
+    def stop(self, *, crash=False):
+        """Drops every connection. After a `crash`, the next start has to recover."""
+        if not self._running:
+            return
+        if self._engine:
+            _run(self._engine, "kill", "--signal", "QUIT" if crash else "INT", self._name)
+            _run(self._engine, "wait", self._name)
+        else:
+            self._pg_ctl("stop", "-m", "immediate" if crash else "fast")
+        self._running = False
+
+    def restart(self, *, crash=False):
+        self.stop(crash=crash)
+        self.start()
+
+    def _create(self):
+        if self._engine:
+            publish, password = f"127.0.0.1:{self.port}:5432", f"POSTGRES_PASSWORD={PASSWORD}"
+            flags = ["--name", self._name, "-p", publish, "-e", password]
+            _run(self._engine, "create", *flags, IMAGE, *self._options)
+            return
+        password_file = self._folder / "password"
+        password_file.write_text(PASSWORD)
+        password_file.chmod(0o644)
+        flags = ["-U", USER, "-A", "scram-sha-256", "-E", "UTF8", "--no-locale", "--no-sync"]
+        self._tool("initdb", *flags, "--pwfile", password_file)
+
+    def _pg_ctl(self, *arguments):
+        self._tool("pg_ctl", "--wait", *arguments)
+
+    def _tool(self, name, *arguments):
+        data = self._folder / "data"
+        _run(self._binaries / name, "-D", data, *arguments, cwd=self._folder, **UNPRIVILEGED)
+
+
+class PgBouncer:
+    """`with PgBouncer(url) as bouncer:` serves that database at `bouncer.url`.
+
+    It pools by transaction over few server connections, and knows no prepared statements.
+    """
+
+    def __init__(self, url, *, server_connections=2):
+        self._target = urlsplit(url)
+        self._server_connections = server_connections
+        self._binary = shutil.which("pgbouncer", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
+        self._process = None
+        if not self._binary:
+            raise RuntimeError("These tests need PgBouncer, such as `apt install pgbouncer`.")
+        self.port = _free_port()
+        credentials = f"{self._target.username}:{self._target.password}"
+        self.url = f"postgresql://{credentials}@127.0.0.1:{self.port}{self._target.path}"
+
+    def __enter__(self):
+        self._folder = _private_folder()
+        target = self._target
+        settings = [
+            "[databases]",
+            f"* = host={target.hostname} port={target.port}",
+            "[pgbouncer]",
+            "listen_addr = 127.0.0.1",
+            f"listen_port = {self.port}",
+            "unix_socket_dir =",
+            "auth_type = scram-sha-256",
+            "auth_file = users",
+            "pool_mode = transaction",
+            f"default_pool_size = {self._server_connections}",
+            "server_login_retry = 1",
+        ]
+        version = _run(self._binary, "--version").split()[1]
+        if tuple(map(int, version.split(".")[:2])) >= (1, 21):
+            settings.append("max_prepared_statements = 0")
+        files = {"ini": "\n".join(settings), "users": f'"{target.username}" "{target.password}"'}
+        for name, text in files.items():
+            (self._folder / name).write_text(text + "\n")
+            (self._folder / name).chmod(0o644)
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self._folder)
+
+    def start(self):
+        command = [self._binary, "--quiet", "ini"]
+        self._process = subprocess.Popen(command, cwd=self._folder, **UNPRIVILEGED)
+        _wait_until_up(self.url)
+
+    def stop(self):
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+
+def _postgres_binaries():
+    folders = [Path(found).resolve().parent] if (found := shutil.which("initdb")) else []
+    folders += sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+    if shutil.which("pg_config"):
+        printed = subprocess.run(["pg_config", "--bindir"], capture_output=True, text=True).stdout
+        folders.append(Path(printed.strip()))
+    return next((folder for folder in folders if (folder / "postgres").is_file()), None)
+
+
+def _container_engine():
+    for name in filter(shutil.which, ["docker", "podman"]):
+        if subprocess.run([name, "info"], capture_output=True).returncode == 0:
+            return name
+    return None
+
+
+def _private_folder():
+    folder = Path(tempfile.mkdtemp(prefix="sam-postgres-"))
+    if UNPRIVILEGED:
+        os.chown(folder, UNPRIVILEGED["user"], UNPRIVILEGED["group"])
+    return folder
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def _run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    if result.returncode:
+        raise RuntimeError(f"{command[0]} failed:\n{result.stdout}{result.stderr}")
+    return result.stdout
+
+
+def _wait_until_up(url):
+    deadline = time.monotonic() + 60
+    while True:
+        try:
+            return psycopg.connect(url, connect_timeout=5).close()
+        except psycopg.OperationalError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
