@@ -1,0 +1,117 @@
+"""Starts SAM from its own virtual environment, whose pinned versions conflict with ours."""
+
+import json
+import os
+import subprocess
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from string import Template
+
+import httpx
+
+from tests.support.broker import free_port
+
+from .gateway import Gateway
+from .model import ScriptedModel
+
+KIT = Path(__file__).parent
+# `sam init` adds the trailing slash, which topics drop and the artifact store does not.
+NAMESPACE = "acme/test/"
+USER = "sam_dev_user"  # everyone, on a gateway with no login
+
+# SAM's dependencies would fetch price lists, send telemetry and look for cloud credentials.
+OFFLINE = {
+    "PYTHONPATH": str(KIT / "loopback_only"),
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+    "LITELLM_MODE": "PRODUCTION",
+    "OTEL_SDK_DISABLED": "true",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "NO_GCE_CHECK": "true",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "ORT_DISABLE_TELEMETRY": "1",
+}
+
+
+@dataclass(frozen=True)
+class Workflow:
+    """A workflow whose only node is `agent`. `fields` maps its input's names to JSON types."""
+
+    name: str
+    agent: str
+    fields: dict[str, str]
+
+    def yaml(self):
+        properties = {name: {"type": kind} for name, kind in self.fields.items()}
+        schema = json.dumps({"type": "object", "properties": properties})
+        template = Template((KIT / "workflow.yaml").read_text())
+        return template.safe_substitute(name=self.name, agent=self.agent, input_schema=schema)
+
+
+class Sam(ExitStack):
+    """OrchestratorAgent, EchoAgent, the workflows and the gateway, with their files in `folder`.
+
+    Entering returns at once, so that other things can start while SAM does.
+    """
+
+    def __init__(self, folder, broker_url, workflows=()):
+        super().__init__()
+        self.folder, self.broker_url, self.workflows = folder, broker_url, workflows
+        self.artifact_dir = folder / "artifacts"
+        self.log = folder / "sam.log"
+
+    def __enter__(self):
+        venv = Path(os.environ.get("SAM_VENV") or KIT.parents[2] / ".venv-sam").absolute()
+        if not (venv / "bin/sam").exists():
+            raise RuntimeError(
+                f"SAM is not installed in {venv}. Run make test-sam, or set SAM_VENV."
+            )
+        self.artifact_dir.mkdir()
+        apps = [(KIT / "sam.yaml").read_text(), *(flow.yaml() for flow in self.workflows)]
+        (self.folder / "sam.yaml").write_text("\n".join(apps))
+        port = free_port()
+        self.gateway = Gateway(f"http://127.0.0.1:{port}")
+        self.callback(self.gateway.http.close)
+        # No proxy, cloud or exporter setting of the caller reaches SAM.
+        environment = OFFLINE | {
+            "PATH": f"{venv / 'bin'}:{os.defpath}",
+            "HOME": str(self.folder),
+            "LANG": "C.UTF-8",
+            "PYTHONUNBUFFERED": "1",
+            "NAMESPACE": NAMESPACE,
+            "SOLACE_BROKER_URL": self.broker_url,
+            "GATEWAY_PORT": str(port),
+            "MODEL_URL": self.enter_context(ScriptedModel()).url,
+        }
+        with self.log.open("w") as log:
+            command = [venv / "bin/sam", "run", "--system-env", "sam.yaml"]
+            self.process = subprocess.Popen(
+                command, cwd=self.folder, env=environment, stdout=log, stderr=log
+            )
+        self.callback(self.process.wait)
+        self.callback(self.process.kill)  # it keeps nothing worth the seconds of a clean stop
+        return self
+
+    def wait_for_agents(self, *names):
+        """Returns once the gateway lists SAM's own agents and these."""
+        wanted = {"OrchestratorAgent", "EchoAgent", *(flow.name for flow in self.workflows), *names}
+
+        def listed():
+            assert self.process.poll() is None, f"SAM exited:\n{self.log.read_text()[-4000:]}"
+            try:
+                return wanted <= self.gateway.agents().keys()
+            except httpx.TransportError:
+                return False
+
+        wait_for(listed, f"the gateway to list {sorted(wanted)}; see {self.log}", seconds=240)
+
+
+def wait_for(condition, what, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.2)
