@@ -1,0 +1,76 @@
+ARG BASE_IMAGE=python:3.13-slim
+
+FROM ${BASE_IMAGE} AS build
+
+# Debian removes superseded versions from its archive, so a pin would soon break the build.
+# hadolint ignore=DL3008
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends binutils tini \
+ && rm -rf /var/lib/apt/lists/*
+
+# The environment borrows the base image's pip instead of carrying a second copy.
+RUN python -m venv --without-pip --system-site-packages /opt/venv
+ENV PATH=/opt/venv/bin:$PATH
+
+WORKDIR /src
+COPY image/requirements.txt image/shrink ./
+RUN python -m pip install --quiet --no-cache-dir --ignore-installed --only-binary :all: \
+      --require-hashes -r requirements.txt \
+ && sh shrink /opt/venv
+
+COPY pyproject.toml README.md LICENSE ./
+COPY runtime runtime
+COPY image/entrypoint.py image/pip ./
+# With no index, the install fails if image/requirements.txt is behind pyproject.toml.
+# hadolint ignore=DL3013
+RUN install entrypoint.py /opt/venv/bin/entrypoint \
+ && install pip /opt/venv/bin/pip \
+ && install pip /opt/venv/bin/pip3 \
+ && pip wheel --quiet --no-cache-dir --no-deps --wheel-dir dist . \
+ && pip install --quiet --no-cache-dir --no-index dist/*.whl \
+ && pip list --local --format freeze >/opt/venv/constraints.txt
+
+
+FROM ${BASE_IMAGE}
+
+COPY --from=build /usr/bin/tini /usr/bin/tini
+# The image's user owns the environment, so `RUN pip install` needs no `USER root`.
+COPY --from=build --chown=10001:10001 /opt/venv /opt/venv
+
+ENV PATH=/opt/venv/bin:$PATH \
+    VIRTUAL_ENV=/opt/venv \
+    PYTHONUNBUFFERED=1 \
+    PIP_CONSTRAINT=/opt/venv/constraints.txt \
+    UV_CONSTRAINT=/opt/venv/constraints.txt \
+    PIP_NO_CACHE_DIR=1 \
+    PIP_DISABLE_PIP_VERSION_CHECK=1 \
+    AGENT_DIR=/agent \
+    SAM_HTTP_HOST=0.0.0.0 \
+    SAM_HTTP_PORT=10000
+
+# The import proves that the shrunk libraries load. It also compiles the parts of the standard
+# library that they use: python:slim has no bytecode, and only root can write it.
+RUN groupadd --gid 10001 agent \
+ && useradd --no-log-init --create-home --uid 10001 --gid 10001 agent \
+ && install -d -o 10001 -g 10001 /agent \
+ && python -c 'import a2a.types, cryptography.x509, langgraph.graph, psycopg, uvicorn, zstandard; \
+import solace.messaging.messaging_service'
+
+ARG VERSION=dev
+ARG REVISION=""
+ARG SOURCE=""
+LABEL org.opencontainers.image.title="solace-agent-mesh-langgraph" \
+      org.opencontainers.image.description="Runs a LangGraph graph as an A2A agent on Solace Agent Mesh" \
+      org.opencontainers.image.licenses="Apache-2.0" \
+      org.opencontainers.image.version="${VERSION}" \
+      org.opencontainers.image.revision="${REVISION}" \
+      org.opencontainers.image.source="${SOURCE}"
+
+# Kubernetes can check runAsNonRoot only against a number.
+USER 10001:10001
+WORKDIR /agent
+EXPOSE 10000
+HEALTHCHECK --interval=15s --timeout=10s --start-period=60s CMD ["sam-langgraph", "health"]
+# -s keeps tini reaping, and quiet, where it is not PID 1, as under `docker run --init`.
+ENTRYPOINT ["tini", "-s", "--", "entrypoint"]
+CMD ["run"]
