@@ -1,0 +1,242 @@
+"""A connection to the broker that mends itself."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from ...errors import SetupError
+from ..oauth import Tokens
+from .consumer import Consumer, QueueSpec, Subscriber
+from .login import ACCESS_TOKEN, Login
+from .message import Message
+from .native import ClientError, SessionEvent, in_thread
+from .publisher import Outgoing, Publisher
+from .session import Session
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 1.0
+# Longer than a broker keeps the temporary queue of a client that has vanished.
+GIVE_UP_SECONDS = 90.0
+_OUTAGE = {"SESSION_NOT_ESTABLISHED", "COMMUNICATION_ERROR", "TIMEOUT"}
+
+Properties = Mapping[str, Any] | None
+
+
+class Connection:
+    """Use it from one event loop. Callbacks run on that loop, except for `only`."""
+
+    def __init__(self, properties: Mapping[str, Any]) -> None:
+        self._login = Login(properties)
+        self._tokens = Tokens.from_properties(properties)
+        self._publisher = Publisher()
+        self._receivers: list[Consumer | Subscriber] = []
+        self._session: Session | None = None
+        self._logged_in: asyncio.Future[None] | None = None
+        self._up = asyncio.Event()
+        self._changed = asyncio.Event()
+        self._outages = 0
+        self._session_is_dead = False
+        self._tasks: list[asyncio.Task[None]] = []
+        self._failure: SetupError | None = None
+        self._has_failed = asyncio.Event()
+
+    @property
+    def connected(self) -> bool:
+        return self._up.is_set() and all(each.ready or each.closed for each in self._receivers)
+
+    async def open(self) -> None:
+        try:
+            await self._connect()
+        except BaseException:
+            await self.close(0)
+            raise
+        self._tasks.append(asyncio.create_task(self._supervise()))
+        if self._tokens:
+            self._tasks.append(asyncio.create_task(self._tokens.keep_fresh(self._use_token)))
+
+    async def close(self, timeout: float = 5) -> None:
+        """Waits up to `timeout` for outstanding receipts, and a second more to say goodbye."""
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._publisher.idle.wait(), timeout)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            self._publisher.close()
+            await self._disconnect()
+            self._login.close()
+
+    async def failed(self) -> NoReturn:
+        """Raises once the broker has refused a queue or a subscription for good."""
+        await self._has_failed.wait()
+        assert self._failure
+        raise self._failure
+
+    def publish(self, topic: str, payload: bytes, properties: Properties = None) -> None:
+        """Persistent and in order with `deliver`, but a refusal is only logged."""
+        self._publisher.send(Outgoing(topic, payload, properties))
+
+    def broadcast(self, topic: str, payload: bytes, properties: Properties = None) -> None:
+        """Direct, and dropped if it cannot go out at once."""
+        self._publisher.send_direct(Outgoing(topic, payload, properties))
+
+    async def deliver(self, topic: str, payload: bytes, properties: Properties = None) -> None:
+        """Returns on the broker's receipt, however long an outage lasts. Raises `PublishError`."""
+        receipt: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._publisher.send(Outgoing(topic, payload, properties, receipt))
+        await receipt
+
+    async def consume(
+        self,
+        queue: QueueSpec,
+        topics: Sequence[str],
+        on_message: Callable[[Message], None],
+        window: int = 0,
+    ) -> Consumer:
+        """The first message comes after this returns. Raises `SetupError`, or its `QueueTaken`."""
+        consumer = Consumer(queue, topics, on_message, window, self._changed.set)
+        await self._add(consumer)
+        return consumer
+
+    async def subscribe(
+        self,
+        topics: Sequence[str],
+        on_message: Callable[[Message], None],
+        only: Callable[[bytes], bool] | None = None,
+    ) -> None:
+        """`only` sees each payload on the client's thread, and must be quick."""
+        await self._add(Subscriber(topics, on_message, only))
+
+    async def _add(self, receiver: Consumer | Subscriber) -> None:
+        try:
+            while not await self._attach(receiver):
+                await asyncio.sleep(RETRY_SECONDS)
+                await self._up.wait()
+        except BaseException:
+            await receiver.close()
+            raise
+        self._receivers.append(receiver)
+
+    async def _attach(self, receiver: Consumer | Subscriber) -> bool:
+        """False if an outage got in the way. A refusal is a `SetupError`."""
+        outages = self._outages
+        if not self._session or not self._up.is_set():
+            return False
+        try:
+            await receiver.attach(self._session)
+        except ClientError as error:
+            if outages == self._outages and error.code not in _OUTAGE:
+                raise receiver.explain(error) from None
+        receiver.ready &= outages == self._outages
+        return receiver.ready
+
+    async def _connect(self) -> None:
+        properties = await in_thread(self._login.session_properties)
+        if self._tokens:
+            properties[ACCESS_TOKEN] = await self._tokens.current()
+        self._logged_in = asyncio.get_running_loop().create_future()
+        self._session = Session(self._on_event)
+        try:
+            await in_thread(self._session.connect, properties)
+            await self._logged_in
+        except ClientError as error:
+            raise self._login.explain(error) from None
+        self._session_is_dead = False
+
+    async def _disconnect(self) -> None:
+        self._go_down()
+        self._publisher.rewind()
+        session, self._session = self._session, None
+        if session:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(in_thread(session.destroy), 1)
+
+    async def _use_token(self, token: str) -> None:
+        if self._session:
+            with contextlib.suppress(ClientError):  # A new session asks for the token itself.
+                await in_thread(self._session.modify, {ACCESS_TOKEN: token})
+
+    def _go_down(self) -> None:
+        self._up.clear()
+        self._outages += 1
+        self._publisher.suspend()
+        for receiver in self._receivers:
+            receiver.ready = False
+
+    def _on_event(
+        self, session: Session, event: int, number: int | None, error: ClientError | None
+    ) -> None:
+        if session is not self._session or not self._logged_in:
+            return
+        match event:
+            case SessionEvent.ACKNOWLEDGEMENT | SessionEvent.REJECTED_MSG_ERROR if number:
+                self._publisher.settle(number, error)
+            case SessionEvent.CAN_SEND if self._up.is_set():
+                self._publisher.resume(session.handle)
+            case SessionEvent.UP_NOTICE | SessionEvent.RECONNECTED_NOTICE:
+                log.info("Connected to %s", self._login.url)
+                self._up.set()
+                self._publisher.resume(session.handle)
+                self._changed.set()
+                if not self._logged_in.done():
+                    self._logged_in.set_result(None)
+            case SessionEvent.RECONNECTING_NOTICE if error:
+                log.warning(
+                    "Lost the connection to %s (%s). Reconnecting.", self._login.url, error.code
+                )
+                self._go_down()
+                if self._tokens:
+                    self._tokens.check_soon()
+            case (
+                SessionEvent.DOWN_ERROR
+                | SessionEvent.CONNECT_FAILED_ERROR
+                | SessionEvent.ASSURED_DELIVERY_DOWN
+            ) if error:
+                self._go_down()
+                self._session_is_dead = True
+                self._changed.set()
+                if not self._logged_in.done():
+                    self._logged_in.set_exception(error)
+            case SessionEvent.REJECTED_MSG_ERROR | SessionEvent.SUBSCRIPTION_ERROR:
+                log.warning("The broker refused a direct message or a subscription: %s", error)
+
+    async def _supervise(self) -> None:
+        while not self._failure:
+            await self._changed.wait()
+            self._changed.clear()
+            if self._session_is_dead:
+                await self._replace_session()
+            self._receivers = [each for each in self._receivers if not each.closed]
+            await asyncio.gather(*map(self._mend, self._receivers))
+        self._has_failed.set()
+
+    async def _replace_session(self) -> None:
+        """The client has given up. We do not."""
+        complaint = ""
+        while True:
+            await self._disconnect()
+            await asyncio.sleep(RETRY_SECONDS)
+            try:
+                return await self._connect()
+            except SetupError as error:
+                if complaint != (complaint := str(error)):
+                    log.warning("%s Trying again.", complaint)
+
+    async def _mend(self, receiver: Consumer | Subscriber) -> None:
+        began, pause, outages = time.monotonic(), 0.05, self._outages
+        while self._up.is_set() and outages == self._outages:
+            try:
+                if receiver.ready or receiver.closed or await self._attach(receiver):
+                    return
+            except SetupError as error:
+                if time.monotonic() - began > GIVE_UP_SECONDS:
+                    self._failure = error
+                    return
+                if pause < RETRY_SECONDS <= pause * 2:
+                    log.warning("%s Trying again.", error)
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, RETRY_SECONDS)

@@ -1,0 +1,265 @@
+"""Receives from a queue or from direct subscriptions, across reconnects."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_uint64, c_void_p
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ...errors import SetupError
+from . import native
+from .message import Message, read_message, read_payload
+from .native import ClientError, FlowEvent, api, check, in_thread, quick, strings
+from .session import Session, sized
+
+log = logging.getLogger(__name__)
+
+MAX_DIRECT_BYTES = 32_000_000
+_MESSAGE_OVERHEAD = 2000
+_FORBIDDEN = {"PERMISSION_NOT_ALLOWED", "SUBSCRIPTION_ACL_DENIED"}
+
+
+@dataclass(frozen=True)
+class QueueSpec:
+    """Durable and non-exclusive if `shared`. Else temporary and exclusive, and may lack a name."""
+
+    name: str | None
+    shared: bool = False
+
+
+class QueueTaken(SetupError):
+    """Another client holds the queue."""
+
+
+class Consumer:
+    def __init__(
+        self,
+        queue: QueueSpec,
+        topics: Sequence[str],
+        on_message: Callable[[Message], None],
+        window: int,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.ready = False
+        self.closed = False
+        self._queue, self._topics = queue, tuple(topics)
+        self._on_message, self._on_change = on_message, on_change
+        self._window = window
+        self._paused = False
+        self._flow: _Flow | None = None
+
+    def set_window(self, unacked: int) -> None:
+        """Bounds the messages that are delivered and not yet acknowledged. 0 lifts the bound."""
+        if unacked != self._window:
+            self._window = unacked
+            self._apply()
+
+    async def pause(self) -> None:
+        """Takes no more messages. Those still under way stay unacknowledged until `close`."""
+        self._paused = True
+        self._apply()
+
+    async def close(self) -> None:
+        """Sends the pending acknowledgements. A shared queue takes back all other messages."""
+        self.closed = self._paused = True
+        self._on_change()
+        flow, self._flow = self._flow, None
+        if flow:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(in_thread(flow.destroy), 1)
+
+    async def attach(self, session: Session) -> None:
+        """Mends whatever is missing: the queue, the flow from it, its subscriptions."""
+        flow = self._flow
+        if not flow or flow.down or flow.session is not session:
+            if flow:
+                await in_thread(flow.destroy)
+            flow = self._flow = _Flow(session, self._receive, self._lose)
+            try:
+                await in_thread(flow.bind, self._queue)
+            except BaseException:
+                flow.down = True
+                raise
+        await in_thread(flow.subscribe, self._queue, self._topics)
+        if self.closed:
+            await in_thread(flow.destroy)
+        self._apply()
+        self.ready = not flow.down
+
+    def explain(self, error: ClientError) -> SetupError:
+        queue = f"the queue {self._queue.name!r}" if self._queue.name else "a temporary queue"
+        if error.code == "MAX_CLIENTS_FOR_QUEUE":
+            return QueueTaken(f"Another client holds {queue}.")
+        return SetupError(
+            f"The broker refuses {queue} ({error}). Ask its administrator for the right to "
+            "create and consume from it, or name a provisioned one in SAM_QUEUE_NAME."
+        )
+
+    def _apply(self) -> None:
+        if self._flow and self._flow.bound:
+            api.solClient_flow_setMaxUnacked(self._flow.handle, self._window or -1)
+            switch = api.solClient_flow_stop if self._paused else api.solClient_flow_start
+            switch(self._flow.handle)
+
+    def _receive(self, message: Message) -> None:
+        if not self._paused:
+            self._on_message(message)
+
+    def _lose(self, flow: "_Flow", error: ClientError) -> None:
+        if flow is self._flow and flow.bound and not flow.down:
+            log.warning("Lost the queue %r (%s). Binding again.", self._queue.name, error.code)
+            flow.down, self.ready = True, False
+            self._on_change()
+
+
+class _Flow:
+    """One binding to a queue. Its methods block."""
+
+    def __init__(
+        self,
+        session: Session,
+        on_message: Callable[[Message], None],
+        on_down: Callable[["_Flow", ClientError], None],
+    ) -> None:
+        self.session, self.handle = session, c_void_p()
+        self.bound = self.down = False
+        self._on_message, self._on_down = on_message, on_down
+        self._callbacks = session.callbacks(self._event, self._message)
+
+    def bind(self, queue: QueueSpec) -> None:
+        try:
+            self._bind(queue)
+        except ClientError as error:
+            # Binding first needs no right to create a queue that is there already.
+            if not queue.shared or error.code != "UNKNOWN_QUEUE_NAME":
+                raise
+            endpoint = _endpoint(queue.name or "") | {
+                "ENDPOINT_ACCESSTYPE": "0",  # non-exclusive
+                "ENDPOINT_RESPECTS_MSG_TTL": "0",
+            }
+            flags = native.WAIT_FOR_PROVISION | native.IGNORE_EXISTING
+            check(
+                api.solClient_session_endpointProvision(
+                    strings(endpoint), self.session.handle, flags, None, None, None
+                )
+            )
+            self._bind(queue)
+        self.bound = True
+
+    def subscribe(self, queue: QueueSpec, topics: Sequence[str]) -> None:
+        # By the queue's name: through the flow, the client skips topics that it added before,
+        # though a restarted broker has forgotten them.
+        destination = native.Destination()
+        check(api.solClient_flow_getDestination(self.handle, *sized(destination)))
+        endpoint = strings(_endpoint(destination.name.decode()))
+        for topic in topics:
+            try:
+                check(
+                    api.solClient_session_endpointTopicSubscribe(
+                        endpoint,
+                        self.session.handle,
+                        native.WAIT_FOR_SUBSCRIPTION,
+                        topic.encode(),
+                        None,
+                    )
+                )
+            except ClientError as error:
+                if not queue.shared or error.code not in _FORBIDDEN:
+                    raise
+                log.warning(
+                    "May not subscribe the queue %r to %r (%s). Its administrator has to.",
+                    *(queue.name, topic, error.code),
+                )
+
+    def destroy(self) -> None:
+        self.session.forget(self._callbacks)
+        if self.handle:
+            api.solClient_flow_destroy(byref(self.handle))
+
+    def _bind(self, queue: QueueSpec) -> None:
+        properties = {
+            "FLOW_BIND_ENTITY_ID": "2",  # a queue
+            "FLOW_BIND_ENTITY_DURABLE": str(int(queue.shared)),
+            "FLOW_ACKMODE": "2",  # by us
+            "FLOW_ACK_TIMER_MS": "50",  # What is acknowledged but unsent comes again after a crash.
+            "FLOW_START_STATE": "0",
+            "FLOW_MAX_RECONNECT_TRIES": "0",  # The client would retry without telling.
+        } | ({"FLOW_BIND_NAME": queue.name} if queue.name else {})
+        check(
+            api.solClient_session_createFlow(
+                strings(properties),
+                self.session.handle,
+                byref(self.handle),
+                *sized(self._callbacks),
+            )
+        )
+
+    def _event(self, pointer: Any) -> None:
+        if self.bound and pointer[0].event in tuple(FlowEvent):
+            self.session.inbox.put(self._on_down, self, ClientError())
+
+    def _message(self, address: int) -> None:
+        source, number = c_void_p(address), c_uint64()
+        message = read_message(source, read_payload(source))
+        quick.solClient_msg_getMsgId(source, byref(number))
+        message.settle = partial(api.solClient_flow_sendAck, self.handle, number)
+        self.session.inbox.put(self._on_message, message)
+
+
+def _endpoint(name: str) -> dict[str, str]:
+    return {"ENDPOINT_ID": "2", "ENDPOINT_NAME": name}
+
+
+class Subscriber:
+    """Direct messages. The broker cannot be made to wait, so they are dropped if the loop lags."""
+
+    closed = False
+
+    def __init__(
+        self,
+        topics: Sequence[str],
+        on_message: Callable[[Message], None],
+        only: Callable[[bytes], bool] | None,
+    ) -> None:
+        self.ready = False
+        self._topics, self._on_message, self._only = tuple(topics), on_message, only
+        self._session: Session | None = None
+        # Each counter has one writer, so they need no lock.
+        self._bytes_in = self._bytes_out = 0
+        self._dropping = False
+
+    async def attach(self, session: Session) -> None:
+        if session is not self._session:
+            self._session = session
+            self._dispatch = session.dispatch(partial(self._message, session))
+        for topic in self._topics:
+            await in_thread(session.subscribe, topic, self._dispatch)
+        self.ready = True
+
+    async def close(self) -> None:
+        self.closed = True
+
+    def explain(self, error: ClientError) -> SetupError:
+        return SetupError(
+            f"The broker refuses a subscription to {', '.join(self._topics)} ({error}). "
+            "Check SAM_NAMESPACE, and the user's ACL profile on the broker."
+        )
+
+    def _message(self, session: Session, address: int) -> None:
+        payload = read_payload(source := c_void_p(address))
+        if self.closed or (self._only and not self._only(payload)):
+            return
+        was_dropping = self._dropping
+        self._dropping = self._bytes_in - self._bytes_out > MAX_DIRECT_BYTES
+        if not self._dropping:
+            self._bytes_in += len(payload) + _MESSAGE_OVERHEAD
+            session.inbox.put(self._receive, read_message(source, payload))
+        elif not was_dropping:
+            log.warning("Dropping messages on %s: they come too fast", ", ".join(self._topics))
+
+    def _receive(self, message: Message) -> None:
+        self._bytes_out += len(message.payload) + _MESSAGE_OVERHEAD
+        self._on_message(message)

@@ -1,0 +1,146 @@
+"""Turns the client's property dict into a session's properties, and a failure into advice."""
+
+import logging
+import re
+import ssl
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...errors import SetupError
+from .native import ClientError
+
+log = logging.getLogger(__name__)
+
+ACCESS_TOKEN = "SESSION_OAUTH2_ACCESS_TOKEN"
+_TRUST_STORE = "SESSION_SSL_TRUST_STORE_DIR"
+
+# After `solace.messaging.`, and before `SESSION_`. Of two names for one thing, the later wins.
+_NAMES = {
+    "authentication.scheme": "AUTHENTICATION_SCHEME",
+    "authentication.scheme.basic.username": "USERNAME",
+    "authentication.scheme.basic.password": "PASSWORD",
+    "authentication.scheme.client-cert-file": "SSL_CLIENT_CERTIFICATE_FILE",
+    "authentication.scheme.client-cert.private-key-file": "SSL_CLIENT_PRIVATE_KEY_FILE",
+    "authentication.scheme.client-cert.private-key-password": (
+        "SSL_CLIENT_PRIVATE_KEY_FILE_PASSWORD"
+    ),
+    "authentication.basic.username": "USERNAME",
+    "authentication.basic.password": "PASSWORD",
+    "authentication.client-cert.username": "USERNAME",
+    "authentication.client-cert.file": "SSL_CLIENT_CERTIFICATE_FILE",
+    "authentication.client-cert.private-key-file": "SSL_CLIENT_PRIVATE_KEY_FILE",
+    "authentication.client-cert.private-key-password": "SSL_CLIENT_PRIVATE_KEY_FILE_PASSWORD",
+    "authentication.kerberos.username": "USERNAME",
+    "authentication.kerberos.instance-name": "KRB_SERVICE_NAME",
+    "authentication.oauth2.access-token": "OAUTH2_ACCESS_TOKEN",
+    "authentication.oauth2.issuer-identifier": "OAUTH2_ISSUER_IDENTIFIER",
+    "authentication.oauth2.oidc-id-token": "OIDC_ID_TOKEN",
+    "client.application-description": "APPLICATION_DESCRIPTION",
+    "client.name": "CLIENT_NAME",
+    "service.generate-receive-timestamps": "RCV_TIMESTAMP",
+    "service.generate-send-timestamps": "SEND_TIMESTAMP",
+    "service.generate-sender-id": "SEND_SENDER_ID",
+    "service.payload-compression-level": "PAYLOAD_COMPRESSION_LEVEL",
+    "service.vpn-name": "VPN_NAME",
+    "tls.cert-reject-expired": "SSL_VALIDATE_CERTIFICATE_DATE",
+    "tls.cert-validate-servername": "SSL_VALIDATE_CERTIFICATE_HOST",
+    "tls.cert-validated": "SSL_VALIDATE_CERTIFICATE",
+    "tls.cipher-suites": "SSL_CIPHER_SUITES",
+    "tls.excluded-protocols": "SSL_EXCLUDED_PROTOCOLS",
+    "tls.maximum-protocol": "MAXIMUM_TLS_PROTOCOL_VERSION",
+    "tls.minimum-protocol": "MINIMUM_TLS_PROTOCOL_VERSION",
+    "tls.protocol-downgrade-to": "SSL_CONNECTION_DOWNGRADE_TO",
+    "tls.trust-store-path": "SSL_TRUST_STORE_DIR",
+    "tls.trusted-common-name-list": "SSL_TRUSTED_COMMON_NAME_LIST",
+    "transport.compression-level": "COMPRESSION_LEVEL",
+    "transport.connection-attempts-timeout": "CONNECT_TIMEOUT_MS",
+    "transport.connection-retries": "CONNECT_RETRIES",
+    "transport.connection.retries-per-host": "CONNECT_RETRIES_PER_HOST",
+    "transport.host": "HOST",
+    "transport.keep-alive-interval": "KEEP_ALIVE_INTERVAL_MS",
+    "transport.keep-alive-without-response-limit": "KEEP_ALIVE_LIMIT",
+    "transport.reconnection-attempts": "RECONNECT_RETRIES",
+    "transport.reconnection-attempts-wait-interval": "RECONNECT_RETRY_WAIT_MS",
+    "transport.socket.input-buffer-size": "SOCKET_RCV_BUF_SIZE",
+    "transport.socket.output-buffer-size": "SOCKET_SEND_BUF_SIZE",
+    "transport.socket.tcp-option-no-delay": "TCP_NODELAY",
+}
+NAMES = {f"solace.messaging.{key}": f"SESSION_{name}" for key, name in _NAMES.items()}
+
+_DEFAULTS = {
+    "SESSION_CONNECT_TIMEOUT_MS": "5000",
+    # About as long as a broker keeps a temporary queue. Then a new session reports what is wrong.
+    "SESSION_RECONNECT_RETRIES": "60",
+    "SESSION_RECONNECT_RETRY_WAIT_MS": "1000",
+    "SESSION_SEND_TIMESTAMP": "1",
+    "SESSION_ACK_EVENT_MODE": "SESSION_ACK_EVENT_MODE_WINDOWED",
+    "SESSION_CONNECT_BLOCKING": "0",
+    "SESSION_SEND_BLOCKING": "0",
+    "SESSION_GUARANTEED_WITH_WEB_TRANSPORT": "1",
+    "SESSION_IGNORE_DUP_SUBSCRIPTION_ERROR": "1",
+    "SESSION_PUB_WINDOW_SIZE": "255",
+    "SESSION_REAPPLY_SUBSCRIPTIONS": "1",
+    "SESSION_TOPIC_DISPATCH": "1",
+}
+
+_TRUST = "Set SOLACE_BROKER_TRUST_STORE_DIR to the PEM file of the CA that signed its certificate."
+_CLIENT_CERTIFICATE = "Check SOLACE_BROKER_AUTH_CERT_FILE, _KEY_FILE and _KEY_PASSWORD."
+_VPN = "Check SOLACE_BROKER_VPN."
+_ADVICE = {
+    "MSG_VPN_NOT_ALLOWED": _VPN,
+    "MSG_VPN_UNAVAILABLE": _VPN,
+    "FAILED_LOADING_TRUSTSTORE": _TRUST,
+    "UNTRUSTED_CERTIFICATE": _TRUST,
+    "UNTRUSTED_COMMONNAME": "SOLACE_BROKER_URL must use a name that the certificate lists.",
+    "CERTIFICATE_DATE_INVALID": "Renew the broker's certificate, or check this machine's clock.",
+    "FAILED_LOADING_CERTIFICATE_AND_KEY": _CLIENT_CERTIFICATE,
+}
+_CREDENTIALS = {
+    "BASIC": "Check SOLACE_BROKER_USERNAME, SOLACE_BROKER_PASSWORD and SOLACE_BROKER_VPN.",
+    "CLIENT_CERTIFICATE": _CLIENT_CERTIFICATE,
+}
+
+
+class Login:
+    def __init__(self, properties: Mapping[str, Any]) -> None:
+        scheme = str(properties.get("solace.messaging.authentication.scheme", "BASIC"))
+        self._scheme = scheme.removeprefix("AUTHENTICATION_SCHEME_")
+        self._properties = _DEFAULTS | {
+            name: str(int(value) if isinstance(value, bool) else value)
+            for key, name in NAMES.items()
+            if (value := properties.get(key)) is not None
+            # A left-over user name would override the one in a certificate or a token.
+            and (self._scheme == "BASIC" or ".basic." not in key)
+        }
+        self.url = re.sub(r"[^/,]*@", "", self._properties.get("SESSION_HOST", ""))
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        for key in properties:
+            if key not in NAMES and key.startswith("solace."):
+                log.warning("Ignoring the broker property %r", key)
+
+    def session_properties(self) -> dict[str, str]:
+        properties = dict(self._properties)
+        is_tls = re.search(r"(tcps|wss|https):", self.url, re.IGNORECASE)
+        if is_tls and properties.get("SESSION_SSL_VALIDATE_CERTIFICATE") != "0":
+            properties[_TRUST_STORE] = self._trust_folder(properties.get(_TRUST_STORE))
+        return properties
+
+    def explain(self, error: ClientError) -> SetupError:
+        if error.code == "LOGIN_FAILURE":
+            advice = _CREDENTIALS.get(self._scheme, "Check the SOLACE_BROKER_AUTH_* settings.")
+            return SetupError(
+                f"The broker at {self.url} refused the login ({error.text}). {advice}"
+            )
+        advice = _ADVICE.get(error.code, "Check SOLACE_BROKER_URL, and that the broker is running.")
+        return SetupError(f"Cannot connect to the broker at {self.url} ({error}). {advice}")
+
+    def close(self) -> None:
+        if self._folder:
+            self._folder.cleanup()
+
+    def _trust_folder(self, configured: str | None) -> str:
+        system = ssl.get_default_verify_paths()
+        path = Path(configured or system.cafile or system.capath)
+        return str(path)

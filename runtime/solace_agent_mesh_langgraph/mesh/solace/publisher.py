@@ -1,0 +1,168 @@
+"""Sends messages in order without ever blocking, and matches the broker's receipts to them."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections import deque
+from collections.abc import Mapping
+from ctypes import byref, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+from . import native
+from .message import write_message
+from .native import ClientError, api, check, quick
+
+log = logging.getLogger(__name__)
+
+MAX_WAITING_MESSAGES = 10_000
+MAX_WAITING_BYTES = 32_000_000
+_PERMANENT = {
+    "MESSAGE_TOO_LARGE",
+    "INVALID_TOPIC_SYNTAX",
+    "TOPIC_TOO_LARGE",
+    "TOPIC_MISSING",
+    "PARAM_OUT_OF_RANGE",
+}
+
+
+class PublishError(Exception):
+    """A message was refused. If `permanent`, sending it again cannot help."""
+
+    def __init__(self, reason: str, permanent: bool = False) -> None:
+        super().__init__(reason)
+        self.permanent = permanent
+
+
+@dataclass(slots=True)
+class Outgoing:
+    topic: str
+    payload: bytes
+    properties: Mapping[str, Any] | None
+    receipt: asyncio.Future[None] | None = None
+    number: int = 0  # Of a persistent message. Its receipt carries it.
+
+
+class Publisher:
+    """Lives on the event loop. A message is kept until its receipt, so a new session can resend."""
+
+    def __init__(self) -> None:
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._session: c_void_p | None = None
+        self._waiting: deque[Outgoing] = deque()
+        self._waiting_bytes = 0
+        self._sent: deque[Outgoing] = deque()
+        self._numbers = itertools.count(1)
+        self._closed = False
+        self._quiet_until = 0.0
+
+    def send(self, message: Outgoing) -> None:
+        if self._closed:
+            return self._refuse(message, PublishError("the connection is closed", permanent=True))
+        full = len(self._waiting) >= MAX_WAITING_MESSAGES or self._waiting_bytes > MAX_WAITING_BYTES
+        if full and not message.receipt:
+            return self._refuse(message, PublishError("too many messages wait for the broker"))
+        message.number = next(self._numbers)
+        self._waiting.append(message)
+        self._waiting_bytes += len(message.payload)
+        self.idle.clear()
+        if len(self._waiting) == 1:
+            self._flush()
+        return None
+
+    def send_direct(self, message: Outgoing) -> None:
+        try:
+            if self._session:
+                _transmit(self._session, message)
+        except PublishError as error:
+            self._refuse(message, error)
+
+    def resume(self, session: c_void_p) -> None:
+        self._session = session
+        self._flush()
+
+    def suspend(self) -> None:
+        self._session = None
+
+    def rewind(self) -> None:
+        """The session is gone, and with it the messages that it had not had confirmed."""
+        self.suspend()
+        self._waiting_bytes += sum(len(message.payload) for message in self._sent)
+        self._waiting.extendleft(reversed(self._sent))
+        self._sent.clear()
+
+    def settle(self, number: int, refusal: ClientError | None) -> None:
+        """A receipt or a refusal also confirms every message before its own."""
+        while self._sent and self._sent[0].number <= number:
+            message = self._sent.popleft()
+            if refusal and message.number == number:
+                self._refuse(message, _explain(refusal))
+            elif message.receipt and not message.receipt.done():
+                message.receipt.set_result(None)
+        self._flush()
+
+    def close(self) -> None:
+        self.rewind()
+        self._closed = True
+        if self._waiting:
+            log.warning("The broker did not confirm %d message(s) in time", len(self._waiting))
+        for message in self._waiting:
+            if message.receipt:
+                self.send(message)
+        self._waiting.clear()
+        self.idle.set()
+
+    def _flush(self) -> None:
+        while self._waiting and self._session:
+            message = self._waiting[0]
+            try:
+                if not (message.receipt and message.receipt.cancelled()):
+                    if not _transmit(self._session, message):
+                        return  # Until the client says that it can send again.
+                    self._sent.append(message)
+            except PublishError as error:
+                self._refuse(message, error)
+            self._waiting_bytes -= len(self._waiting.popleft().payload)
+        if not self._waiting and not self._sent:
+            self.idle.set()
+
+    def _refuse(self, message: Outgoing, error: PublishError) -> None:
+        if message.receipt:
+            if not message.receipt.done():
+                message.receipt.set_exception(error)
+        elif time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + 10
+            log.warning("Dropped a message to %r, and maybe others: %s", message.topic[:250], error)
+
+
+def _transmit(session: c_void_p, message: Outgoing) -> bool:
+    """False if the client cannot take the message now."""
+    handle = c_void_p()
+    try:
+        check(quick.solClient_msg_alloc(byref(handle)))
+        write_message(handle, message.topic, message.payload, message.properties)
+        if message.number:
+            quick.solClient_msg_setDeliveryMode(handle, native.PERSISTENT)
+            quick.solClient_msg_setCorrelationTagPtr(handle, c_void_p(message.number), 0)
+        if message.receipt:
+            # A broker may otherwise hold the receipt back for a second, to batch it.
+            quick.solClient_msg_setAckImmediately(handle, True)
+        result = api.solClient_session_sendMsg(session, handle)
+        if result in (native.WOULD_BLOCK, native.NOT_READY):
+            return False
+        check(result)
+    except ClientError as error:
+        if error.code in ("SESSION_NOT_ESTABLISHED", "COMMUNICATION_ERROR"):
+            return False  # The event that says so is on its way.
+        raise _explain(error) from None
+    except ValueError as error:
+        raise PublishError(str(error), permanent=True) from None
+    finally:
+        quick.solClient_msg_free(byref(handle))
+    return True
+
+
+def _explain(error: ClientError) -> PublishError:
+    return PublishError(str(error), permanent=error.code in _PERMANENT)

@@ -1,0 +1,153 @@
+"""One native session, and the way from its thread to the event loop."""
+
+import asyncio
+import atexit
+import contextlib
+import itertools
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from ctypes import byref, c_size_t, c_void_p, sizeof
+from typing import Any
+
+from . import native
+from .native import ClientError, SessionEvent, api, check, strings
+
+log = logging.getLogger(__name__)
+
+# The client's thread is given a key, never an object, so a late callback finds nothing stale.
+_handlers: dict[int, Callable[[Any], None]] = {}
+_keys = itertools.count(1)
+_sessions: set["Session"] = set()
+
+
+def _call_handler(_source: int, argument: Any, key: int) -> int:
+    if handler := _handlers.get(key):
+        handler(argument)
+    return native.OK
+
+
+_on_event, _on_message = native.OnEvent(_call_handler), native.OnMessage(_call_handler)
+
+
+class Inbox:
+    """Runs calls on the loop in order, and wakes it once for however many have piled up."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._calls: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        self._awake = False
+
+    def put(self, function: Callable[..., None], *arguments: Any) -> None:
+        self._calls.append((function, arguments))
+        if not self._awake:
+            self._awake = True
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._run)
+
+    def _run(self) -> None:
+        self._awake = False
+        for _ in range(len(self._calls)):
+            function, arguments = self._calls.popleft()
+            try:
+                function(*arguments)
+            except Exception:
+                log.exception("A message from the broker could not be handled")
+
+
+class Session:
+    """Reconnects by itself until it reports `DOWN_ERROR`. Its methods block, so they need a thread.
+
+    Handles of the client are checked on every call: one that was destroyed gives an error.
+    """
+
+    def __init__(
+        self, on_event: Callable[["Session", int, int | None, ClientError | None], None]
+    ) -> None:
+        self.handle, self._context = c_void_p(), c_void_p()
+        self.inbox = Inbox()
+        self._on_event = on_event
+        self._keys: set[int] = set()
+        self._lock = threading.Lock()
+        self._destroyed = False
+
+    def connect(self, properties: Mapping[str, str]) -> None:
+        """The outcome arrives as an event."""
+        with self._lock:
+            if self._destroyed:
+                return
+            _sessions.add(self)
+            own_thread, no_hooks = strings({"CONTEXT_CREATE_THREAD": "1"}), (c_void_p * 3)()
+            check(api.solClient_context_create(own_thread, byref(self._context), *sized(no_hooks)))
+            callbacks = self.callbacks(self._event, lambda _message: None)
+            check(
+                api.solClient_session_create(
+                    strings(properties), self._context, byref(self.handle), *sized(callbacks)
+                )
+            )
+            check(api.solClient_session_connect(self.handle))
+
+    def modify(self, properties: Mapping[str, str]) -> None:
+        check(api.solClient_session_modifyProperties(self.handle, strings(properties)))
+
+    def dispatch(self, on_message: Callable[[int], None]) -> native.Dispatch:
+        return native.Dispatch(native.DISPATCH_TO_CALLBACK, _on_message, self._key(on_message))
+
+    def subscribe(self, topic: str, dispatch: native.Dispatch) -> None:
+        check(
+            api.solClient_session_topicSubscribeWithDispatch(
+                self.handle, native.WAIT_FOR_SUBSCRIPTION, topic.encode(), byref(dispatch), None
+            )
+        )
+
+    def callbacks(
+        self, on_event: Callable[[Any], None], on_message: Callable[[int], None]
+    ) -> native.Callbacks:
+        return native.Callbacks(
+            on_event=_on_event,
+            event_user=self._key(on_event),
+            on_message=_on_message,
+            message_user=self._key(on_message),
+        )
+
+    def forget(self, callbacks: native.Callbacks) -> None:
+        for key in (callbacks.event_user, callbacks.message_user):
+            self._keys.discard(key)
+            _handlers.pop(key, None)
+
+    def destroy(self) -> None:
+        for key in list(self._keys):
+            _handlers.pop(key, None)
+        with self._lock:
+            self._destroyed = True
+            if self.handle:
+                api.solClient_session_disconnect(self.handle)
+                api.solClient_session_destroy(byref(self.handle))
+            if self._context:
+                api.solClient_context_destroy(byref(self._context))
+            _sessions.discard(self)
+
+    def _key(self, handler: Callable[[Any], None]) -> int:
+        _handlers[key := next(_keys)] = handler
+        self._keys.add(key)
+        return key
+
+    def _event(self, pointer: Any) -> None:
+        info = pointer[0]
+        error = None if info.event == SessionEvent.ACKNOWLEDGEMENT else ClientError()
+        self.inbox.put(self._on_event, self, info.event, info.correlation, error)
+
+
+def sized(structure: Any) -> tuple[Any, c_size_t]:
+    return byref(structure), c_size_t(sizeof(structure))
+
+
+@atexit.register
+def _destroy_sessions() -> None:
+    """A callback into an interpreter that has shut down would crash the process."""
+    for session in list(_sessions):
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread this late.
+            thread = threading.Thread(target=session.destroy, daemon=True)
+            thread.start()
+            thread.join(0.5)

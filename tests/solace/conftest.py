@@ -1,0 +1,91 @@
+import asyncio
+
+import pytest
+
+from solace_agent_mesh_langgraph.mesh.solace import Connection
+from tests.support.broker import BrokerProcess, Relay
+
+
+class Inbox(list):
+    """A message callback that remembers."""
+
+    def __call__(self, message):
+        self.append(message)
+
+    @property
+    def payloads(self):
+        return [message.payload for message in self]
+
+    async def holds(self, count):
+        await _until(lambda: len(self) >= count)
+        return self.payloads
+
+
+async def _until(condition, seconds=30):
+    async with asyncio.timeout(seconds):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+@pytest.fixture
+def until():
+    return _until
+
+
+@pytest.fixture
+def new_inbox():
+    return Inbox
+
+
+@pytest.fixture
+def inbox():
+    return Inbox()
+
+
+@pytest.fixture
+def start_broker(request):
+    def start(**options):
+        broker = BrokerProcess(**options)
+        request.addfinalizer(broker.__exit__)
+        return broker.start()
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def broker():
+    """Shared by a module's tests, which keep apart by `topic`."""
+    with BrokerProcess(max_message_size=3_000_000) as broker:
+        yield broker
+
+
+@pytest.fixture
+def topic(request):
+    return f"t/{request.node.name}"
+
+
+@pytest.fixture
+def relay(broker):
+    with Relay(broker.port) as relay:
+        yield relay
+
+
+@pytest.fixture
+async def connect():
+    """Opens a connection to a URL or with a property dict. `extra` keys lack `solace.messaging.`"""
+    connections = []
+
+    async def connect(target, extra=None):
+        if isinstance(target, str):
+            target = {
+                "solace.messaging.transport.host": target,
+                "solace.messaging.authentication.basic.username": "default",
+            }
+        extra = {"transport.reconnection-attempts-wait-interval": 200} | (extra or {})
+        connection = Connection(target | {f"solace.messaging.{k}": v for k, v in extra.items()})
+        connections.append(connection)
+        await connection.open()
+        return connection
+
+    yield connect
+    await asyncio.gather(*(connection.close(0) for connection in connections))
