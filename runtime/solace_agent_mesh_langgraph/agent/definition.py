@@ -1,7 +1,8 @@
 """An agent, as the engine and the transports see it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 from langgraph.pregel import Pregel
@@ -17,6 +18,8 @@ class Agent:
     input_key: str | None = None  # the key that takes the user's text
     input_mapper: Callable[[Any], Any] | None = None  # current task -> the graph's input
     output_mapper: Callable[[Any], Any] | None = None  # final state -> the answer
+    # What a factory or an adapter holds open. `await resources.aclose()` at shutdown.
+    resources: AsyncExitStack = field(default_factory=AsyncExitStack, compare=False, repr=False)
 
     @property
     def name(self) -> str:

@@ -1,0 +1,91 @@
+"""Reads the agent card, and completes it to one that SAM accepts and shows well."""
+
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import SetupError
+from .card_rules import safe_name, tidy
+from .json_file import checked_copy, read_object
+
+logger = logging.getLogger(__name__)
+
+Card = dict[str, Any]
+
+_EXTENSIONS = "https://solace.com/a2a/extensions/"
+
+
+def read_card(card: Mapping[str, Any] | str | Path) -> Card:
+    if isinstance(card, str | Path):
+        source, written = str(card), read_object(Path(card))
+    elif isinstance(card, Mapping):
+        source, written = "The agent card", checked_copy(dict(card), "The agent card")
+    else:
+        raise SetupError(f"The agent card is of type {type(card).__name__}. Give a dict or a path.")
+    if problems := tidy(written):
+        raise SetupError(*(f"{source}: {problem}" for problem in problems))
+    return written
+
+
+def make_up_card(*sources: Mapping[str, Any]) -> Card:
+    """Takes each field from the first source that has it."""
+    known = {key: value for source in reversed(sources) for key, value in source.items() if value}
+    name = safe_name(known.get("name", "")) or "agent"
+    return read_card({"description": f"The {_display_name(name)} agent.", **known, "name": name})
+
+
+def complete_card(
+    card: Card, namespace: str, tools: Mapping[str, str], schemas: Mapping[str, Any]
+) -> Card:
+    name = card["name"]
+    if not re.fullmatch(r"[\w-]{1,59}", name, re.ASCII):
+        logger.warning(
+            "SAM offers this agent to models as the tool peer_%s, a name that some models refuse. "
+            "%s is safe with all of them.",
+            name,
+            safe_name(name) or "MyAgent",
+        )
+    completed = {
+        "version": "1.0.0",
+        "protocolVersion": "0.3.0",
+        "preferredTransport": "JSONRPC",
+        "defaultInputModes": ["text", "file"],
+        "defaultOutputModes": ["text", "file"],
+        **card,
+        "skills": [_skill(skill) for skill in card.get("skills", [])],
+    }
+    # A mesh address in the file goes stale as soon as the namespace changes.
+    if (card.get("url") or "solace:").startswith("solace:"):
+        completed["url"] = f"solace:{namespace.rstrip('/')}/a2a/v1/agent/request/{name}"
+    ours = {
+        "display-name": {"display_name": completed.pop("displayName", "") or _display_name(name)},
+        "sam/tools": {"tools": [_tool(*tool) for tool in tools.items()]} if tools else {},
+        "sam/schemas": dict(schemas),
+    }
+    capabilities = {"streaming": True, "pushNotifications": False, **card.get("capabilities", {})}
+    extensions = capabilities.get("extensions", [])
+    written = {extension["uri"] for extension in extensions}
+    added = [
+        {"uri": _EXTENSIONS + key, "params": params}
+        for key, params in ours.items()
+        if params and _EXTENSIONS + key not in written
+    ]
+    completed["capabilities"] = capabilities | {"extensions": [*extensions, *added]}
+    return checked_copy(completed, "The agent card, with the graph's tools and schemas,")
+
+
+def _skill(skill: dict[str, Any]) -> dict[str, Any]:
+    name = skill.get("name") or skill["id"]
+    defaults = {"id": safe_name(name).lower() or name, "name": name, "description": name}
+    return {**defaults, "tags": [], **skill}
+
+
+def _tool(name: str, description: str) -> dict[str, Any]:
+    return {"id": name, "name": name, "description": description, "tags": [], "requiredScopes": []}
+
+
+def _display_name(name: str) -> str:
+    spaced = re.sub(r"[_-]+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name)
+    return " ".join(word[0].upper() + word[1:] for word in spaced.split()) or name

@@ -1,0 +1,93 @@
+"""Imports the object that `file.py:name` or `module:name` refers to."""
+
+import importlib
+import importlib.util
+import re
+import sys
+import zlib
+from collections.abc import Iterable
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+
+from langchain_core.runnables import Runnable
+from langgraph.graph import StateGraph
+
+from ..errors import SetupError
+from .user_code import reporting
+
+
+def import_object(reference: str, directory: Path, variable: str) -> object:
+    """`variable` is the setting with which the user can point elsewhere."""
+    location, _, name = (part.strip() for part in reference.rpartition(":"))
+    is_file = location.endswith(".py")
+    if not name.isidentifier() or not (is_file or re.fullmatch(r"\w+(\.\w+)*", location)):
+        raise SetupError(f"{variable}={reference!r}: give a file and a name, as in agent.py:graph")
+    if is_file and not (directory / location).is_file():
+        found = _listed(path.name for path in directory.glob("*.py"))
+        raise SetupError(
+            f"There is no {location} in {directory} (Python files there: {found}). "
+            f"Copy it there, or set {variable}=file.py:name."
+        )
+    add_to_path(directory)
+    with reporting(f"Importing {location}"):
+        module = _import_file(directory, location) if is_file else importlib.import_module(location)
+        if hasattr(module, name):
+            return getattr(module, name)
+    raise SetupError(
+        f"{location} has no {name!r} (found: {_listed(_candidates(module))}). "
+        f"Define {name} at the top level, or set {variable}={location}:NAME."
+    )
+
+
+def add_to_path(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
+def _import_file(directory: Path, location: str) -> ModuleType:
+    """Prefers the name that the file's siblings know it by, so that it runs only once."""
+    file = directory / location
+    root = file.parent
+    while root not in (directory, root.parent) and (root / "__init__.py").is_file():
+        root = root.parent
+    add_to_path(root)
+    name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    needs_package = "." not in name and re.search(rb"(?m)^\s*from\s+\.", file.read_bytes())
+    if not needs_package and _leads_to(name, file):
+        return importlib.import_module(name)
+    return _import_in_package(root, name)
+
+
+def _leads_to(name: str, file: Path) -> bool:
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ModuleNotFoundError, ValueError):  # the name is taken, by a module that is no package
+        return False
+    return bool(spec and spec.origin and Path(spec.origin).resolve() == file.resolve())
+
+
+def _import_in_package(root: Path, name: str) -> ModuleType:
+    # Checkpoints name the module of the user's classes, so the name is the same at every start.
+    package = f"_agent_{zlib.crc32(bytes(root)):08x}"
+    if package not in sys.modules:
+        spec = ModuleSpec(package, None, is_package=True)
+        spec.submodule_search_locations = [str(root)]
+        sys.modules[package] = importlib.util.module_from_spec(spec)
+    module = importlib.import_module(f"{package}.{name}")
+    sys.modules.setdefault(name, module)
+    return module
+
+
+def _candidates(module: ModuleType) -> list[str]:
+    public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+    graphs = [name for name, value in public.items() if isinstance(value, Runnable | StateGraph)]
+    return graphs or [
+        name
+        for name, value in public.items()
+        if getattr(value, "__module__", "") == module.__name__
+    ]
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(sorted(names)[:20]) or "none"

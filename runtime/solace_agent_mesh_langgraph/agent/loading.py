@@ -1,0 +1,143 @@
+"""Puts an agent together, and reports all of its problems at once."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..errors import SetupError
+from ..settings.agent import AgentSettings
+from . import inspection
+from .card import complete_card, make_up_card, read_card
+from .definition import Agent, Graph
+from .importing import add_to_path, import_object
+from .project import find_entry
+from .resolving import resolve
+from .user_code import off_loop
+
+Mapper = Callable[[Any], Any]
+CardSource = Mapping[str, Any] | str | Path | None
+
+
+async def load_agent(settings: AgentSettings, namespace: str) -> Agent:
+    """The agent in a folder. Raises one `SetupError` that lists every problem."""
+    directory = settings.directory.resolve()
+    if not directory.is_dir():
+        raise SetupError(f"{directory} is not a folder. Name the agent's folder, or set AGENT_DIR.")
+    draft = _Draft(settings.input_key)
+    with draft.gathering():
+        entry = find_entry(directory, settings.graph)
+        for folder in entry.folders:
+            add_to_path(folder)
+        source = await off_loop(partial(import_object, entry.reference, directory, "AGENT_GRAPH"))
+        await draft.set_graph(source)
+        draft.known += [{"name": entry.name, "description": entry.description}]
+    draft.known += [{"name": directory.name}]
+
+    for side, reference in (("input", settings.input_mapper), ("output", settings.output_mapper)):
+        if reference:
+            draft.mappers[side] = None
+            with draft.gathering():
+                find = partial(import_object, reference, directory, f"AGENT_{side.upper()}_MAPPER")
+                draft.set_mapper(side, await off_loop(find))
+
+    card = directory / (settings.card or "agent_card.json")
+    return await draft.finish(card if settings.card or card.exists() else None, namespace)
+
+
+async def build_agent(
+    source: object,
+    card: CardSource,
+    namespace: str,
+    *,
+    input_key: str | None = None,
+    input_mapper: Mapper | None = None,
+    output_mapper: Mapper | None = None,
+) -> Agent:
+    """The agent for an object in hand. Raises one `SetupError` that lists every problem."""
+    draft = _Draft(input_key)
+    with draft.gathering():
+        await draft.set_graph(source)
+    for side, mapper in (("input", input_mapper), ("output", output_mapper)):
+        if mapper is not None:
+            with draft.gathering():
+                draft.set_mapper(side, mapper)
+    return await draft.finish(card, namespace)
+
+
+class _Draft:
+    def __init__(self, input_key: str | None) -> None:
+        self.input_key = input_key
+        self.graph: Graph | None = None
+        self.mappers: dict[str, Mapper | None] = {}  # None: named, but it failed to load
+        self.known: list[Mapping[str, Any]] = []  # fields for a made-up card, the best first
+        self.resources = AsyncExitStack()
+        self.problems: list[str] = []
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        try:
+            yield
+        except SetupError as error:
+            self.problems += [problem for problem in error.problems if problem not in self.problems]
+
+    async def set_graph(self, source: object) -> None:
+        self.graph, known = await resolve(source, self.resources)
+        self.known.append(known)
+
+    def set_mapper(self, side: str, mapper: object) -> None:
+        if not callable(mapper):
+            raise SetupError(
+                f"The {side} mapper is of type {type(mapper).__name__}. "
+                "Give a function of one argument."
+            )
+        self.mappers[side] = mapper
+
+    async def finish(self, source: CardSource, namespace: str) -> Agent:
+        graph = self.graph
+        if graph is not None:
+            with self.gathering():
+                self._check_input(inspection.input_fields(graph))
+        with self.gathering():
+            card = make_up_card(*self.known) if source is None else read_card(source)
+            if graph is not None and not self.problems:
+                takes_messages = "messages" in inspection.input_fields(graph)
+                schemas = self._schemas(graph, takes_messages)
+                return Agent(
+                    graph,
+                    complete_card(card, namespace, inspection.tools(graph), schemas),
+                    takes_messages,
+                    self.input_key,
+                    self.mappers.get("input"),
+                    self.mappers.get("output"),
+                    self.resources,
+                )
+        await self.resources.aclose()
+        raise SetupError(*self.problems)
+
+    def _check_input(self, fields: list[str]) -> None:
+        if self.input_key and "input" in self.mappers:
+            raise SetupError("AGENT_INPUT_KEY and AGENT_INPUT_MAPPER are both set. Keep one.")
+        if self.input_key and fields and self.input_key not in fields:
+            raise SetupError(
+                f"AGENT_INPUT_KEY={self.input_key!r}, but the graph's input has these keys: "
+                f"{', '.join(fields)}. Name one of them."
+            )
+        if not (fields or self.input_key or "input" in self.mappers):
+            raise SetupError(
+                "The graph's input has no `messages` key, and no other field was found. Build it "
+                "on MessagesState or on a TypedDict of its fields, or set AGENT_INPUT_MAPPER."
+            )
+
+    def _schemas(self, graph: Graph, takes_messages: bool) -> dict[str, Any]:
+        schemas = {"input": {}, "output": inspection.response_schema(graph)}
+        if not takes_messages:
+            schemas["input"] = inspection.input_schema(graph)
+            schemas["output"] = schemas["output"] or inspection.output_schema(graph)
+        # Behind a mapper, the graph's schema is not what callers send or get.
+        return {
+            f"{side}_schema": schema
+            for side, schema in schemas.items()
+            if schema and side not in self.mappers
+        }
