@@ -2,6 +2,8 @@
 
 import pytest
 
+pytest_plugins = ["tests.support.fixtures"]
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "tools: needs a program such as node or pgbouncer")

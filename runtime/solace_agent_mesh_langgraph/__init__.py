@@ -1,1 +1,33 @@
 """Run a LangGraph graph as an A2A agent on Solace Agent Mesh and over HTTP."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .embedding import A2ALangchainServer as A2ALangchainServer
+    from .embedding import serve as serve
+    from .engine.current import current_task as current_task
+    from .environment import env_str as env_str
+    from .peers import agent_tools as agent_tools
+    from .peers import ask_agent as ask_agent
+    from .peers import handoff as handoff
+    from .settings.broker import broker_properties_from_env as broker_properties_from_env
+
+# Loaded on first use, so that the health check and the entrypoint import nothing heavy.
+_HOMES = {
+    "A2ALangchainServer": ".embedding",
+    "agent_tools": ".peers",
+    "ask_agent": ".peers",
+    "broker_properties_from_env": ".settings.broker",
+    "current_task": ".engine.current",
+    "env_str": ".environment",
+    "handoff": ".peers",
+    "serve": ".embedding",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

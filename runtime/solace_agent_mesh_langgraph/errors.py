@@ -1,7 +1,7 @@
 """Errors whose text is written for the person who has to act on it."""
 
 
-class SetupError(Exception):
+class SetupError(RuntimeError):
     """The agent cannot start or go on. Each problem names its cause and its fix."""
 
     def __init__(self, *problems: str) -> None:

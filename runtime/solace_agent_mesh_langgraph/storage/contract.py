@@ -104,5 +104,8 @@ class Store(Protocol):
         A turn changed at its outcome's `ended_at`, or else at its request's `sent_at`.
         """
 
+    def reader(self, conversation: str) -> tuple[BaseCheckpointSaver[Any], str]:
+        """A checkpointer and thread id that read the conversation's own thread with no lease."""
+
     async def erase(self, conversation: str) -> None:
         """Deletes the conversation's turns and checkpoints, those of its branches included."""

@@ -117,6 +117,11 @@ class MemoryStore:
         matches.sort(key=lambda record: (record.changed_at, record.number), reverse=True)
         return [record.turn() for record in matches[offset : offset + limit]], len(matches)
 
+    def reader(self, conversation: str) -> tuple[MemorySaver, str]:
+        found = self._records.conversations.get(conversation)
+        thread = (found and found.threads.get(conversation)) or Thread(conversation)
+        return MemorySaver(thread.checkpoints, _read_only), thread.id
+
     async def erase(self, conversation: str) -> None:
         if found := self._records.conversations.get(conversation):
             for record in found.unfinished:
@@ -180,6 +185,10 @@ class MemoryLease:
     def _fence(self) -> None:
         if self._leases.get(self._record) is not self:
             raise LeaseLost(self.thread_id)
+
+
+def _read_only() -> None:
+    raise LeaseLost
 
 
 def _begun(record: Record) -> Record | None:

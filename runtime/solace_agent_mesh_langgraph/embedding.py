@@ -1,0 +1,93 @@
+"""Serving a graph from the user's own Python program."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from .agent import Agent, build_agent
+from .environment import prepare_environment
+from .errors import SetupError
+from .process import serve_until_signalled, start_logs
+from .runtime import Runtime
+from .settings.config import Config
+from .settings.service import MeshSettings, ProcessSettings
+
+Card = Mapping[str, Any] | str | Path | None
+Mapper = Callable[[Any], Any]
+
+
+def serve(
+    graph: object,
+    card: Card = None,
+    *,
+    transports: str | None = None,
+    input_key: str | None = None,
+    input_mapper: Mapper | None = None,
+    output_mapper: Mapper | None = None,
+) -> None:
+    """Serves the graph until SIGTERM or SIGINT, with the settings of the environment and `.env`."""
+
+    async def load() -> tuple[Agent, Config]:
+        process = ProcessSettings.from_env(**({"transports": transports} if transports else {}))
+        config = Config.from_env(process=process)
+        agent = await build_agent(
+            graph,
+            card,
+            config.mesh.namespace,
+            input_key=input_key,
+            input_mapper=input_mapper,
+            output_mapper=output_mapper,
+        )
+        return agent, config
+
+    try:
+        prepare_environment(Path())
+        start_logs()
+        asyncio.run(serve_until_signalled(load))
+    except SetupError as error:
+        raise SystemExit(str(error)) from None
+
+
+class A2ALangchainServer:
+    """The interface of Solace's LangGraph wrapper. The program keeps its own logs and signals."""
+
+    def __init__(
+        self, langgraph_app: object, broker_properties: dict[str, Any], agent_card: dict[str, Any]
+    ) -> None:
+        if langgraph_app is None:
+            raise ValueError("langgraph_app is required: pass the compiled graph.")
+        if not broker_properties:
+            raise ValueError("broker_properties is required: pass broker_properties_from_env().")
+        if not agent_card or not agent_card.get("name"):
+            raise ValueError("agent_card needs a name.")
+        self.langgraph_app = langgraph_app
+        self.broker_properties = broker_properties
+        self.agent_card = agent_card
+        self.agent_name: str = agent_card["name"]
+        prepare_environment(None)
+        self.namespace = MeshSettings.from_env().namespace
+        self._stop = asyncio.Event()
+        self._serving: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        """Runs until `stop`. Raises `RuntimeError` if the agent cannot start or go on."""
+        self._stop.clear()
+        self._serving = asyncio.create_task(self._serve())
+        try:
+            await asyncio.shield(self._serving)
+        except asyncio.CancelledError:
+            await self.stop()
+            raise
+
+    async def stop(self) -> None:
+        """Returns once the tasks in hand have finished or their callers have been told."""
+        self._stop.set()
+        if self._serving:
+            await asyncio.wait([self._serving])
+
+    async def _serve(self) -> None:
+        mesh = MeshSettings.from_env(namespace=self.namespace)
+        config = Config.from_env(broker=self.broker_properties, mesh=mesh)
+        agent = await build_agent(self.langgraph_app, self.agent_card, self.namespace)
+        await Runtime(agent, config).serve(self._stop)

@@ -1,0 +1,1 @@
+"""Runs a task on the graph and yields events. Knows no transport."""

@@ -1,0 +1,32 @@
+"""`current_task()`: what a node or a tool can learn about the request."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from ..tasks import File
+
+
+@dataclass(frozen=True)
+class Task:
+    task_id: str
+    context_id: str
+    message_id: str
+    user_id: str
+    metadata: dict[str, Any]
+    text: str
+    data: list[Any]
+    files: list[File]
+
+
+running_task: ContextVar[Task] = ContextVar("running_task")
+
+
+def current_task() -> Task:
+    """The task that the calling node or tool works on."""
+    try:
+        return running_task.get()
+    except LookupError:
+        raise RuntimeError(
+            "current_task() works only inside a node or tool of a graph that is being served."
+        ) from None

@@ -1,0 +1,224 @@
+"""One turn on the graph: begun, answered or resumed, according to its thread's last checkpoint."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.runnables import RunnableConfig
+from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER
+from langgraph.channels import LastValue
+from langgraph.constants import END
+from langgraph.errors import is_invalid_resume
+from langgraph.types import Command, Durability, StateSnapshot, StreamMode
+from pydantic import ValidationError
+
+from ..agent.definition import Agent
+from ..errors import TaskError
+from ..tasks import Content, Outcome, Question
+from . import inputs, outputs
+from .activity import Activity
+from .current import Task, running_task
+from .events import Status
+from .history import added_since, closing_results, messages_in
+from .pauses import has_breakpoints, pending_questions
+from .questions import BREAKPOINT, ask, read_answers
+from .run import Run
+from .saver import ThreadSaver
+from .streaming import TextStream
+
+# Keys in a checkpoint's metadata, by which a later attempt knows how far this turn got.
+TURN = "sam_turn"
+LAST_EARLIER_MESSAGE = "sam_after"
+ENDED_AS = "sam_ended"
+
+_MODES: list[StreamMode] = ["values", "custom"]
+
+
+class GraphTurn:
+    def __init__(
+        self,
+        agent: Agent,
+        run: Run,
+        saver: ThreadSaver,
+        *,
+        durability: Durability,
+        show_tool_data: bool,
+    ) -> None:
+        self.text = TextStream(run.emit)
+        self.activity = Activity(self.text.emit, show_tool_data=show_tool_data)
+        self.touched = False  # whether the thread holds any of this turn's work
+        self._agent, self._graph = agent, agent.graph
+        self._run, self._request = run, run.request
+        self._saver = saver
+        self._durability = durability
+        self._config = self._config_for(saver)
+        self._earlier: list[BaseMessage] = []
+        self._earlier_response: Any = None
+
+    async def take(self, asked: list[Question], conversation: ThreadSaver | None) -> Outcome:
+        """`asked` is what the last turn asked. A delegated turn starts from `conversation`."""
+        content = await self._run.caller.fetch(self._request.content)
+        running_task.set(self._task(content))
+        state = await self._state(self._saver)
+        marks: Mapping[str, Any] = (state and state.metadata) or {}
+        ours = self.touched = marks.get(TURN) == self._request.turn_id
+        if ours and ENDED_AS in marks:
+            return Outcome(marks[ENDED_AS], Content(f"The task {marks[ENDED_AS]} unfinished."))
+        pending = pending_questions(self._graph, state) if state and ENDED_AS not in marks else []
+        if ours:
+            self._saver.stamp = {key: marks[key] for key in (TURN, LAST_EARLIER_MESSAGE)}
+            at_breakpoint = pending and pending[0].id == BREAKPOINT
+            return ask(pending) if at_breakpoint else await self._execute(None)
+        if state:
+            self._earlier = messages_in(state.values)
+            if isinstance(state.values, Mapping):
+                self._earlier_response = state.values.get("structured_response")
+        if pending:
+            return await self._answer(asked or pending, pending, content)
+        return await self._begin(conversation if state is None else None)
+
+    async def close(self, saver: ThreadSaver, state: str) -> None:
+        """Drops the steps and questions still open, so that the next turn starts afresh."""
+        saver.stamp = {TURN: self._request.turn_id, ENDED_AS: state}
+        await self._graph.aupdate_state(self._config_for(saver), None, as_node=END)
+
+    async def _begin(self, conversation: ThreadSaver | None) -> Outcome:
+        task, message_id = running_task.get(), self._request.turn_id
+        self._mark(message_id)
+        if self._agent.input_mapper:
+            given = await _settled(self._agent.input_mapper(task))
+        elif self._agent.takes_messages and not self._agent.input_key:
+            given = {"messages": [inputs.user_message(task, message_id)]}
+        else:
+            given = inputs.structured_input(self._agent, task)
+        if isinstance(given, dict) and isinstance(given.get("messages"), list):
+            given = given | {"messages": await self._lead_in(conversation) + given["messages"]}
+        try:
+            return await self._execute(given)
+        except KeyError as error:
+            if name := inputs.missing_field(self._graph, error, given):
+                raise TaskError(f"Invalid input. {name}: Field required.") from error
+            raise
+
+    async def _lead_in(self, conversation: ThreadSaver | None) -> list[BaseMessage]:
+        """What has to precede the user's message for the history to be whole."""
+        if conversation and (state := await self._state(conversation)):
+            self._earlier = messages_in(state.values)
+        overwritten = isinstance(self._graph.channels.get("messages"), LastValue)
+        carried = self._earlier if conversation or overwritten else []
+        return carried + closing_results(self._earlier)
+
+    async def _answer(
+        self, asked: list[Question], pending: list[Question], reply: Content
+    ) -> Outcome:
+        # Only what the user saw is answered: a crashed attempt may have reached the next question.
+        answers = read_answers(asked, reply)
+        if not answers:
+            return ask(pending, "That is not a clear answer, so nothing has been done.")
+        self._mark(self._earlier[-1].id if self._earlier else None)
+        if answers.get(BREAKPOINT) is False:
+            self.touched = True
+            return Outcome("canceled", Content("Stopped, as you asked."))
+        due = {q.id: answers[q.id] for q in pending if q.id in answers and q.id != BREAKPOINT}
+        try:
+            return await self._execute(Command(resume=due) if due else None)
+        except ValidationError as error:
+            if not is_invalid_resume(error):
+                raise
+            return ask(await self._pending(), f"That answer does not fit. {inputs.explain(error)}")
+
+    async def _execute(self, given: Any) -> Outcome:
+        self.touched = True
+        values, interrupted = None, False
+        stream: Any = self._graph.astream(
+            given,
+            self._config | {"callbacks": [self.activity], "run_name": self._agent.name},
+            stream_mode=[*_MODES, "messages"] if self._run.caller.streams else _MODES,
+            output_keys=self._graph.output_channels,
+            subgraphs=True,
+            durability=self._durability,
+        )
+        async with aclosing(stream):
+            async for subgraph, mode, chunk in stream:
+                if mode == "messages" and isinstance(chunk[0], AIMessage):
+                    self.text.add(chunk[0])
+                elif mode == "custom" and isinstance(chunk, str):
+                    self.text.emit(Status(chunk))
+                elif mode == "values" and not subgraph:
+                    if isinstance(chunk, dict) and "__interrupt__" in chunk:
+                        interrupted = True
+                    else:
+                        values = chunk
+                        self.text.end_step()
+        if (interrupted or has_breakpoints(self._graph)) and (pending := await self._pending()):
+            return self._paused(pending, values)
+        return Outcome("completed", await self._answer_in(values))
+
+    def _paused(self, pending: list[Question], values: Any) -> Outcome:
+        """A draft that is up for approval goes out with the question."""
+        outcome = ask(pending)
+        drafts = [each for each in self._added(values) if isinstance(each, AIMessage)]
+        files = [file for draft in drafts for file in outputs.files_in(draft)]
+        return replace(outcome, content=replace(outcome.content, files=files))
+
+    async def _answer_in(self, values: Any) -> Content:
+        if self._agent.output_mapper:
+            return outputs.from_value(await _settled(self._agent.output_mapper(values)))
+        if not isinstance(values, Mapping) or "messages" not in values:
+            return outputs.from_value(values)
+        response = values.get("structured_response")
+        fresh = response is not self._earlier_response
+        return outputs.from_messages(self._added(values), response if fresh else None)
+
+    def _added(self, values: Any) -> list[BaseMessage]:
+        messages, earlier = messages_in(values), self._earlier
+        if earlier and messages[: len(earlier)] == earlier:  # holds for messages without ids too
+            messages = messages[len(earlier) :]
+        ids = {self._saver.stamp[LAST_EARLIER_MESSAGE], *(message.id for message in earlier)}
+        return added_since(messages, ids)
+
+    def _mark(self, last_earlier_message: str | None) -> None:
+        self._saver.stamp = {
+            TURN: self._request.turn_id,
+            LAST_EARLIER_MESSAGE: last_earlier_message or "",
+        }
+
+    async def _pending(self) -> list[Question]:
+        state = await self._graph.aget_state(self._config, subgraphs=True)
+        return pending_questions(self._graph, state)
+
+    async def _state(self, saver: ThreadSaver) -> StateSnapshot | None:
+        config = self._config_for(saver)
+        if await saver.peek(config) is None:
+            return None
+        return await self._graph.aget_state(config, subgraphs=True)
+
+    def _config_for(self, saver: ThreadSaver) -> RunnableConfig:
+        return {
+            "configurable": {
+                "thread_id": self._request.context_id,
+                "user_id": self._request.user_id,
+                "checkpoint_ns": "",
+                CONFIG_KEY_CHECKPOINTER: saver,
+            }
+        }
+
+    def _task(self, content: Content) -> Task:
+        request = self._request
+        return Task(
+            task_id=request.task_id,
+            context_id=request.context_id,
+            message_id=request.message_id,
+            user_id=request.user_id,
+            metadata=request.metadata,
+            text=content.text,
+            data=content.data,
+            files=content.files,
+        )
+
+
+async def _settled(result: Any) -> Any:
+    return await result if inspect.isawaitable(result) else result

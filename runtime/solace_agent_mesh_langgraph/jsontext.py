@@ -1,0 +1,50 @@
+"""JSON as it crosses the wire: strict, and bounded in depth."""
+
+import json
+from typing import Any, NoReturn
+
+from pydantic_core import to_jsonable_python
+
+MAX_DEPTH = 64
+
+
+class TooDeep(ValueError):
+    def __init__(self) -> None:
+        super().__init__(f"JSON is nested more than {MAX_DEPTH} levels deep")
+
+
+def parse(text: str | bytes) -> Any:
+    """Raises `ValueError`. Integers keep every digit."""
+    try:
+        value = json.loads(text, parse_constant=_refuse)
+    except RecursionError:
+        raise TooDeep from None
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nested = [item for item in level if isinstance(item, dict | list)]
+        if not nested:
+            return value
+        level = [v for item in nested for v in (item.values() if isinstance(item, dict) else item)]
+    raise TooDeep
+
+
+def dump(value: Any, indent: int | None = None) -> str:
+    return json.dumps(value, ensure_ascii=False, indent=indent)
+
+
+def encode(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+
+
+def jsonable(value: Any) -> Any:
+    """Any value of a graph as JSON. An opaque object shows only its type: it may hold a secret."""
+    return to_jsonable_python(
+        value,
+        bytes_mode="base64",
+        inf_nan_mode="null",
+        fallback=lambda unknown: f"<{type(unknown).__name__}>",
+    )
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")

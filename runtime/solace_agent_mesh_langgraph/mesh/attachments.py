@@ -1,0 +1,86 @@
+"""Moves a request's files out of SAM's store, and a reply's into it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .. import jsontext
+from ..errors import TaskError
+from ..files import NO_STORE, Artifacts
+from ..tasks import Content, File, Outcome, Request
+from .outbound import is_stored
+
+# SAM takes 10,000,000 bytes; the rest is for the envelope.
+MAX_REPLY_BYTES = 9_900_000
+MAX_FILES = 100
+
+
+@dataclass(frozen=True)
+class Attachments:
+    artifacts: Artifacts | None
+    request: Request
+
+    async def fetch(self, content: Content) -> Content:
+        """Any other URI stays a URI: the runtime fetches no address that a caller supplies."""
+        user, context = self.request.user_id, self.request.context_id
+        named = self._named({file.name for file in content.files})
+        if len(content.files) + len(named) > MAX_FILES:
+            raise TaskError(f"A message can carry up to {MAX_FILES} files.")
+        files = [
+            await self._store.read(str(file.uri), user) if is_stored(file) else file
+            for file in content.files
+        ]
+        for name, version in named.items():
+            files.append(await self._store.read_named(name, version, user, context))
+        return replace(content, files=files)
+
+    async def pack(self, outcome: Outcome) -> Outcome:
+        content = outcome.content
+        if self.artifacts and content.files:
+            content = replace(content, files=[await self.save(file) for file in content.files])
+        if _size(content, outcome) > MAX_REPLY_BYTES:
+            content = await self._as_files(content)
+        if _size(content, outcome) > MAX_REPLY_BYTES:
+            raise TaskError("The agent's question is too large for a message on the mesh.")
+        return replace(outcome, content=content)
+
+    async def save(self, file: File) -> File:
+        if file.content is None:
+            return file
+        request = self.request
+        return await self._store.write(
+            file, request.user_id, request.context_id, sam2=request.route["sam2"]
+        )
+
+    async def _as_files(self, content: Content) -> Content:
+        if not self.artifacts:
+            raise TaskError(
+                f"The answer is larger than the {MAX_REPLY_BYTES:,} bytes that a message can hold. "
+                "Set SAM_ARTIFACT_DIR or SAM_ARTIFACT_BUCKET, and it is returned as a file."
+            )
+        files = [File("answer.md", "text/markdown", content.text.encode(errors="replace"))]
+        files += [File("answer.json", "application/json", jsontext.encode(d)) for d in content.data]
+        saved = [await self.save(file) for file in files]
+        note = f"The answer is too long for a message, so it is in the file {saved[0].name}."
+        return Content(note, [], saved + content.files)
+
+    @property
+    def _store(self) -> Artifacts:
+        if self.artifacts is None:
+            raise TaskError(NO_STORE)
+        return self.artifacts
+
+    def _named(self, attached: set[str]) -> dict[str, Any]:
+        """A peer names files in metadata; a gateway repeats its uploads there."""
+        listed = self.request.metadata.get("invoked_with_artifacts")
+        return {
+            str(each["filename"]): each.get("version")
+            for each in (listed if isinstance(listed, list) else ())
+            if isinstance(each, dict) and "filename" in each
+            if str(each["filename"]) not in attached
+        }
+
+
+def _size(content: Content, outcome: Outcome) -> int:
+    inline = sum(len(file.content or b"") * 4 // 3 + 500 for file in content.files)
+    questions = [question.value for question in outcome.questions]
+    return inline + len(jsontext.encode([content.text, content.data, questions]))

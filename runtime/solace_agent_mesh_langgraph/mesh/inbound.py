@@ -1,0 +1,138 @@
+"""Reads a SAM request: the user's own words, who is asking, and how to reach them."""
+
+import contextlib
+import re
+import time
+from dataclasses import replace
+from typing import Any
+
+from .. import jsontext
+from ..tasks import Request
+from .parts import read_parts
+from .rpc import INVALID_REQUEST, MAX_ID_LENGTH, Call, RpcError, is_id
+from .solace import Message
+from .topics import Topics, publishable
+
+ORIGIN = "mesh"
+DEFAULT_USER = "default_user"
+
+_TIMESTAMP = re.compile(r"Request received by gateway at: \d{4}-\S+\s*")
+_PEER_PREAMBLE = re.compile(
+    r"You are part of a multi-agent AI platform\..{0,4000}?"
+    r"Now please execute this task that was given to you:\s*"
+    r"|Request from [^\n]{1,2000}?could not find\.\n\n",
+    re.DOTALL,
+)
+_REMINDER = re.compile(r"\s*REMINDER: When you complete this task")
+
+
+def read_request(call: Call, message: Message, topics: Topics) -> Request:
+    if call.id is None:
+        raise RpcError(INVALID_REQUEST, "The request needs an id, which becomes the task's id.")
+    sent = call.params.get("message")
+    if not isinstance(sent, dict) or not sent.get("parts"):
+        raise call.invalid("message must be an object with at least one part")
+    metadata = sent.get("metadata") or {}
+    if not isinstance(metadata, dict):
+        raise call.invalid("message.metadata must be an object")
+    for name in ("contextId", "messageId", "taskId"):
+        if sent.get(name) not in (None, "") and not is_id(sent[name]):
+            raise call.invalid(f"message.{name} must be text of up to {MAX_ID_LENGTH} characters")
+    try:
+        node, parts = _without_sams_additions(sent["parts"])
+        content = read_parts(parts)
+    except ValueError as error:
+        raise call.invalid(f"message.{error}") from None
+    if preamble := _PEER_PREAMBLE.match(content.text):
+        content = replace(content, text=content.text[preamble.end() :])
+    task_id, properties = str(call.id), message.properties
+    if sent.get("taskId") not in (None, "", task_id):
+        metadata = metadata | {"resumes_task_id": sent["taskId"]}
+    delegated = node is not None or metadata.get("sessionBehavior") == "RUN_BASED"
+    delegator = properties.get("delegating_agent_name") or metadata.get("workflow_name") or ""
+    return Request(
+        task_id=task_id,
+        context_id=str(sent.get("contextId") or task_id),
+        message_id=str(sent.get("messageId") or task_id),
+        user_id=user_of(properties),
+        content=content,
+        origin=ORIGIN,
+        metadata=metadata,
+        route=_route(call, properties, topics, node),
+        delegator=str(delegator) if delegated else None,
+        parent_task_id=str(metadata.get("parentTaskId") or "") or None,
+        sent_at=_sent_at(message),
+    )
+
+
+def user_of(properties: dict[str, Any]) -> str:
+    return str(properties.get("userId") or DEFAULT_USER)
+
+
+def reply_topic(properties: dict[str, Any], topics: Topics) -> str | None:
+    client = str(properties.get("clientId") or "default_client")
+    return publishable(properties.get("replyTo") or topics.client_response(client))
+
+
+def whole_number(value: Any) -> int | None:
+    """SAM 1.28 sends numbers, and SAM 2 strings."""
+    return int(str(value)) if re.fullmatch(r"[0-9]{1,18}", str(value)) else None
+
+
+def _without_sams_additions(parts: Any) -> tuple[dict[str, Any] | None, Any]:
+    """Gives the workflow node's request, if this is one, and the parts that remain."""
+    match parts:
+        case [{"text": str(first)}, *rest] if rest and _TIMESTAMP.fullmatch(first):
+            return _without_sams_additions(rest) if _is_node(rest[0]) else (None, rest)
+        case [first, *rest] if _is_node(first):
+            return first["data"], [part for part in rest if not _is_reminder(part)]
+    return None, parts
+
+
+def _is_node(part: Any) -> bool:
+    match part:
+        case {"data": {"type": "structured_invocation_request"}}:
+            return True
+    return False
+
+
+def _is_reminder(part: Any) -> bool:
+    return isinstance(part, dict) and bool(_REMINDER.match(str(part.get("text"))))
+
+
+def _route(
+    call: Call, properties: dict[str, Any], topics: Topics, node: dict[str, Any] | None
+) -> dict[str, Any]:
+    status_topic = publishable(properties.get("a2aStatusTopic"))
+    sam2 = "traceId" in properties
+    route: dict[str, Any] = {
+        "rpc_id": call.id,
+        "reply_topic": reply_topic(properties, topics),
+        "status_topic": status_topic,
+        "streams": bool(status_topic) and call.method == "message/stream",
+        "sam2": sam2,
+        "forms": bool(status_topic) and sam2 and _can_show_forms(properties),
+    }
+    if node is not None:
+        route["node"] = {
+            "output_name": str(node.get("suggested_output_filename") or "output.json"),
+            "has_schema": bool(node.get("output_schema")),
+        }
+    return route
+
+
+def _can_show_forms(properties: dict[str, Any]) -> bool:
+    capabilities = properties.get("gatewayCapabilities")
+    if isinstance(capabilities, str):
+        with contextlib.suppress(ValueError):
+            capabilities = jsontext.parse(capabilities)
+    if isinstance(capabilities, dict):
+        return capabilities.get("interactive_user_input") is not False
+    # Peers and workflows do not pass the capabilities on.
+    return properties.get("trigger") == "interactive"
+
+
+def _sent_at(message: Message) -> float:
+    milliseconds = whole_number(message.properties.get("timestamp"))
+    now = time.time()
+    return min(now, milliseconds / 1000 if milliseconds else message.sent_at or now)

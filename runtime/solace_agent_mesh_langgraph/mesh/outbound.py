@@ -1,0 +1,83 @@
+"""The Tasks and status updates that SAM expects."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from ..files import version_of
+from ..tasks import File, Outcome, Request, Turn
+from .guillemets import defuse
+from .parts import Json, data_part, file_part, text_part
+from .signals import token_usage
+
+
+@dataclass(frozen=True)
+class Shapes:
+    agent_name: str
+    request: Request
+
+    def update(self, parts: list[Json], message_id: str, state: str = "working") -> Json:
+        """With no parts it is only a sign of life, which puts nothing in the chat."""
+        status: Json = {"state": state, "timestamp": datetime.now(UTC).isoformat()}
+        if parts:
+            status["message"] = self._message(parts, message_id)
+        return {
+            "kind": "status-update",
+            "taskId": self.request.task_id,
+            "contextId": self.request.context_id,
+            "final": False,
+            "status": status,
+            "metadata": {"agent_name": self.agent_name},
+        }
+
+    def task(self, outcome: Outcome, *, with_files: bool = True) -> Json:
+        """Depends on the outcome alone, so that a repeated reply is the same to the byte."""
+        content = outcome.content
+        text, data = [text_part(defuse(content.text))], [*map(data_part, content.data)]
+        parts = data + text if "node" in self.request.route else text + data
+        if outcome.questions:
+            interrupts = [{"id": each.id, "value": each.value} for each in outcome.questions]
+            parts.append(data_part({"type": "input_required", "interrupts": interrupts}))
+        if with_files:
+            parts += map(file_part, content.files)
+        status = {
+            "state": outcome.state,
+            "timestamp": datetime.fromtimestamp(outcome.ended_at, UTC).isoformat(),
+            "message": self._message(parts, f"{self.request.turn_id}-reply"),
+        }
+        metadata: Json = {}
+        if outcome.usage:
+            metadata["token_usage"] = token_usage(outcome.usage)
+        if stored := [file for file in content.files if is_stored(file)]:
+            metadata["produced_artifacts"] = [
+                {"filename": file.name, "version": version_of(str(file.uri))} for file in stored
+            ]
+        return self._task(status, metadata)
+
+    def snapshot(self, turn: Turn) -> Json:
+        if turn.outcome:
+            return self.task(turn.outcome)
+        return self._task({"state": "working" if turn.attempts else "submitted"}, {})
+
+    def _task(self, status: Json, metadata: Json) -> Json:
+        return {
+            "kind": "task",
+            "id": self.request.task_id,
+            "contextId": self.request.context_id,
+            "status": status,
+            "metadata": {"agent_name": self.agent_name, **metadata},
+        }
+
+    def _message(self, parts: list[Any], message_id: str) -> Json:
+        return {
+            "kind": "message",
+            "role": "agent",
+            "messageId": message_id,
+            "taskId": self.request.task_id,
+            "contextId": self.request.context_id,
+            "parts": parts,
+        }
+
+
+def is_stored(file: File) -> bool:
+    return file.content is None and str(file.uri).startswith("artifact://")

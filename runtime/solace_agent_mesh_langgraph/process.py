@@ -1,0 +1,103 @@
+"""The agent as a whole process: environment, logs, signals and exit code."""
+
+import asyncio
+import atexit
+import logging
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .agent import Agent, load_agent
+from .environment import env_str, prepare_environment
+from .errors import SetupError
+from .logs import configure_logs
+from .runtime import Runtime
+from .settings.agent import AgentSettings
+from .settings.config import Config
+from .settings.service import MeshSettings, ProcessSettings
+
+log = logging.getLogger(__name__)
+
+Loader = Callable[[], Awaitable[tuple[Agent, Config]]]
+
+
+async def load(directory: Path | None, **given: Any) -> tuple[Agent, Config]:
+    """Reports the problems of the settings, the graph and the card together."""
+    problems: list[str] = []
+    namespace = MeshSettings.model_construct().namespace
+    try:
+        config = Config.from_env(**given)
+        namespace = config.mesh.namespace
+    except SetupError as error:
+        problems += error.problems
+    try:
+        settings = AgentSettings.from_env(**({"directory": directory} if directory else {}))
+        agent = await load_agent(settings, namespace)
+    except SetupError as error:
+        problems += error.problems
+    if problems:
+        raise SetupError(*problems)
+    return agent, config
+
+
+def run_directory(directory: Path | None) -> NoReturn:
+    async def load_directory() -> tuple[Agent, Config]:
+        prepare_environment(directory or Path(env_str("AGENT_DIR", ".")))
+        start_logs()
+        return await load(directory)
+
+    start_logs()
+    loop = asyncio.new_event_loop()
+    try:
+        loop.run_until_complete(serve_until_signalled(load_directory))
+    except SetupError as error:
+        for problem in error.problems:
+            log.error("%s", problem)
+        _exit(1)
+    _exit(0)
+
+
+def start_logs() -> None:
+    try:
+        configure_logs(ProcessSettings.from_env())
+    except SetupError:  # reported with all the others
+        configure_logs(ProcessSettings.model_construct())
+
+
+async def serve_until_signalled(loader: Loader) -> None:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    signalled: list[int] = []
+
+    # Not the loop's own handlers, which never run while a node blocks the loop.
+    def on_signal(number: int, frame: object) -> None:
+        if signalled:
+            os._exit(128 + number)
+        signalled.append(number)
+        loop.call_soon_threadsafe(stop.set)
+
+    previous = {each: signal.signal(each, on_signal) for each in (signal.SIGTERM, signal.SIGINT)}
+    # The signal can land on any thread; this makes it wake the loop's.
+    loop.add_signal_handler(signal.SIGURG, lambda: None)
+    try:
+        loading = asyncio.ensure_future(loader())
+        stopping = asyncio.create_task(stop.wait())
+        await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
+        stopping.cancel()
+        if not loading.cancel():
+            await Runtime(*loading.result()).serve(stop)
+    finally:
+        loop.remove_signal_handler(signal.SIGURG)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _exit(code: int) -> NoReturn:
+    """A normal exit would wait for sync nodes that outlasted the grace period."""
+    if tracers := sys.modules.get("langchain_core.tracers.langchain"):
+        tracers.wait_for_all_tracers()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(code)

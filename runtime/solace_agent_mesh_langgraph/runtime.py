@@ -1,0 +1,155 @@
+"""Builds the parts of a running agent, and owns their start-up and shutdown."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, suppress
+from typing import Any, Protocol
+
+from .agent.definition import Agent
+from .engine.engine import Engine
+from .errors import SetupError
+from .files import make_artifacts
+from .logs import log_run
+from .settings.config import Config
+from .settings.peers import PeerSettings
+from .storage import make_store
+
+log = logging.getLogger(__name__)
+
+# Sync nodes run in the loop's default executor, which has only a few threads unless told.
+SPARE_THREADS = 32
+UNBOUNDED_THREADS = 1024
+
+
+class Transport(Protocol):
+    @property
+    def ready(self) -> bool: ...
+
+    async def start(self) -> None: ...
+
+    async def stop_taking(self) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+class Runtime:
+    """Make it on the loop that will run it."""
+
+    def __init__(self, agent: Agent, config: Config) -> None:
+        self.config = config
+        namespace = config.mesh.namespace
+        store = make_store(config.storage, agent.name, namespace)
+        self.engine = Engine(agent, store, config.engine, namespace)
+        self.engine.observers.append(log_run)
+        self._artifacts = make_artifacts(config.files, namespace)
+        self.engine.services |= {"agent_name": agent.name, "artifacts": self._artifacts}
+        self.engine.services["show_tool_data"] = config.engine.show_tool_data
+        self._calls_peers = f"{__package__}.peers" in sys.modules
+        PeerSettings.from_env()  # read at each call, so check it now
+        self._transports: list[Transport] = []
+        self._opened = AsyncExitStack()
+        self._duties: list[asyncio.Task[Any]] = []
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._started = False
+
+    @property
+    def ready(self) -> bool:
+        serving = self._started and not self.engine.draining and self.engine.store.ready
+        return serving and all(transport.ready for transport in self._transports)
+
+    async def serve(self, stop: asyncio.Event) -> None:
+        """Runs until `stop` is set. Raises `SetupError` if it cannot start or go on."""
+        stopping = asyncio.create_task(stop.wait())
+        starting = asyncio.create_task(self.start())
+        try:
+            await asyncio.wait([stopping, starting], return_when=asyncio.FIRST_COMPLETED)
+            if starting.done():
+                starting.result()
+                endings: list[asyncio.Future[Any]] = [stopping, self._failure]
+                await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            stopping.cancel()
+            starting.cancel()
+            await asyncio.wait([starting])
+            await self.stop()
+        if self._failure.done():
+            self._failure.result()
+
+    async def start(self) -> None:
+        self._warn_of_risky_settings()
+        threads = (self.config.engine.max_concurrent or UNBOUNDED_THREADS) + SPARE_THREADS
+        if self._calls_peers:  # a sync node that waits for a peer lends its slot, not its thread
+            threads += UNBOUNDED_THREADS
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads, "node"))
+        try:
+            await self.engine.store.open()
+            self._opened.push_async_callback(self.engine.store.close)
+            if "solace" in self.config.process.transports:
+                await self._join_mesh()
+        except BaseException:
+            await self.stop()
+            raise
+        if self.engine.store.durable:
+            self._keep_running(self.engine.sweep())
+        self._started = True
+
+    async def stop(self) -> None:
+        """Stops taking work, finishes or hands back what runs, and closes in reverse order."""
+        transports, self._transports = self._transports, []
+        self.engine.draining = True
+        if self._started:
+            log.info("Stopping, with %d tasks in hand", self.engine.in_hand)
+            self._started = False
+        for transport in transports:
+            await transport.stop_taking()
+        await self.engine.drain(self.config.process.shutdown_grace)
+        for duty in self._duties:
+            duty.cancel()
+        await self._opened.aclose()
+
+    async def _join_mesh(self) -> None:
+        from .mesh.client import MeshClient
+        from .mesh.server import MeshServer
+        from .mesh.solace import Connection
+
+        connection = Connection(self.config.broker)
+        await connection.open()
+        self._opened.push_async_callback(connection.close)
+        self._keep_running(connection.failed())
+        client = MeshClient(connection, self.config.mesh.namespace, self.engine.agent.name)
+        self.engine.services["mesh"] = client.started
+        if self._calls_peers:  # so that it knows the cards by its first call
+            with suppress(SetupError):  # which that call reports; one by URL needs no queue
+                await client.started()
+        await self._add(MeshServer(self.engine, connection, self.config.mesh, self._artifacts))
+
+    async def _add(self, transport: Transport) -> None:
+        self._transports.append(transport)
+        self._opened.push_async_callback(transport.close)
+        await transport.start()
+
+    def _keep_running(self, duty: Coroutine[Any, Any, Any]) -> None:
+        """If a duty fails the agent exits, rather than live on without it."""
+
+        def report(task: asyncio.Task[Any]) -> None:
+            if not task.cancelled() and (error := task.exception()) and not self._failure.done():
+                self._failure.set_exception(error)
+
+        self._duties.append(asyncio.create_task(duty))
+        self._duties[-1].add_done_callback(report)
+
+    def _warn_of_risky_settings(self) -> None:
+        durable = self.engine.store.durable
+        if self.config.mesh.queue_type == "shared" and not durable:
+            log.warning(
+                "SAM_QUEUE_TYPE=shared without SAM_DATABASE_URL: replicas do not share "
+                "conversations, and a redelivered request starts again from the beginning."
+            )
+        if durable and self.engine.agent.graph.checkpointer not in (None, True, False):
+            log.warning(
+                "The graph has its own checkpointer, so only task records go to SAM_DATABASE_URL. "
+                "Unless all replicas share that checkpointer, compile the graph without it."
+            )

@@ -1,0 +1,41 @@
+"""All the settings of a running agent, checked together."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from ..errors import SetupError
+from .broker import broker_properties_from_env
+from .files import FileSettings
+from .service import EngineSettings, MeshSettings, ProcessSettings, StorageSettings
+
+
+@dataclass(frozen=True)
+class Config:
+    process: ProcessSettings
+    engine: EngineSettings
+    storage: StorageSettings
+    mesh: MeshSettings
+    files: FileSettings
+    broker: dict[str, Any] = field(repr=False)  # the Solace client's properties
+
+    @classmethod
+    def from_env(cls, **given: Any) -> Self:
+        """A group that is `given` is not read. Raises one `SetupError` for all bad variables."""
+        readers: dict[str, Callable[[], Any]] = {
+            "process": ProcessSettings.from_env,
+            "engine": EngineSettings.from_env,
+            "storage": StorageSettings.from_env,
+            "mesh": MeshSettings.from_env,
+            "files": FileSettings.from_env,
+            "broker": broker_properties_from_env,
+        }
+        problems: list[str] = []
+        for name in [name for name in readers if name not in given]:
+            try:
+                given[name] = readers[name]()
+            except SetupError as error:
+                problems += error.problems
+        if problems:
+            raise SetupError(*problems)
+        return cls(**given)

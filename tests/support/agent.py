@@ -1,0 +1,83 @@
+"""An agent as a real process."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+_OURS = ("SAM_", "SOLACE_", "AGENT_", "LOG_", "LANGSMITH_", "LANGCHAIN_", "NAMESPACE")
+
+
+class AgentProcess:
+    """`sam-langgraph run DIRECTORY`, or another `command`, with `env` as its only settings."""
+
+    def __init__(self, directory, env=None, *, command=None, ready="is on the mesh"):
+        self.directory = Path(directory)
+        self.env = {name: str(value) for name, value in (env or {}).items()}
+        self.command = command or ["-m", "solace_agent_mesh_langgraph", "run", str(directory)]
+        self.ready = ready
+        self.process = None
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def launch(self):
+        """Starts the process without waiting for it."""
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "agent.log")
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OURS)}
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, *self.command],
+                cwd=self.directory,
+                env=inherited | self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        return self
+
+    def start(self):
+        self.launch()
+        try:
+            self.wait_for_log(self.ready)
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def wait_for_log(self, text, *, times=1, timeout=60):
+        deadline = time.monotonic() + timeout
+        while True:
+            gone = self.process.poll() is not None
+            if self.log.count(text) >= times:
+                return
+            assert not gone and time.monotonic() < deadline, f"no {text!r} in:\n{self.log}"
+            time.sleep(0.02)
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    def wait(self, timeout=40):
+        return self.process.wait(timeout)
+
+    def stop(self):
+        """Gives the exit code after SIGTERM."""
+        self.signal(signal.SIGTERM)
+        return self.wait()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, kind, *_):
+        self.kill()
+        if kind:
+            print(self.log)
