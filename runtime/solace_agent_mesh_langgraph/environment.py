@@ -83,6 +83,10 @@ def _load(path: Path) -> None:
         load_dotenv(path, encoding="utf-8-sig")
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+    except UnicodeEncodeError:
+        raise SetupError(
+            f"{path} holds letters that this locale lacks. Set PYTHONUTF8=1."
+        ) from None
     except ValueError:
         raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     finally:

@@ -213,6 +213,17 @@ async def test_a_state_that_is_also_the_input_requires_nothing():
     assert "required" not in schema
 
 
+async def test_types_that_cannot_be_described_are_left_open():
+    class Tree(TypedDict):
+        parent: "Tree"
+
+    class Search(TypedDict):
+        tree: Tree
+
+    schema = extensions(await completed(graph=graph_of(Search)))["sam/schemas"]["input_schema"]
+    assert schema["properties"]["tree"]["properties"] == {"parent": {}}
+
+
 async def test_a_mapper_hides_the_schema_behind_it():
     card = await completed(graph=graph_of(Line), input_mapper=dict)
     assert list(extensions(card)["sam/schemas"]) == ["output_schema"]

@@ -78,7 +78,12 @@ def _state_schema(graph: CompiledStateGraph[Any, Any, Any, Any], kind: Any) -> S
 def _fields(kind: Any) -> dict[str, Any]:
     if inspect.isclass(kind) and not get_origin(kind) and issubclass(kind, BaseModel):
         return {name: field.annotation for name, field in kind.model_fields.items()}
-    return get_type_hints(kind) if is_typeddict(kind) or is_dataclass(kind) else {}
+    if not (is_typeddict(kind) or is_dataclass(kind)):
+        return {}
+    try:
+        return get_type_hints(kind)
+    except NameError:  # a type that is imported only for type checking
+        return dict.fromkeys(kind.__annotations__, Any)
 
 
 def _json_schema(kind: Any) -> Schema:
