@@ -1,0 +1,39 @@
+"""An event loop on a thread of its own. The main thread keeps the keyboard, and so Ctrl-C."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+CLOSE_SECONDS = 5
+
+
+class Background:
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        threading.Thread(target=self.loop.run_forever, name="loop", daemon=True).start()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    @contextlib.contextmanager
+    def entered(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
+        value = result_of(self.start(manager.__aenter__()))
+        try:
+            yield value
+        finally:
+            with contextlib.suppress(TimeoutError):  # a node can block the loop
+                self.start(manager.__aexit__(None, None, None)).result(CLOSE_SECONDS)
+
+
+def result_of(future: Future[T]) -> T:
+    """Wakes now and then: a signal that lands on another thread would not end the wait."""
+    while not future.done():
+        with contextlib.suppress(TimeoutError):
+            future.exception(0.1)
+    return future.result()

@@ -1,0 +1,64 @@
+"""The `check` command."""
+
+import asyncio
+import contextlib
+import sys
+from pathlib import Path
+
+import click
+
+from ..environment import env_str, prepare_environment
+from ..errors import SetupError
+from . import options
+
+
+@click.command()
+@options.directory
+def check(directory: Path | None) -> None:
+    """Report every problem in the graph, card and settings.
+
+    It imports the agent in DIR, but connects to no broker or database. Exits 1 on a problem.
+    """
+    from ..process import start_logs
+
+    prepare_environment(directory or Path(env_str("AGENT_DIR", ".")))
+    start_logs()
+    with contextlib.redirect_stdout(sys.stderr):
+        summary = asyncio.run(_summary(directory))
+    click.echo(summary)
+
+
+async def _summary(directory: Path | None) -> str:
+    from ..files import make_artifacts
+    from ..process import load
+    from ..settings.files import FileSettings
+    from ..settings.peers import PeerSettings
+    from ..settings.service import MeshSettings
+
+    problems: list[str] = []
+    try:
+        agent, config = await load(directory)
+        await agent.resources.aclose()
+    except SetupError as error:
+        problems += error.problems
+    for read in (
+        PeerSettings.from_env,
+        lambda: make_artifacts(FileSettings.from_env(), MeshSettings.model_construct().namespace),
+    ):
+        try:
+            read()
+        except SetupError as error:
+            problems += error.problems
+    if problems:
+        raise SetupError(*dict.fromkeys(problems))
+    facts = {
+        "input": "messages" if agent.takes_messages else "structured",
+        "skills": ", ".join(skill["name"] for skill in agent.card["skills"]) or "none",
+        "transports": ", ".join(sorted(config.process.transports)),
+        "namespace": config.mesh.namespace,
+        "queue": config.mesh.queue_type,
+        "storage": "Postgres" if config.storage.database_url else "memory",
+        "files": config.files.directory or config.files.bucket or "inline, with no store",
+    }
+    lines = (f"  {name:11} {value}" for name, value in facts.items())
+    return "\n".join((f"{agent.name} has no problems.", *lines))

@@ -1,0 +1,37 @@
+"""The command line's own place on the mesh."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from ..environment import env_str, prepare_environment
+from ..mesh.client import MeshClient
+from ..mesh.solace import Connection
+from ..settings.config import Config
+from ..settings.service import EngineSettings, ProcessSettings, StorageSettings
+
+NAME = "sam-langgraph"
+NOBODY = "No agent has announced itself. Check SOLACE_BROKER_URL and SAM_NAMESPACE."
+
+
+def read_config(directory: Path | None) -> Config:
+    """A caller has no use for the settings of a running agent, so they cannot be wrong."""
+    logging.basicConfig(level=logging.WARNING, format="%(message)s")
+    prepare_environment(directory or Path(env_str("AGENT_DIR", ".")))
+    return Config.from_env(
+        process=ProcessSettings.model_construct(),
+        engine=EngineSettings.model_construct(),
+        storage=StorageSettings.model_construct(),
+    )
+
+
+@asynccontextmanager
+async def joined(broker: dict[str, Any], namespace: str) -> AsyncIterator[MeshClient]:
+    connection = Connection(broker)
+    await connection.open()
+    try:
+        yield await MeshClient(connection, namespace, NAME).started()
+    finally:
+        await connection.close(2)

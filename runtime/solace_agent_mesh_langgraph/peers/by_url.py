@@ -1,0 +1,145 @@
+"""Calls an A2A agent over HTTP, in version 1.0 or 0.3 as its card says."""
+
+import asyncio
+import contextlib
+from functools import cache
+from typing import Any
+
+import httpx
+from a2a import types as a2a
+from a2a.client import Client, ClientConfig, ClientFactory
+from a2a.client.card_resolver import parse_agent_card
+from a2a.utils.errors import A2AError
+from google.protobuf.json_format import ParseError
+
+from ..engine.events import Status
+from ..engine.run import Run
+from . import lineage
+from .call import Call, PeerError, Reply
+from .remote_task import RemoteTask, message_of
+from .retrying import attempts
+
+CANCEL_SECONDS = 2
+_CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
+_PASSING_STATUSES = (408, 429, 502, 503, 504)
+_FAULTS = (A2AError, httpx.HTTPError, httpx.InvalidURL, ParseError, ValueError, KeyError, TypeError)
+
+_ssl_context = cache(httpx.create_ssl_context)  # reading the CAs is slow
+
+
+async def send(call: Call, run: Run | None) -> Reply:
+    try:
+        async with httpx.AsyncClient(
+            headers={**lineage.trace_context(run), **call.headers},
+            timeout=httpx.Timeout(None, connect=10),
+            verify=_ssl_context(),
+        ) as http:
+            return await _Exchange(call, run, http).reply()
+    except _FAULTS as error:
+        raise PeerError(f"{call.agent} {_explain(error)}") from error
+
+
+class _Exchange:
+    def __init__(self, call: Call, run: Run | None, http: httpx.AsyncClient) -> None:
+        self._call, self._run, self._http = call, run, http
+        self._client: Client | None = None
+        self._task = RemoteTask()
+
+    async def reply(self) -> Reply:
+        try:
+            while not self._task.settled:
+                # Each poll has its own retries, so that a long task survives many small faults.
+                await attempts(self._call.retries, _is_passing)(self._advance)
+            return self._task.reply(self._call.agent)
+        except BaseException:
+            if not lineage.goes_on_elsewhere(self._run):
+                await self._cancel()
+            raise
+
+    async def _advance(self) -> None:
+        self._client = self._client or await self._connect()
+        if self._task.id:  # the message has arrived, and is never sent again
+            await asyncio.sleep(self._task.next_pause())
+            self._task.replace(await self._client.get_task(a2a.GetTaskRequest(id=self._task.id)))
+            return
+        request = a2a.SendMessageRequest(message=message_of(self._call))
+        events: Any = self._client.send_message(request)
+        async with contextlib.aclosing(events):
+            async for event in events:
+                self._task.update(event)
+                if event.HasField("status_update"):
+                    if self._task.settled:
+                        return
+                    if self._run and (progress := self._task.progress):
+                        self._run.emit(Status(progress))
+        if not (self._task.id or self._task.settled):
+            raise httpx.RemoteProtocolError("the stream ended with no task")
+
+    async def _connect(self) -> Client:
+        url = httpx.URL(self._call.target)
+        card = await self._card(url)
+        # Cards often give an address that works only inside their container, and none may send
+        # our token to another host. So only the path is taken from it.
+        for interface in card.supported_interfaces:
+            if interface.url.startswith("http"):
+                named = httpx.URL(interface.url)
+                query = named.query or url.query or None
+                interface.url = str(url.copy_with(path=named.path, query=query))
+        config = ClientConfig(
+            httpx_client=self._http,
+            supported_protocol_bindings=["JSONRPC", "HTTP+JSON"],
+            # Cancelling needs the task's id early. But an answer has it, and a poll would find the
+            # old question.
+            polling=not card.capabilities.streaming and not self._call.answering,
+        )
+        return ClientFactory(config).create(card)
+
+    async def _card(self, url: httpx.URL) -> a2a.AgentCard:
+        base = url.path.rstrip("/")
+        for path in [base] if base.endswith(".json") else [base + each for each in _CARD_PATHS]:
+            response = await self._http.get(url.copy_with(path=path))
+            if response.status_code != 404:
+                return parse_agent_card(response.raise_for_status().json())
+        raise PeerError(f"{self._call.agent} has no agent card. Give its base URL, or its card's.")
+
+    async def _cancel(self) -> None:
+        task_id = self._task.id or (self._call.answering and self._call.answering.task_id)
+        if self._client and task_id and not self._task.settled:
+            with contextlib.suppress(*_FAULTS, TimeoutError):
+                async with asyncio.timeout(CANCEL_SECONDS):
+                    await self._client.cancel_task(a2a.CancelTaskRequest(id=task_id))
+
+
+def _http_cause(error: BaseException | None) -> httpx.HTTPError | None:
+    if error is None or isinstance(error, httpx.HTTPError):
+        return error
+    return _http_cause(error.__cause__)
+
+
+def _is_passing(error: BaseException) -> bool:
+    cause = _http_cause(error) if isinstance(error, Exception) else None
+    if isinstance(cause, httpx.HTTPStatusError):
+        return cause.response.status_code in _PASSING_STATUSES
+    return isinstance(
+        cause, httpx.NetworkError | httpx.TimeoutException | httpx.RemoteProtocolError
+    )
+
+
+def _explain(error: Exception) -> str:
+    """The client's own messages quote URLs and headers, which may be secret."""
+    cause = _http_cause(error)
+    if isinstance(cause, httpx.HTTPStatusError):
+        status = cause.response.status_code
+        hint = " Check the token and headers." if status in (401, 403) else ""
+        return f"answered HTTP {status} {cause.response.reason_phrase}.{hint}"
+    if isinstance(cause, httpx.ConnectError):
+        return f"cannot be reached: {str(cause).rstrip('.')}."
+    if isinstance(cause, httpx.LocalProtocolError) or isinstance(error, UnicodeEncodeError):
+        return "was not called: the token or a header has a character that HTTP does not allow."
+    if cause:
+        return f"cannot be reached: {type(cause).__name__}."
+    if isinstance(error, A2AError):
+        return f"answered with an error: {str(error)[:1000]}"
+    if isinstance(error, httpx.InvalidURL):
+        return "is not a valid URL."
+    return "does not speak A2A 1.0 or 0.3 over JSON-RPC or HTTP+JSON."

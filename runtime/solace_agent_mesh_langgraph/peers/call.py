@@ -1,0 +1,94 @@
+"""One message to another agent, and its reply."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from ..errors import TaskError
+from ..tasks import Content, File
+
+
+class PeerError(TaskError):
+    """Another agent gave no reply. Left uncaught, it fails the task with its text."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`state` is completed, input-required, auth-required, failed, rejected or canceled."""
+
+    agent: str
+    state: str
+    text: str = ""
+    data: list[Any] = field(default_factory=list)
+    files: list[File] = field(default_factory=list)
+    task_id: str | None = None
+    context_id: str | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain values, which any checkpointer can store."""
+        return vars(self) | {"files": [dict(vars(file)) for file in self.files]}
+
+    @classmethod
+    def from_dict(cls, plain: dict[str, Any]) -> Self:
+        return replace(cls(**plain), files=[File(**file) for file in plain["files"]])
+
+
+@dataclass(frozen=True)
+class Call:
+    target: str = field(repr=False)  # a name on the mesh, or a URL
+    content: Content
+    remember: bool
+    timeout: float
+    retries: int
+    headers: Mapping[str, str] = field(repr=False)
+    answering: Reply | None = None
+    tool_call_id: str | None = None  # set if a model's call already shows in Activity
+    # Filled in just before sending.
+    message_id: str = ""
+    context_id: str | None = None
+    depth: int = 1
+
+    @property
+    def by_url(self) -> bool:
+        return is_url(self.target)
+
+    @property
+    def agent(self) -> str:
+        return shown_name(self.target)
+
+    @property
+    def fingerprint(self) -> str:
+        """The same whenever the same thing is said to the same agent."""
+        files = [(f.name, f.uri, hashlib.sha256(f.content or b"").digest()) for f in self.files]
+        answered = self.answering and self.answering.task_id
+        said = self.content.text, self.content.data, files
+        return digest(self.target, said, self.remember, answered)
+
+    @property
+    def files(self) -> list[File]:
+        return self.content.files
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:32]
+
+
+def is_url(target: str) -> bool:
+    return target.lower().startswith(("http://", "https://"))
+
+
+def shown_name(target: str) -> str:
+    """A URL loses its login and query, which may be secret."""
+    return re.sub(r"(?<=://)[^/]*@|[?#].*", "", target) if is_url(target) else target
+
+
+def tool_name(target: str) -> str:
+    """SAM's Activity view draws a tool named peer_* as a delegation."""
+    name = shown_name(target).split("://")[-1].strip("/")
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    # Model providers take up to 64 such characters.
+    if len(plain) > 59 or not name.isascii():
+        plain = f"{plain[:50]}_{digest(name)[:8]}"
+    return f"peer_{plain}"

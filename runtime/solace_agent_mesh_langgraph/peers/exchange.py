@@ -1,0 +1,110 @@
+"""One message and its reply, as a part of the task that is being served, if there is one."""
+
+import asyncio
+import uuid
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from ..engine.activity import MAX_SHOWN, WITHHELD
+from ..engine.events import ModelResult, ToolCall, ToolResult
+from ..engine.run import Run, active_run
+from . import lineage
+from .call import Call, PeerError, Reply, digest, tool_name
+from .steps import position
+
+MAX_DEPTH = 10  # SAM's own limit, past which its agents stay silent
+# A quick peer is waited for in the task's slot, so that the limit still holds work back.
+PARK_AFTER_SECONDS = 0.5
+
+_sent: WeakKeyDictionary[Run, Counter[str]] = WeakKeyDictionary()
+
+
+async def exchange(call: Call) -> Reply:
+    run = active_run.get(None)
+    if run is None:
+        return await _send(_identified(call, None), None)
+    # A sync node has a loop of its own, and the connection belongs to the runtime's.
+    work = asyncio.run_coroutine_threadsafe(_within(run, call), run.finished.get_loop())
+    return await asyncio.wrap_future(work)
+
+
+async def _within(run: Run, call: Call) -> Reply:
+    call = _identified(call, run)
+    if call.depth > MAX_DEPTH:
+        raise PeerError(
+            f"{call.agent} was not called: agents have already called each other {MAX_DEPTH} "
+            "levels deep. Look for a cycle."
+        )
+    if run.stop_reason or run.finished.done():
+        raise PeerError(f"{call.agent} was not called: the task has stopped.")
+    if call.tool_call_id:
+        return await _attend(run, call)
+    shown = run.services.get("show_tool_data", False)
+    args = {"task": call.content.text[:MAX_SHOWN]} if shown else {}
+    step = ToolCall(f"call_{call.message_id}", tool_name(call.target), args)
+    # Activity hangs a sub-task under the model's decision to call it, so a node poses as one.
+    run.emit(ModelResult("graph", "", [step], None))
+    run.emit(step)
+    result: object = {"error": "no reply"}
+    try:
+        reply = await _attend(run, replace(call, tool_call_id=step.id))
+        result = {"state": reply.state, "text": reply.text[:MAX_SHOWN] if shown else WITHHELD}
+        return reply
+    finally:
+        run.emit(ToolResult(step.id, step.name, result))
+
+
+async def _attend(run: Run, call: Call) -> Reply:
+    sending = asyncio.create_task(_send(call, run))
+    # A sync node is not cancelled with its task, so the task's end is watched for too.
+    ends = [sending, run.finished]
+    try:
+        await asyncio.wait(ends, timeout=PARK_AFTER_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        if not any(end.done() for end in ends):
+            async with run.parked():
+                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        if not sending.done():
+            raise PeerError(f"The call to {call.agent} was dropped: the task has stopped.")
+        return sending.result()
+    finally:
+        if sending.cancel():
+            await asyncio.wait([sending])
+
+
+async def _send(call: Call, run: Run | None) -> Reply:
+    send: Callable[[Call, Run | None], Awaitable[Reply]]
+    if call.by_url:
+        from .by_url import send
+    else:
+        from .by_name import send
+    try:
+        async with asyncio.timeout(call.timeout):
+            return await send(call, run)
+    except TimeoutError:
+        raise PeerError(f"{call.agent} did not answer within {call.timeout:g} seconds.") from None
+
+
+def _identified(call: Call, run: Run | None) -> Call:
+    here = position()
+    if run:
+        us = run.services.get("agent_name")
+        # A node that runs again after a crash comes to the same id, and the peer sees a repeat.
+        saying = digest(us, run.request.thread, here.get("checkpoint_ns"), call.fingerprint)
+        sent = _sent.setdefault(run, Counter())
+        sent[saying] += 1
+        message_id = digest(saying, sent[saying])
+        conversation = digest(us, run.request.conversation)
+    else:
+        message_id = uuid.uuid4().hex
+        conversation = here.get("thread_id")  # type: ignore[assignment]
+    # Never our own context: a call that comes back to this agent would wait for its caller's turn.
+    source = conversation if call.remember and conversation is not None else message_id
+    context_id = str(uuid.UUID(digest(str(source), call.agent)))
+    return replace(
+        call,
+        message_id=message_id,
+        context_id=call.answering.context_id if call.answering else context_id,
+        depth=lineage.depth(run) + 1,
+    )

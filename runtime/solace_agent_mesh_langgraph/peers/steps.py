@@ -1,0 +1,71 @@
+"""Makes calls LangGraph tasks, whose results are checkpointed and outlast an `interrupt()`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any
+
+from langgraph.config import get_config
+from langgraph.func import task
+
+from .call import Call, Reply
+
+Work = Callable[[], Awaitable[Reply]]
+
+
+def position() -> dict[str, Any]:
+    """The running node's thread and place in it. Empty outside a graph."""
+    try:
+        return get_config().get("configurable", {})
+    except RuntimeError:
+        return {}
+
+
+def in_graph() -> bool:
+    return bool(position().get("checkpoint_ns"))
+
+
+async def own_step(call: Call, work: Work) -> Reply:
+    """Gives the call interrupts of its own, so that no answer goes to a call made beside it."""
+    return await (_start(_name("ask", call), work) or work())
+
+
+async def recorded(call: Call, send: Callable[[Call], Awaitable[Reply]]) -> Reply:
+    """Sends, unless an earlier run of this node has the reply."""
+    name = _name("send", call)
+    return await (_start(name, lambda: send(call)) or _in_sync_graph(name, lambda: send(call)))
+
+
+def _name(verb: str, call: Call) -> str:
+    """LangGraph finds a result by name and order. Order alone could mix up parallel calls."""
+    return f"{verb}_agent_{call.fingerprint[:12]}"
+
+
+def _start(name: str, work: Work) -> Awaitable[Reply] | None:
+    async def step() -> dict[str, Any]:
+        return (await work()).as_dict()
+
+    async def result() -> Reply:
+        return Reply.from_dict(await future)
+
+    try:
+        future: Any = task(step, name=name)()  # type: ignore[call-overload]
+    except RuntimeError:  # under invoke() or stream(), LangGraph takes no async task
+        return None
+    # A sync node has a loop of its own.
+    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(result(), future.get_loop()))
+
+
+async def _in_sync_graph(name: str, work: Work) -> Reply:
+    """The work stays on this thread: nodes that wait for the graph's few threads can deadlock."""
+    outcome: Future[dict[str, Any]] = Future()
+    earlier = task(lambda: outcome.result(), name=name)()  # type: ignore[call-overload]
+    if earlier.done():
+        return Reply.from_dict(earlier.result())
+    try:
+        reply = await work()
+    except BaseException as error:
+        outcome.set_exception(error)
+        raise
+    outcome.set_result(reply.as_dict())
+    return reply
