@@ -1,4 +1,5 @@
 import asyncio
+import os
 
 import pytest
 
@@ -89,3 +90,17 @@ async def connect():
 
     yield connect
     await asyncio.gather(*(connection.close(0) for connection in connections))
+
+
+@pytest.fixture
+def environment(monkeypatch):
+    """Replaces all broker variables. Names are given without `SOLACE_BROKER_`."""
+
+    def replace(**variables):
+        for name in [name for name in os.environ if name.startswith(("SOLACE_", "TRUST_STORE"))]:
+            monkeypatch.delenv(name)
+        for name, value in variables.items():
+            monkeypatch.setenv(f"SOLACE_BROKER_{name}", str(value))
+
+    replace()
+    return replace

@@ -76,8 +76,9 @@ async def test_close_waits_for_receipts(broker, connect, topic, inbox):
         ("\ud800", 1, None),
         ("t", 1, {"nested": {"big": 2**64}}),
         ("t", 1, {"set": {1}}),
+        ("t", 1, {"": 1}),
     ],
-    ids=["large", "no topic", "long topic", "NUL", "surrogate", "big number", "set"],
+    ids=["large", "no topic", "long topic", "NUL", "surrogate", "big number", "set", "no name"],
 )
 async def test_what_can_never_be_sent_fails_for_good(broker, connect, address, size, properties):
     connection = await connect(broker.url)

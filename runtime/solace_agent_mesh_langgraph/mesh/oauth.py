@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import quote_plus
+from urllib.parse import quote_plus, urlsplit
 
 from ..errors import SetupError
 from ..settings.broker import OAUTH
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 JWT_BEARER = "urn:ietf:params:oauth:grant-type:jwt-bearer"
 FILE_SECONDS = 30.0
 UNSTATED_LIFETIME_SECONDS = 300.0
-RETRY_SECONDS = 2.0
+MAX_RETRY_SECONDS = 15.0
 
 
 class Tokens:
@@ -27,7 +27,6 @@ class Tokens:
         self._options = options
         self._token = ""
         self._renew_at = 0.0
-        self._doubted = asyncio.Event()
 
     @classmethod
     def from_properties(cls, properties: Mapping[str, Any]) -> Self | None:
@@ -39,44 +38,45 @@ class Tokens:
         return cls(options) if options.keys() & {"token-file", "token-url"} else None
 
     async def current(self) -> str:
-        if time.monotonic() >= self._renew_at or "token-file" in self._options:
+        if time.monotonic() >= self._renew_at:
             await self._renew()
         return self._token
 
-    def check_soon(self) -> None:
-        """The connection is lost, perhaps because the token was withdrawn."""
-        self._doubted.set()
-
-    async def keep_fresh(self, use: Callable[[str], Awaitable[None]]) -> None:
-        """Hands over each new token before the last one expires."""
-        complaint = ""
+    async def keep_fresh(
+        self, use: Callable[[str], Awaitable[None]], offline: asyncio.Event
+    ) -> None:
+        """Hands over a new token before the last expires, and again and again while `offline`,
+        since a withdrawn token looks like any other outage."""
+        complaint, pause = "", 0.0
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._doubted.wait(), self._renew_at - time.monotonic())
-            self._doubted.clear()
+                async with asyncio.timeout(self._renew_at - time.monotonic()):
+                    await offline.wait()
             try:
                 await self._renew()
             except SetupError as error:
                 if complaint != (complaint := str(error)):
                     log.warning("%s Trying again.", complaint)
-                self._renew_at = time.monotonic() + RETRY_SECONDS
             else:
                 complaint = ""
                 await use(self._token)
+            await asyncio.sleep(pause := min(max(pause * 2, 0.5), MAX_RETRY_SECONDS))
+            if not complaint and not offline.is_set():
+                pause = 0
 
     async def _renew(self) -> None:
         if path := self._options.get("token-file"):
             self._token, keep = await _read(path, "TOKEN_FILE"), FILE_SECONDS
         else:
             self._token, lifetime = await self._request()
-            keep = max(lifetime * 0.75, 0.5)
+            keep = lifetime * 0.75
         self._renew_at = time.monotonic() + keep
 
     async def _request(self) -> tuple[str, float]:
         import httpx
 
         options = self._options
-        url = httpx.URL(options["token-url"])
+        url = options["token-url"]
         form = {"grant_type": "client_credentials"}
         form |= {name: options[name] for name in ("scope", "audience") if name in options}
         if path := options.get("assertion-file"):
@@ -87,12 +87,12 @@ class Tokens:
         if client_id and not secret:
             form["client_id"] = client_id
 
-        problem = f"No token from SOLACE_BROKER_AUTH_TOKEN_URL ({url.host})"
+        problem = f"No token from SOLACE_BROKER_AUTH_TOKEN_URL ({urlsplit(url).hostname})"
         try:
             # Making a client reads the CA bundle, which takes a while.
             async with await asyncio.to_thread(httpx.AsyncClient, auth=auth, timeout=5) as client:
                 response = await client.post(url, data=form)
-        except (httpx.HTTPError, OSError) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
             raise SetupError(f"{problem}: {str(error) or type(error).__name__}.") from None
         try:
             answer = response.json()

@@ -163,6 +163,8 @@ class BrokerSettings(Group):
             found.append(scheme + url[len(scheme) :].removesuffix("/"))
         if not found:
             raise ValueError("give a URL such as tcp://localhost:55555")
+        if len({url.startswith(("ws://", "wss://")) for url in found}) > 1:
+            raise ValueError("a list cannot mix ws:// or wss:// with tcp:// or tcps://")
         return ",".join(found)
 
     @field_validator("token_url")

@@ -35,18 +35,23 @@ class Connection:
         self._publisher = Publisher()
         self._receivers: list[Consumer | Subscriber] = []
         self._session: Session | None = None
-        self._logged_in: asyncio.Future[None] | None = None
-        self._up = asyncio.Event()
+        self._logged_in: asyncio.Future[ClientError | None] | None = None
+        self._offline = asyncio.Event()
+        self._offline.set()
         self._changed = asyncio.Event()
         self._outages = 0
         self._session_is_dead = False
         self._tasks: list[asyncio.Task[None]] = []
-        self._failure: SetupError | None = None
+        self._failure: Exception | None = None
         self._has_failed = asyncio.Event()
 
     @property
     def connected(self) -> bool:
-        return self._up.is_set() and all(each.ready or each.closed for each in self._receivers)
+        return self._online and all(each.ready or each.closed for each in self._receivers)
+
+    @property
+    def _online(self) -> bool:
+        return not self._offline.is_set()
 
     async def open(self) -> None:
         try:
@@ -56,16 +61,18 @@ class Connection:
             raise
         self._tasks.append(asyncio.create_task(self._supervise()))
         if self._tokens:
-            self._tasks.append(asyncio.create_task(self._tokens.keep_fresh(self._use_token)))
+            renewal = self._tokens.keep_fresh(self._use_token, self._offline)
+            self._tasks.append(asyncio.create_task(renewal))
 
     async def close(self, timeout: float = 5) -> None:
         """Waits up to `timeout` for outstanding receipts, and a second more to say goodbye."""
         try:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._publisher.idle.wait(), timeout)
+                async with asyncio.timeout(timeout):
+                    await self._publisher.idle.wait()
         finally:
-            for task in self._tasks:
-                task.cancel()
+            while self._tasks:
+                self._tasks.pop().cancel()
             self._publisher.close()
             await self._disconnect()
             self._login.close()
@@ -114,8 +121,9 @@ class Connection:
     async def _add(self, receiver: Consumer | Subscriber) -> None:
         try:
             while not await self._attach(receiver):
+                if not self._tasks:
+                    raise SetupError("The connection to the broker is not open.")
                 await asyncio.sleep(RETRY_SECONDS)
-                await self._up.wait()
         except BaseException:
             await receiver.close()
             raise
@@ -124,14 +132,16 @@ class Connection:
     async def _attach(self, receiver: Consumer | Subscriber) -> bool:
         """False if an outage got in the way. A refusal is a `SetupError`."""
         outages = self._outages
-        if not self._session or not self._up.is_set():
+        if not self._session or not self._online:
             return False
         try:
             await receiver.attach(self._session)
         except ClientError as error:
             if outages == self._outages and error.code not in _OUTAGE:
                 raise receiver.explain(error) from None
-        receiver.ready &= outages == self._outages
+            return False
+        if outages == self._outages:
+            receiver.start()
         return receiver.ready
 
     async def _connect(self) -> None:
@@ -139,29 +149,34 @@ class Connection:
         if self._tokens:
             properties[ACCESS_TOKEN] = await self._tokens.current()
         self._logged_in = asyncio.get_running_loop().create_future()
-        self._session = Session(self._on_event)
+        self._session_is_dead = False
+        session = self._session = Session(self._on_event)
         try:
-            await in_thread(self._session.connect, properties)
-            await self._logged_in
+            await session.call(session.connect, properties)
+            if failure := await self._logged_in:
+                raise failure
         except ClientError as error:
             raise self._login.explain(error) from None
-        self._session_is_dead = False
+        if self._online and not session.can_persist():
+            raise SetupError(
+                f"The broker at {self._login.url} does not take guaranteed messages from this "
+                "user. Ask its administrator to allow them in the client profile."
+            )
 
     async def _disconnect(self) -> None:
         self._go_down()
         self._publisher.rewind()
         session, self._session = self._session, None
         if session:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(in_thread(session.destroy), 1)
+            await asyncio.wait([asyncio.wrap_future(session.close())], timeout=1)
 
     async def _use_token(self, token: str) -> None:
         if self._session:
             with contextlib.suppress(ClientError):  # A new session asks for the token itself.
-                await in_thread(self._session.modify, {ACCESS_TOKEN: token})
+                await self._session.call(self._session.modify, {ACCESS_TOKEN: token})
 
     def _go_down(self) -> None:
-        self._up.clear()
+        self._offline.set()
         self._outages += 1
         self._publisher.suspend()
         for receiver in self._receivers:
@@ -175,11 +190,11 @@ class Connection:
         match event:
             case SessionEvent.ACKNOWLEDGEMENT | SessionEvent.REJECTED_MSG_ERROR if number:
                 self._publisher.settle(number, error)
-            case SessionEvent.CAN_SEND if self._up.is_set():
+            case SessionEvent.CAN_SEND if self._online:
                 self._publisher.resume(session.handle)
             case SessionEvent.UP_NOTICE | SessionEvent.RECONNECTED_NOTICE:
                 log.info("Connected to %s", self._login.url)
-                self._up.set()
+                self._offline.clear()
                 self._publisher.resume(session.handle)
                 self._changed.set()
                 if not self._logged_in.done():
@@ -189,8 +204,6 @@ class Connection:
                     "Lost the connection to %s (%s). Reconnecting.", self._login.url, error.code
                 )
                 self._go_down()
-                if self._tokens:
-                    self._tokens.check_soon()
             case (
                 SessionEvent.DOWN_ERROR
                 | SessionEvent.CONNECT_FAILED_ERROR
@@ -200,19 +213,22 @@ class Connection:
                 self._session_is_dead = True
                 self._changed.set()
                 if not self._logged_in.done():
-                    self._logged_in.set_exception(error)
+                    self._logged_in.set_result(error)
             case SessionEvent.REJECTED_MSG_ERROR | SessionEvent.SUBSCRIPTION_ERROR:
                 log.warning("The broker refused a direct message or a subscription: %s", error)
 
     async def _supervise(self) -> None:
-        while not self._failure:
-            await self._changed.wait()
-            self._changed.clear()
-            if self._session_is_dead:
-                await self._replace_session()
-            self._receivers = [each for each in self._receivers if not each.closed]
-            await asyncio.gather(*map(self._mend, self._receivers))
-        self._has_failed.set()
+        try:
+            while True:
+                await self._changed.wait()
+                self._changed.clear()
+                if self._session_is_dead:
+                    await self._replace_session()
+                self._receivers = [each for each in self._receivers if not each.closed]
+                await asyncio.gather(*map(self._mend, self._receivers))
+        except Exception as error:
+            self._failure = error
+            self._has_failed.set()
 
     async def _replace_session(self) -> None:
         """The client has given up. We do not."""
@@ -228,14 +244,13 @@ class Connection:
 
     async def _mend(self, receiver: Consumer | Subscriber) -> None:
         began, pause, outages = time.monotonic(), 0.05, self._outages
-        while self._up.is_set() and outages == self._outages:
+        while self._online and outages == self._outages:
             try:
                 if receiver.ready or receiver.closed or await self._attach(receiver):
                     return
             except SetupError as error:
                 if time.monotonic() - began > GIVE_UP_SECONDS:
-                    self._failure = error
-                    return
+                    raise
                 if pause < RETRY_SECONDS <= pause * 2:
                     log.warning("%s Trying again.", error)
             await asyncio.sleep(pause)

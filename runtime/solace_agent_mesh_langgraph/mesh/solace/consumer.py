@@ -12,7 +12,7 @@ from typing import Any
 from ...errors import SetupError
 from . import native
 from .message import Message, read_message, read_payload
-from .native import ClientError, FlowEvent, api, check, in_thread, quick, strings
+from .native import ClientError, FlowEvent, api, check, quick, strings
 from .session import Session, sized
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,8 @@ class Consumer:
         """Bounds the messages that are delivered and not yet acknowledged. 0 lifts the bound."""
         if unacked != self._window:
             self._window = unacked
-            self._apply()
+            if self._flow and self._flow.is_open:
+                api.solClient_flow_setMaxUnacked(self._flow.handle, unacked or -1)
 
     async def pause(self) -> None:
         """Takes no more messages. Those still under way stay unacknowledged until `close`."""
@@ -69,25 +70,29 @@ class Consumer:
         flow, self._flow = self._flow, None
         if flow:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(in_thread(flow.destroy), 1)
+                async with asyncio.timeout(1):
+                    await flow.close()
 
     async def attach(self, session: Session) -> None:
         """Mends whatever is missing: the queue, the flow from it, its subscriptions."""
         flow = self._flow
-        if not flow or flow.down or flow.session is not session:
-            if flow:
-                await in_thread(flow.destroy)
-            flow = self._flow = _Flow(session, self._receive, self._lose)
+        if flow and (flow.down or flow.session is not session):
+            self._flow = None
+            await flow.close()
+        if self.closed:
+            return
+        flow = self._flow = self._flow or _Flow(session, self._receive, self._lose)
+        if not flow.bound:
             try:
-                await in_thread(flow.bind, self._queue)
-            except BaseException:
+                await session.call(flow.bind, self._queue)
+            except ClientError:
                 flow.down = True
                 raise
-        await in_thread(flow.subscribe, self._queue, self._topics)
-        if self.closed:
-            await in_thread(flow.destroy)
+        await session.call(flow.subscribe, self._queue, self._topics)
+
+    def start(self) -> None:
+        self.ready = bool(self._flow and not self._flow.down)
         self._apply()
-        self.ready = not flow.down
 
     def explain(self, error: ClientError) -> SetupError:
         queue = f"the queue {self._queue.name!r}" if self._queue.name else "a temporary queue"
@@ -99,7 +104,7 @@ class Consumer:
         )
 
     def _apply(self) -> None:
-        if self._flow and self._flow.bound:
+        if self._flow and self._flow.is_open:
             api.solClient_flow_setMaxUnacked(self._flow.handle, self._window or -1)
             switch = api.solClient_flow_stop if self._paused else api.solClient_flow_start
             switch(self._flow.handle)
@@ -116,7 +121,7 @@ class Consumer:
 
 
 class _Flow:
-    """One binding to a queue. Its methods block."""
+    """One binding to a queue. `bind` and `subscribe` block."""
 
     def __init__(
         self,
@@ -125,11 +130,17 @@ class _Flow:
         on_down: Callable[["_Flow", ClientError], None],
     ) -> None:
         self.session, self.handle = session, c_void_p()
-        self.bound = self.down = False
+        self.bound = self.down = self._closed = False
         self._on_message, self._on_down = on_message, on_down
         self._callbacks = session.callbacks(self._event, self._message)
 
+    @property
+    def is_open(self) -> bool:
+        return self.bound and not self._closed and self.session.is_open
+
     def bind(self, queue: QueueSpec) -> None:
+        if self._closed:
+            return
         try:
             self._bind(queue)
         except ClientError as error:
@@ -174,10 +185,18 @@ class _Flow:
                     *(queue.name, topic, error.code),
                 )
 
-    def destroy(self) -> None:
+    async def close(self) -> None:
+        self._closed = True
         self.session.forget(self._callbacks)
-        if self.handle:
-            api.solClient_flow_destroy(byref(self.handle))
+        if self.session.is_open:
+            await self.session.call(self._destroy)
+
+    def _destroy(self) -> None:
+        api.solClient_flow_destroy(byref(self.handle))
+
+    def _ack(self, number: c_uint64) -> None:
+        if self.is_open:
+            api.solClient_flow_sendAck(self.handle, number)
 
     def _bind(self, queue: QueueSpec) -> None:
         properties = {
@@ -205,7 +224,7 @@ class _Flow:
         source, number = c_void_p(address), c_uint64()
         message = read_message(source, read_payload(source))
         quick.solClient_msg_getMsgId(source, byref(number))
-        message.settle = partial(api.solClient_flow_sendAck, self.handle, number)
+        message.settle = partial(self._ack, number)
         self.session.inbox.put(self._on_message, message)
 
 
@@ -236,7 +255,9 @@ class Subscriber:
             self._session = session
             self._dispatch = session.dispatch(partial(self._message, session))
         for topic in self._topics:
-            await in_thread(session.subscribe, topic, self._dispatch)
+            await session.call(session.subscribe, topic, self._dispatch)
+
+    def start(self) -> None:
         self.ready = True
 
     async def close(self) -> None:

@@ -1,7 +1,11 @@
 """Turns the client's property dict into a session's properties, and a failure into advice."""
 
+import contextlib
 import logging
+import os
 import re
+import secrets
+import socket
 import ssl
 import tempfile
 from collections.abc import Mapping
@@ -9,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import SetupError
-from .native import ClientError
+from .native import ClientError, without_logins
 
 log = logging.getLogger(__name__)
 
 ACCESS_TOKEN = "SESSION_OAUTH2_ACCESS_TOKEN"
 _TRUST_STORE = "SESSION_SSL_TRUST_STORE_DIR"
+_SCRATCH = (None, "/dev/shm")  # A container with a read-only root usually has the second.
 
 # After `solace.messaging.`, and before `SESSION_`. Of two names for one thing, the later wins.
 _NAMES = {
@@ -87,15 +92,17 @@ _DEFAULTS = {
 
 _TRUST = "Set SOLACE_BROKER_TRUST_STORE_DIR to the PEM file of the CA that signed its certificate."
 _CLIENT_CERTIFICATE = "Check SOLACE_BROKER_AUTH_CERT_FILE, _KEY_FILE and _KEY_PASSWORD."
+_NAME = "SOLACE_BROKER_URL must use a name that the certificate lists."
 _VPN = "Check SOLACE_BROKER_VPN."
 _ADVICE = {
     "MSG_VPN_NOT_ALLOWED": _VPN,
     "MSG_VPN_UNAVAILABLE": _VPN,
     "FAILED_LOADING_TRUSTSTORE": _TRUST,
     "UNTRUSTED_CERTIFICATE": _TRUST,
-    "UNTRUSTED_COMMONNAME": "SOLACE_BROKER_URL must use a name that the certificate lists.",
+    "UNTRUSTED_COMMONNAME": _NAME,
     "CERTIFICATE_DATE_INVALID": "Renew the broker's certificate, or check this machine's clock.",
     "FAILED_LOADING_CERTIFICATE_AND_KEY": _CLIENT_CERTIFICATE,
+    "PARAM_OUT_OF_RANGE": "Check the SOLACE_BROKER_* settings.",
 }
 _CREDENTIALS = {
     "BASIC": "Check SOLACE_BROKER_USERNAME, SOLACE_BROKER_PASSWORD and SOLACE_BROKER_VPN.",
@@ -114,7 +121,13 @@ class Login:
             # A left-over user name would override the one in a certificate or a token.
             and (self._scheme == "BASIC" or ".basic." not in key)
         }
-        self.url = re.sub(r"[^/,]*@", "", self._properties.get("SESSION_HOST", ""))
+        # A new session under the same name may take up the temporary queues of the last.
+        name = f"sam-langgraph/{socket.gethostname()[:63]}/{secrets.token_hex(6)}"
+        self._properties.setdefault("SESSION_CLIENT_NAME", name)
+        if self._scheme == "CLIENT_CERTIFICATE":
+            # With none, OpenSSL would stop and ask at the terminal if the key is encrypted.
+            self._properties.setdefault("SESSION_SSL_CLIENT_PRIVATE_KEY_FILE_PASSWORD", "none")
+        self.url = without_logins(self._properties.get("SESSION_HOST", ""))
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         for key in properties:
             if key not in NAMES and key.startswith("solace."):
@@ -134,6 +147,10 @@ class Login:
                 f"The broker at {self.url} refused the login ({error.text}). {advice}"
             )
         advice = _ADVICE.get(error.code, "Check SOLACE_BROKER_URL, and that the broker is running.")
+        if error.code == "UNTRUSTED_CERTIFICATE" and "mismatch" in error.text:
+            advice = _NAME
+        elif error.code == "COMMUNICATION_ERROR" and self._scheme == "CLIENT_CERTIFICATE":
+            advice += f" It may also have hung up on our certificate. {_CLIENT_CERTIFICATE}"
         return SetupError(f"Cannot connect to the broker at {self.url} ({error}). {advice}")
 
     def close(self) -> None:
@@ -141,6 +158,30 @@ class Login:
             self._folder.cleanup()
 
     def _trust_folder(self, configured: str | None) -> str:
-        system = ssl.get_default_verify_paths()
-        path = Path(configured or system.cafile or system.capath)
-        return str(path)
+        """The client reads only folders, so a single file gets a folder of its own."""
+        path = Path(configured or _system_certificates()).absolute()
+        if not os.access(path, os.R_OK):
+            raise SetupError(f"Cannot read the trust store {str(path)!r}. {_TRUST}")
+        if path.is_dir():
+            return str(path)
+        self.close()
+        for place in _SCRATCH:
+            with contextlib.suppress(OSError):
+                self._folder = tempfile.TemporaryDirectory(prefix="trust-", dir=place)
+                Path(self._folder.name, "ca.pem").symlink_to(path)
+                return self._folder.name
+        # Nothing is writable. The file's own folder will do if that trusts nobody else.
+        folder = path.resolve().parent
+        if not configured or sum(each.is_file() for each in folder.iterdir()) == 1:
+            return str(folder)
+        raise SetupError(
+            f"The trust store {str(path)!r} is one file, which needs a writable /tmp. Mount one, "
+            "or set SOLACE_BROKER_TRUST_STORE_DIR to a folder that holds only CA certificates."
+        )
+
+
+def _system_certificates() -> str:
+    import certifi
+
+    system = ssl.get_default_verify_paths()
+    return system.cafile or system.capath or certifi.where()

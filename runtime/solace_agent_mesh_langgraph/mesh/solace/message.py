@@ -78,7 +78,7 @@ def read_payload(source: c_void_p) -> bytes:
 def read_message(source: c_void_p, payload: bytes) -> Message:
     destination, stamp, container = Destination(), c_int64(), c_void_p()
     quick.solClient_msg_getDestination(source, byref(destination), DESTINATION_SIZE)
-    message = Message((destination.name or b"").decode(errors="replace"), payload)
+    message = Message(_text(destination.name), payload)
     message.redelivered = quick.solClient_msg_isRedelivered(source)
     if quick.solClient_msg_getSenderTimestamp(source, byref(stamp)) == OK:
         message.sent_at = stamp.value / 1000
@@ -104,7 +104,7 @@ def _read_into(target: Any, container: c_void_p, depth: int) -> Any:
             check(result)
             kind = item.type
             if kind == STRING:
-                value = union.string.decode(errors="replace")
+                value = _text(union.string)
             elif kind in _MEMBERS:
                 value = getattr(union, _MEMBERS[kind])
             elif kind in (MAP, STREAM) and depth:
@@ -114,16 +114,20 @@ def _read_into(target: Any, container: c_void_p, depth: int) -> Any:
             elif kind == CHAR:
                 value = chr(union.uint16)
             elif kind == DESTINATION:
-                value = (union.destination.name or b"").decode(errors="replace")
+                value = _text(union.destination.name)
             else:
                 value = None
-            if is_map:
-                target[(name.value or b"").decode(errors="replace")] = value
-            else:
+            if not is_map:
                 target.append(value)
+            elif name.value:  # The client could not send an empty name back.
+                target[_text(name.value)] = value
     finally:
         quick.solClient_container_closeMapStream(byref(container))
     return target
+
+
+def _text(data: bytes | None) -> str:
+    return data.decode(errors="replace") if data else ""
 
 
 def write_message(

@@ -8,6 +8,7 @@ import asyncio
 import ctypes
 import enum
 import os
+import re
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -87,8 +88,15 @@ class ClientError(Exception):
         info = quick.solClient_getLastErrorInfo().contents
         code: str = quick.solClient_subCodeToString(info.subcode).decode()
         self.code = code.removeprefix("SOLCLIENT_SUBCODE_")
-        self.text: str = " ".join(info.text.decode(errors="replace").split())
+        text = " ".join(info.text.decode(errors="replace").split())
+        # The client quotes a value that it refuses, and the login of a proxy.
+        text = re.sub(r"(SESSION_\w*(?:PASSWORD|TOKEN)').*", r"\1 is too long or malformed", text)
+        self.text: str = without_logins(text)
         super().__init__(f"{self.code}: {self.text}")
+
+
+def without_logins(text: str) -> str:
+    return re.sub(r"(?<=//)[^/\s]*@", "", text)
 
 
 def check(result: int) -> None:
@@ -101,19 +109,23 @@ def strings(properties: Mapping[str, str]) -> Any:
     return (c_char_p * (len(items) + 1))(*items)
 
 
-async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
-    """Like `asyncio.to_thread`, but a call stuck on a frozen broker does not delay the exit."""
+def start_thread(function: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
     def call() -> None:
         try:
-            future.set_result(function(*arguments))
+            future.set_result(function())
         except Exception as error:
             future.set_exception(error)
 
     threading.Thread(target=call, name="solace-call", daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return future
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but a call stuck on a frozen broker does not delay the exit."""
+    return await asyncio.wrap_future(start_thread(function))
 
 
 def _library() -> str:
@@ -129,6 +141,7 @@ def _library() -> str:
 # Calls through `quick` keep it, which is much cheaper. They only touch a message's memory.
 api = ctypes.CDLL(_library())
 quick = ctypes.PyDLL(api._name)
+api.solClient_session_isCapable.restype = ctypes.c_bool
 quick.solClient_getLastErrorInfo.restype = POINTER(ErrorInfo)
 quick.solClient_subCodeToString.restype = c_char_p
 quick.solClient_msg_isRedelivered.restype = ctypes.c_bool

@@ -24,6 +24,7 @@ _PERMANENT = {
     "TOPIC_TOO_LARGE",
     "TOPIC_MISSING",
     "PARAM_OUT_OF_RANGE",
+    "PARAM_NULL_PTR",
 }
 
 

@@ -8,11 +8,12 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
 from ctypes import byref, c_size_t, c_void_p, sizeof
 from typing import Any
 
 from . import native
-from .native import ClientError, SessionEvent, api, check, strings
+from .native import ClientError, SessionEvent, api, check, in_thread, start_thread, strings
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +24,11 @@ _sessions: set["Session"] = set()
 
 
 def _call_handler(_source: int, argument: Any, key: int) -> int:
-    if handler := _handlers.get(key):
-        handler(argument)
+    try:
+        if handler := _handlers.get(key):
+            handler(argument)
+    except Exception:
+        log.exception("A message from the broker could not be read")
     return native.OK
 
 
@@ -57,9 +61,10 @@ class Inbox:
 
 
 class Session:
-    """Reconnects by itself until it reports `DOWN_ERROR`. Its methods block, so they need a thread.
+    """Reconnects by itself until it reports `DOWN_ERROR`.
 
-    Handles of the client are checked on every call: one that was destroyed gives an error.
+    Nothing may use a handle while it is being destroyed. So whatever blocks goes through `call`,
+    and the loop makes its own quick calls only while `is_open`.
     """
 
     def __init__(
@@ -70,23 +75,33 @@ class Session:
         self._on_event = on_event
         self._keys: set[int] = set()
         self._lock = threading.Lock()
-        self._destroyed = False
+        self.is_open = True
+        _sessions.add(self)
+
+    async def call(self, function: Callable[..., None], *arguments: Any) -> None:
+        def alone() -> None:
+            with self._lock:
+                function(*arguments)
+
+        await in_thread(alone)
 
     def connect(self, properties: Mapping[str, str]) -> None:
         """The outcome arrives as an event."""
-        with self._lock:
-            if self._destroyed:
-                return
-            _sessions.add(self)
-            own_thread, no_hooks = strings({"CONTEXT_CREATE_THREAD": "1"}), (c_void_p * 3)()
-            check(api.solClient_context_create(own_thread, byref(self._context), *sized(no_hooks)))
-            callbacks = self.callbacks(self._event, lambda _message: None)
-            check(
-                api.solClient_session_create(
-                    strings(properties), self._context, byref(self.handle), *sized(callbacks)
-                )
+        if not self.is_open:
+            return
+        own_thread, no_hooks = strings({"CONTEXT_CREATE_THREAD": "1"}), (c_void_p * 3)()
+        check(api.solClient_context_create(own_thread, byref(self._context), *sized(no_hooks)))
+        callbacks = self.callbacks(self._event, lambda _message: None)
+        check(
+            api.solClient_session_create(
+                strings(properties), self._context, byref(self.handle), *sized(callbacks)
             )
-            check(api.solClient_session_connect(self.handle))
+        )
+        check(api.solClient_session_connect(self.handle))
+
+    def can_persist(self) -> bool:
+        capability = b"SESSION_CAPABILITY_PUB_GUARANTEED"
+        return bool(api.solClient_session_isCapable(self.handle, capability))
 
     def modify(self, properties: Mapping[str, str]) -> None:
         check(api.solClient_session_modifyProperties(self.handle, strings(properties)))
@@ -116,17 +131,19 @@ class Session:
             self._keys.discard(key)
             _handlers.pop(key, None)
 
-    def destroy(self) -> None:
+    def close(self) -> Future[None]:
+        """Callbacks end at once. Sending the last acknowledgements may take longer."""
+        self.is_open = False
+        _sessions.discard(self)
         for key in list(self._keys):
             _handlers.pop(key, None)
+        return start_thread(self._destroy)
+
+    def _destroy(self) -> None:
+        api.solClient_session_disconnect(self.handle)  # Also wakes a call that holds the lock.
         with self._lock:
-            self._destroyed = True
-            if self.handle:
-                api.solClient_session_disconnect(self.handle)
-                api.solClient_session_destroy(byref(self.handle))
-            if self._context:
-                api.solClient_context_destroy(byref(self._context))
-            _sessions.discard(self)
+            api.solClient_session_destroy(byref(self.handle))
+            api.solClient_context_destroy(byref(self._context))
 
     def _key(self, handler: Callable[[Any], None]) -> int:
         _handlers[key := next(_keys)] = handler
@@ -144,10 +161,7 @@ def sized(structure: Any) -> tuple[Any, c_size_t]:
 
 
 @atexit.register
-def _destroy_sessions() -> None:
+def _close_sessions() -> None:
     """A callback into an interpreter that has shut down would crash the process."""
-    for session in list(_sessions):
-        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread this late.
-            thread = threading.Thread(target=session.destroy, daemon=True)
-            thread.start()
-            thread.join(0.5)
+    with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread this late.
+        wait([session.close() for session in list(_sessions)], timeout=1)
