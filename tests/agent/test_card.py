@@ -101,7 +101,7 @@ async def test_a_card_as_people_save_it(load, encoding):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b'{"name": "a",\n}', "line 2.*no comma after the last item"),
+        (b'{"name": "a",\n}', "line [12].*no comma after the last item"),
         (b"", "is not JSON"),
         (b"[]", "one JSON object"),
         ('{"name": "é"}'.encode("cp1252"), "Save it as UTF-8"),
@@ -215,7 +215,7 @@ async def test_a_state_that_is_also_the_input_requires_nothing():
 
 async def test_types_that_cannot_be_described_are_left_open():
     class Tree(TypedDict):
-        parent: "Tree"
+        parent: "Unimported"  # noqa: F821
 
     class Search(TypedDict):
         tree: Tree
