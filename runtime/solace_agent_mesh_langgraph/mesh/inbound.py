@@ -1,6 +1,7 @@
 """Reads a SAM request: the user's own words, who is asking, and how to reach them."""
 
 import contextlib
+import hashlib
 import re
 import time
 from dataclasses import replace
@@ -23,6 +24,7 @@ _PEER_PREAMBLE = re.compile(
     r"|Request from [^\n]{1,2000}?could not find\.\n\n",
     re.DOTALL,
 )
+_TRACE_FIELD = re.compile(r"[ -~]{1,512}")
 _REMINDER = re.compile(r"\s*REMINDER: When you complete this task")
 
 
@@ -58,7 +60,7 @@ def read_request(call: Call, message: Message, topics: Topics) -> Request:
         content=content,
         origin=ORIGIN,
         metadata=metadata,
-        route=_route(call, properties, topics, node),
+        route=_route(call, properties, topics, node) | {"trace": _trace(properties, metadata)},
         delegator=str(delegator) if delegated else None,
         parent_task_id=str(metadata.get("parentTaskId") or "") or None,
         sent_at=_sent_at(message),
@@ -119,6 +121,19 @@ def _route(
             "has_schema": bool(node.get("output_schema")),
         }
     return route
+
+
+def _trace(properties: dict[str, Any], metadata: dict[str, Any]) -> dict[str, str]:
+    """The caller's W3C trace context, or else one that stands for SAM 2's `traceId`."""
+    for given in (properties, metadata):
+        found = {name: str(given.get(name) or "") for name in ("traceparent", "tracestate")}
+        context = {name: text for name, text in found.items() if _TRACE_FIELD.fullmatch(text)}
+        if "traceparent" in context:
+            return context
+    trace_id = str(properties.get("traceId") or "").replace("-", "").lower()
+    if trace_id and not re.fullmatch(r"[0-9a-f]{32}", trace_id):
+        trace_id = hashlib.sha256(ascii(trace_id).encode()).hexdigest()[:32]
+    return {"traceparent": f"00-{trace_id}-{trace_id[16:]}-01"} if trace_id else {}
 
 
 def _can_show_forms(properties: dict[str, Any]) -> bool:
