@@ -16,6 +16,7 @@ from .logs import log_run
 from .settings.config import Config
 from .settings.peers import PeerSettings
 from .storage import make_store
+from .telemetry.tracing import tracing_observers
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Runtime:
         namespace = config.mesh.namespace
         store = make_store(config.storage, agent.name, namespace)
         self.engine = Engine(agent, store, config.engine, namespace)
-        self.engine.observers.append(log_run)
+        self.engine.observers += [log_run, *tracing_observers(agent.name)]
         self._artifacts = make_artifacts(config.files, namespace)
         self.engine.services |= {"agent_name": agent.name, "artifacts": self._artifacts}
         self.engine.services["show_tool_data"] = config.engine.show_tool_data
@@ -85,6 +86,8 @@ class Runtime:
             threads += UNBOUNDED_THREADS
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads, "node"))
         try:
+            if self.config.http.asked_for:
+                await self._listen()  # first in and last out, so that /healthz always answers
             await self.engine.store.open()
             self._opened.push_async_callback(self.engine.store.close)
             if "solace" in self.config.process.transports:
@@ -109,6 +112,16 @@ class Runtime:
         for duty in self._duties:
             duty.cancel()
         await self._opened.aclose()
+
+    async def _listen(self) -> None:
+        from .http.probes import ProbeListener, Probes
+        from .telemetry.metrics import Metrics
+
+        metrics = Metrics(self.engine)
+        self.engine.observers.append(metrics.observe)
+        listener = ProbeListener(Probes(lambda: self.ready, metrics.render))
+        await listener.open(*self.config.http.address)
+        self._opened.push_async_callback(listener.close)
 
     async def _join_mesh(self) -> None:
         from .mesh.client import MeshClient

@@ -10,6 +10,7 @@ from ..environment import env_str, prepare_environment
 from ..mesh.client import MeshClient
 from ..mesh.solace import Connection
 from ..settings.config import Config
+from ..settings.http import HttpSettings
 from ..settings.service import EngineSettings, ProcessSettings, StorageSettings
 
 NAME = "sam-langgraph"
@@ -24,6 +25,7 @@ def read_config(directory: Path | None) -> Config:
         process=ProcessSettings.model_construct(),
         engine=EngineSettings.model_construct(),
         storage=StorageSettings.model_construct(),
+        http=HttpSettings.model_construct(),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 from ..errors import SetupError
 from .broker import broker_properties_from_env
 from .files import FileSettings
+from .http import HttpSettings
 from .service import EngineSettings, MeshSettings, ProcessSettings, StorageSettings
 
 
@@ -17,18 +18,30 @@ class Config:
     storage: StorageSettings
     mesh: MeshSettings
     files: FileSettings
+    http: HttpSettings
     broker: dict[str, Any] = field(repr=False)  # the Solace client's properties
 
     @classmethod
     def from_env(cls, **given: Any) -> Self:
         """A group that is `given` is not read. Raises one `SetupError` for all bad variables."""
+
+        def serves(transport: str) -> bool:
+            return transport in given.get("process", ProcessSettings.model_construct()).transports
+
+        def read_http() -> HttpSettings:
+            http = HttpSettings.from_env()
+            if serves("http"):
+                http.check_exposure()
+            return http
+
         readers: dict[str, Callable[[], Any]] = {
             "process": ProcessSettings.from_env,
             "engine": EngineSettings.from_env,
             "storage": StorageSettings.from_env,
             "mesh": MeshSettings.from_env,
             "files": FileSettings.from_env,
-            "broker": broker_properties_from_env,
+            "http": read_http,
+            "broker": lambda: broker_properties_from_env() if serves("solace") else {},
         }
         problems: list[str] = []
         for name in [name for name in readers if name not in given]:

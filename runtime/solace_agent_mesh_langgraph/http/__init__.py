@@ -1,0 +1,1 @@
+"""Standard A2A over HTTP, and the probes."""

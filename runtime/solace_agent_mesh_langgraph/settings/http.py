@@ -1,0 +1,78 @@
+"""Settings of the HTTP listener, and of A2A over it."""
+
+from ipaddress import ip_address
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import Field, SecretStr, field_validator
+
+from ..errors import SetupError
+from .group import Group
+
+NEEDS_TOKEN = (
+    "Set SAM_HTTP_TOKEN, or SAM_HTTP_ALLOW_ANONYMOUS=true if anyone who can reach the port may "
+    "use the agent."
+)
+
+
+class HttpSettings(Group):
+    host: str | None = Field(None, validation_alias="SAM_HTTP_HOST")
+    port: int | None = Field(None, ge=0, le=65535, validation_alias="SAM_HTTP_PORT")
+    token: SecretStr | None = Field(None, validation_alias="SAM_HTTP_TOKEN")
+    allow_anonymous: bool = Field(False, validation_alias="SAM_HTTP_ALLOW_ANONYMOUS")
+    public_url: str | None = Field(None, validation_alias="SAM_PUBLIC_URL")
+    # No identity provider gives out such an id, so by default HTTP shares nothing with the mesh.
+    user: str = Field("<a2a-http>", validation_alias="SAM_HTTP_USER")
+    push_hosts: tuple[str, ...] = Field((), validation_alias="SAM_PUSH_ALLOW_LIST")
+
+    @property
+    def asked_for(self) -> bool:
+        return self.host is not None or self.port is not None
+
+    @property
+    def address(self) -> tuple[str, int]:
+        return self.host or "127.0.0.1", 10000 if self.port is None else self.port
+
+    @property
+    def loopback_only(self) -> bool:
+        """Whether only callers on this machine may use the agent."""
+        return not self.token and not self.allow_anonymous
+
+    def check_exposure(self) -> None:
+        if self.loopback_only and not is_loopback(host := self.address[0]):
+            raise SetupError(f"A2A over HTTP on {host} would be open to anyone. {NEEDS_TOKEN}")
+
+    @field_validator("token")
+    @classmethod
+    def _fits_a_header(cls, token: SecretStr | None) -> SecretStr | None:
+        if token is None:
+            return None
+        text = token.get_secret_value().strip()
+        if not (text.isascii() and text.isprintable() and len(text.split()) == 1):
+            raise ValueError("give one word of ASCII, such as the output of: openssl rand -hex 32")
+        return SecretStr(text)
+
+    @field_validator("public_url")
+    @classmethod
+    def _is_a_url(cls, url: str | None) -> str | None:
+        if url is not None:
+            parts = urlsplit(url)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
+                raise ValueError("give the URL that callers use, such as https://agent.example.com")
+        return url
+
+    @field_validator("push_hosts", mode="before")
+    @classmethod
+    def _split(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if set(value) & set("/\"'@"):
+            raise ValueError("give hosts with commas between them, such as a.example,*.b.example")
+        return value.lower().replace(",", " ").split()
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
