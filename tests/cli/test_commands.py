@@ -1,0 +1,92 @@
+"""The commands that need no broker."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib.metadata import version
+
+import pytest
+
+from tests.cli.commands import command
+from tests.support.broker import free_port
+
+
+def test_help_lists_every_command_and_the_version_is_the_packages():
+    listed = command("--help").stdout.partition("Commands:\n")[2]
+
+    names = {line.split()[0] for line in listed.splitlines()}
+    assert names == {"run", "dev", "check", "init", "send", "agents", "broker", "health"}
+    assert version("solace-agent-mesh-langgraph") in command("--version").stdout
+
+
+def test_init_writes_an_agent_that_passes_the_check(tmp_path):
+    folder = tmp_path / "new" / "order desk"
+    assert command("init", folder).returncode == 0
+    checked = command("check", folder)
+
+    files = {"agent.py", "agent_card.json", ".env.example", "Dockerfile", "langgraph.json"}
+    assert files <= {file.name for file in folder.iterdir()}
+    assert (checked.returncode, checked.stderr) == (0, "")
+    assert checked.stdout.startswith("OrderDesk has no problems.")
+
+
+def test_init_overwrites_nothing(tmp_path):
+    (tmp_path / "agent.py").write_text("mine")
+    (tmp_path / "Dockerfile").symlink_to(tmp_path / "elsewhere")
+    done = command("init", tmp_path)
+
+    assert (tmp_path / "agent.py").read_text() == "mine"
+    assert not (tmp_path / "elsewhere").exists()
+    assert f"kept    {tmp_path}/agent.py" in done.stdout
+    assert (tmp_path / "agent_card.json").exists()
+
+
+def test_check_reports_every_problem_at_once(tmp_path):
+    (tmp_path / "agent.py").write_text("1 / 0")
+    (tmp_path / "agent_card.json").write_text(json.dumps({"name": "a/b", "description": "x"}))
+    bad = {"SAM_QUEUE_TYPE": "x", "SAM_ARTIFACT_DIR": "missing", "SAM_PEER_TIMEOUT_SECONDS": "0"}
+    done = command("check", tmp_path, **bad)
+
+    assert (done.returncode, done.stdout) == (1, "")
+    for problem in ("ZeroDivisionError", "a/b", *bad):
+        assert problem in done.stderr
+    assert "click" not in done.stderr
+
+
+@pytest.fixture
+def probe():
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(server.status if self.path == "/healthz" else 404)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.status = 200
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_health_is_light_and_ignores_proxies(probe):
+    proxy = f"http://127.0.0.1:{free_port()}"
+    done = command(
+        "health",
+        SAM_HTTP_HOST="0.0.0.0",
+        SAM_HTTP_PORT=f'"{probe.server_port}"',  # as `docker run --env-file` leaves it
+        PYTHONPROFILEIMPORTTIME=1,
+        **dict.fromkeys(("http_proxy", "HTTP_PROXY", "ALL_PROXY"), proxy) | {"no_proxy": ""},
+    )
+
+    assert (done.returncode, done.stdout) == (0, "ok\n")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "click" in imported
+    assert not imported & {"asyncio", "pydantic", "langgraph", "httpx", "solace"}
+
+
+def test_health_fails_with_the_reason(probe):
+    probe.status = 503
+    reasons = {probe.server_port: "answered 503", free_port(): "refused", "x": "SAM_HTTP_PORT"}
+    for port, reason in reasons.items():
+        done = command("health", SAM_HTTP_PORT=port)
+        assert done.returncode == 1
+        assert reason in done.stderr
