@@ -24,7 +24,10 @@ def user_message(task: Task, message_id: str) -> HumanMessage:
         return HumanMessage(task.text, id=message_id)
     texts = filter(None, (task.text, *map(dump, task.data)))
     blocks: list[Any] = [{"type": "text", "text": text} for text in texts]
-    return HumanMessage(blocks + [_block(file) for file in task.files], id=message_id)
+    blocks += map(_block, task.files)
+    for block in [block for block in blocks if block["type"] == "text"][1:]:
+        block["text"] = "\n\n" + block["text"]  # `message.text` joins blocks with nothing between
+    return HumanMessage(blocks, id=message_id)
 
 
 def _block(file: File) -> dict[str, Any]:

@@ -52,7 +52,7 @@ async def test_data_and_files_reach_the_graph_exactly(caller):
     assert json.dumps(seen["data"], sort_keys=True) == json.dumps([data], sort_keys=True)
     _, as_text, notes, image, far = seen["content"]
     assert json.loads(as_text["text"]) == data
-    assert notes["text"] == '<file name="notes.txt">\ncafé\n</file>'
+    assert notes["text"] == '\n\n<file name="notes.txt">\ncafé\n</file>'
     assert (image["type"], image["base64"], image["mime_type"]) == (
         "image",
         "iVBORw==",

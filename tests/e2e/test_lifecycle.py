@@ -1,0 +1,112 @@
+"""Starting, stopping and losing the broker, with real processes and signals."""
+
+import asyncio
+import signal
+
+import pytest
+
+from tests.support.broker import BrokerProcess, Relay, free_port
+from tests.support.exchange import until
+from tests.support.fixtures import Site
+
+SERVE = [
+    "-c",
+    "import solace_agent_mesh_langgraph as sam, tester; sam.serve(tester.graph, 'agent_card.json')",
+]
+
+
+@pytest.mark.parametrize(
+    ("command", "number"),
+    [(None, signal.SIGINT), (["main.py"], signal.SIGTERM), (SERVE, signal.SIGTERM)],
+    ids=["run", "A2ALangchainServer", "serve"],
+)
+async def test_a_signal_lets_running_work_finish_and_tells_latecomers(site, mesh, command, number):
+    agent = site.start(command=command)
+    running = await (await mesh.send("sleep 2")).reached("sleeping")
+    agent.signal(number)
+    await until(lambda: "Stopping" in agent.log)
+    late = await mesh.ask("hello")
+    assert late.state == "failed" and "shut down" in late.text
+    assert (await running.ended()).text == "awake"
+    assert agent.wait() == 0
+    assert "WARNING" not in agent.log and "Traceback" not in agent.log
+
+
+async def test_work_that_outlasts_the_grace_and_the_backlog_are_told(site, mesh):
+    agent = site.start(SAM_SHUTDOWN_GRACE_SECONDS=0.2, SAM_MAX_CONCURRENT_REQUESTS=2)
+    tasks = [
+        await (await mesh.send(f"{how} 100")).reached("sleeping") for how in ("sleep", "block")
+    ]
+    tasks += [await mesh.send("hello") for _ in range(30)]
+    assert await asyncio.to_thread(agent.stop) == 0
+    for task in tasks:
+        assert (await task.ended()).state == "failed" and "shut down" in task.text
+
+
+async def test_a_second_signal_exits_at_once(site, mesh):
+    agent = site.start(SAM_SHUTDOWN_GRACE_SECONDS=100)
+    await (await mesh.send("sleep 100")).reached("sleeping")
+    agent.signal(signal.SIGTERM)
+    agent.wait_for_log("Stopping")
+    assert agent.stop() == 128 + signal.SIGTERM
+
+
+async def test_cancel_reaches_a_running_task_and_the_backlog_when_every_slot_is_busy(site, mesh):
+    site.start(SAM_MAX_CONCURRENT_REQUESTS=1)
+    running = await (await mesh.send("sleep 100")).reached("sleeping")
+    small, large, last = [await mesh.send(text) for text in ("a", "b" * 20_000, "c")]
+    await mesh.cancel(large.task_id)
+    await mesh.cancel(small.task_id)
+    assert (await small.ended()).state == "canceled"
+    await mesh.cancel(running.task_id)
+    assert (await last.ended()).text == "echo: c"
+    assert [(len(t.replies), t.state) for t in (running, small, large)] == [(1, "canceled")] * 3
+
+
+async def test_it_serves_again_after_a_cut_and_after_a_broker_restart():
+    with BrokerProcess() as broker, Relay(broker.port) as relay, Site(broker.url) as site:
+        agent = site.start(SOLACE_BROKER_URL=relay.url, SAM_DISCOVERY_INTERVAL_SECONDS=0.2)
+        async with site.caller() as mesh:
+            running = await (await mesh.send("sleep 0.5")).reached("sleeping")
+            relay.cut(refuse_for=1)
+            assert (await running.ended()).text == "awake"
+            assert (await mesh.ask("one")).text == "echo: one" and len(running.replies) == 1
+        broker.restart()
+        async with site.caller() as mesh:
+            await mesh.card()
+            assert (await mesh.ask("two")).text == "echo: two"
+        assert agent.stop() == 0
+
+
+async def test_a_second_copy_on_a_temporary_queue_warns(site):
+    site.start()
+    assert "SAM_QUEUE_TYPE=shared" in site.start().log
+
+
+def failure_of(site, *args, **env):
+    agent = site.process(*args, **env).launch()
+    assert agent.wait() == 1
+    return agent.log
+
+
+def test_an_unreachable_broker_or_a_refused_login_is_one_clear_line():
+    with BrokerProcess(user="me", password="right") as broker:
+        site, nowhere = Site(broker.url), f"tcp://127.0.0.1:{free_port()}"
+        [unreachable] = failure_of(site, SOLACE_BROKER_URL=nowhere).splitlines()
+        [refused] = failure_of(site, SOLACE_BROKER_PASSWORD="hunter2").splitlines()
+    assert nowhere in unreachable
+    assert "SOLACE_BROKER_PASSWORD" in refused and "hunter2" not in refused
+
+
+def test_all_problems_are_reported_together(site):
+    bad = {
+        "SAM_QUEUE_TYPE": "sharde",
+        "SAM_MAX_CONCURRENT_REQUESTS": "many",
+        "SOLACE_BROKER_VALIDATE_CERTS": "flase",
+        "SAM_DATABASE_URL": "mysql://me:hunter2@db/x",
+        "SAM_NAMESPACE": "a/>",
+        "LOG_LEVEL": "LOUD",
+    }
+    log = failure_of(site, "tester.py:nothing", **bad)
+    assert all(name in log for name in [*bad, "nothing"])
+    assert "Traceback" not in log and "hunter2" not in log
