@@ -1,0 +1,160 @@
+"""Runs single statements on a pool of connections, and repeats them until the database answers.
+
+There are no transactions, session settings or prepared statements. So a transaction pooler can
+stand between, and a frozen replica holds no lock.
+"""
+
+import asyncio
+import logging
+import socket
+from contextlib import suppress
+from typing import Any
+
+import psycopg
+from psycopg import errors
+from psycopg.conninfo import conninfo_to_dict
+
+from ...errors import SetupError
+
+logger = logging.getLogger(__name__)
+
+Rows = list[tuple[Any, ...]]
+
+_SLOWEST_BYTES_PER_SECOND = 1_000_000
+_DEFAULTS = {"connect_timeout": 5, "fallback_application_name": "sam-langgraph"}
+
+
+class Closed(Exception):
+    """The store was closed while a call waited for the database."""
+
+
+def connection_options(url: str) -> dict[str, Any]:
+    # libpq's complaints quote the URL, or the part of a password that it took for a host.
+    with suppress(psycopg.ProgrammingError, UnicodeError):
+        options = conninfo_to_dict(url)
+        if not any("@" in str(options.get(name)) for name in ("host", "port", "dbname")):
+            return {**_DEFAULTS, **options, "client_encoding": "utf8"}
+    raise SetupError(
+        "SAM_DATABASE_URL is not a valid URL. Write postgresql://user:password@host:5432/database, "
+        "with special characters percent-encoded (@ as %40, / as %2F, % as %25), and only "
+        "parameters that libpq knows."
+    )
+
+
+def is_transient(error: psycopg.Error) -> bool:
+    if (error.sqlstate or "").startswith("54"):  # too large or too complex, now and later
+        return False
+    # After a failover, the old primary may come back read-only.
+    return isinstance(error, psycopg.OperationalError | errors.ReadOnlySqlTransaction)
+
+
+def describe(error: psycopg.Error) -> str:
+    """Leaves out the details, which can quote stored values."""
+    return error.diag.message_primary or str(error).strip().partition("\n")[0]
+
+
+class Database:
+    """Connects on demand, as psycopg's pool would back off long after the database is back."""
+
+    def __init__(self, options: dict[str, Any], size: int, timeout: float) -> None:
+        self._options = options
+        self._timeout = timeout
+        self._slots = asyncio.Semaphore(size)
+        self._idle: list[psycopg.AsyncConnection] = []
+        self._busy: set[psycopg.AsyncConnection] = set()
+        self._tasks: set[asyncio.Task[Rows]] = set()
+        self._closed = False
+
+    async def run(self, statement: str, *parameters: Any) -> Rows:
+        """The statement must be safe to repeat: a failed try may have been committed."""
+        size = sum(len(value) for value in parameters if isinstance(value, bytes))
+        timeout = self._timeout + size / _SLOWEST_BYTES_PER_SECOND
+        clock = asyncio.get_running_loop().time
+        tries = 0
+        while True:
+            began = clock()
+            try:
+                return await self.run_once(statement, *parameters, timeout=timeout)
+            except psycopg.Error as error:
+                if not is_transient(error):
+                    raise
+                level = logging.WARNING if tries == 30 else logging.DEBUG
+                logger.log(level, "Still waiting for the database: %s", describe(error))
+            if clock() - began >= timeout:  # perhaps it is only slow
+                timeout = min(timeout * 2, max(timeout, 120))
+            await asyncio.sleep(min(tries * 0.05, 0.5))
+            tries += 1
+
+    async def run_once(self, statement: str, *parameters: Any, timeout: float) -> Rows:
+        """A cancelled caller returns at once, and its statement ends in the background."""
+        await self._slots.acquire()
+        task = asyncio.create_task(self._execute(statement, parameters, timeout))
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            caller = asyncio.current_task()
+            if self._closed and caller and not caller.cancelling():
+                raise Closed from None
+            raise
+
+    async def close(self) -> None:
+        self._closed = True
+        for connection in self._busy:
+            _sever(connection)
+        if self._busy:  # these fail now; what is left is still connecting
+            await asyncio.wait(self._tasks, timeout=0.2)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._drop_idle()
+
+    def _ended(self, task: asyncio.Task[Rows]) -> None:
+        self._tasks.remove(task)
+        self._slots.release()
+        if not task.cancelled():
+            task.exception()  # its caller may be gone
+
+    async def _execute(self, statement: str, parameters: tuple[Any, ...], timeout: float) -> Rows:
+        if self._closed:
+            raise Closed
+        connection = self._idle.pop() if self._idle else await self._connect()
+        self._busy.add(connection)
+        timer = asyncio.get_running_loop().call_later(timeout, _sever, connection)
+        try:
+            cursor = await connection.execute(
+                statement, parameters or None, binary=bool(parameters)
+            )
+            rows = await cursor.fetchall() if cursor.rownumber is not None else []
+        except BaseException:
+            # What broke one connection has most likely broken the idle ones too.
+            await connection.close()
+            await self._drop_idle()
+            raise
+        finally:
+            timer.cancel()
+            self._busy.remove(connection)
+        self._idle.append(connection)
+        return rows
+
+    async def _connect(self) -> psycopg.AsyncConnection:
+        return await psycopg.AsyncConnection.connect(
+            autocommit=True,
+            prepare_threshold=None,
+            cursor_factory=psycopg.AsyncRawCursor,
+            **self._options,
+        )
+
+    async def _drop_idle(self) -> None:
+        while self._idle:
+            await self._idle.pop().close()
+
+
+def _sever(connection: psycopg.AsyncConnection) -> None:
+    """Fails the statement at once. Cancelling it would wait on the same silent server."""
+    with (
+        suppress(OSError, psycopg.Error),
+        socket.socket(fileno=socket.dup(connection.fileno())) as duplicate,
+    ):
+        duplicate.shutdown(socket.SHUT_RDWR)

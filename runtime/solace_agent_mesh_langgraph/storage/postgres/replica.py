@@ -1,0 +1,144 @@
+"""This process as others see it: its heartbeat, and the leases that it knows itself to hold."""
+
+import asyncio
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import psycopg
+
+from .database import Database, describe
+
+logger = logging.getLogger(__name__)
+
+_BEAT = "SELECT * FROM sam_beat($1, $2, $3, $4)"
+_FORGET_THE_LONG_DEAD = "DELETE FROM sam_replicas WHERE seen_at + lease < now() - interval '1 day'"
+_WATCH_SECONDS = 0.25
+# An event loop that is blocked for this many lease periods is taken for dead.
+_STUCK_LEASES = 12
+
+
+class Replica:
+    """Beats from a thread and a connection of its own, which no graph or query can hold up.
+
+    Each beat also reports cancelled and lost leases, and frees any whose token was dropped. So a
+    call that is cut short needs no database to clean up: it only drops its token.
+    """
+
+    def __init__(self, options: dict[str, Any], lease_seconds: float) -> None:
+        self.id = uuid.uuid4().hex
+        self.connected = False
+        self._options = options
+        self._lease_seconds = lease_seconds
+        self._issued = 0
+        # What to tell when the lease is stopped. None while a claim or an ending is under way.
+        self._tokens: dict[int, Callable[[str], None] | None] = {}
+        self._loop_seen_at = 0.0
+        self._halt: Callable[[], object] | None = None
+
+    def new_token(self) -> int:
+        # In this order, or a beat could take the token for a dropped one.
+        self._tokens[self._issued + 1] = None
+        self._issued += 1
+        return self._issued
+
+    def watch(self, token: int, stop: Callable[[str], None] | None) -> None:
+        self._tokens[token] = stop
+
+    def drop(self, token: int) -> None:
+        self._tokens.pop(token, None)
+
+    def stop_lease(self, token: int, reason: str) -> None:
+        if stop := self._tokens.get(token):
+            stop(reason)
+
+    async def register(self, database: Database) -> None:
+        await database.run_once(_BEAT, self.id, self._lease_seconds, 0, "{}", timeout=5)
+        await database.run_once(_FORGET_THE_LONG_DEAD, timeout=5)
+
+    def start(self) -> None:
+        self.connected = True
+        self._loop_seen_at = time.monotonic()
+        loop = asyncio.new_event_loop()
+        beating = loop.create_task(self._beat(asyncio.get_running_loop()))
+        self._halt = lambda: loop.call_soon_threadsafe(beating.cancel)
+        self._thread = threading.Thread(
+            target=_run, args=(loop, beating), name="database-heartbeat", daemon=True
+        )
+        self._thread.start()
+
+    async def leave(self, database: Database) -> None:
+        if self._halt is None:
+            return
+        with suppress(RuntimeError):  # it has already ended
+            self._halt()
+        self._halt = None
+        while self._thread.is_alive():
+            await asyncio.sleep(0.005)
+        self.connected = False
+        for stop in filter(None, list(self._tokens.values())):
+            stop("lost")
+        try:
+            async with asyncio.timeout(2):
+                await database.run("SELECT sam_leave($1)", self.id)
+        except TimeoutError:
+            logger.warning("The database is away, so this replica's leases are left to expire")
+
+    async def _beat(self, main: asyncio.AbstractEventLoop) -> None:
+        timeout = max(self._lease_seconds / 4, 1)
+        database = Database(self._options | {"connect_timeout": int(timeout)}, 1, timeout)
+        interval = min(self._lease_seconds / 8, 1)
+        due = time.monotonic() + interval
+        try:
+            while True:
+                await asyncio.sleep(min(_WATCH_SECONDS, interval))
+                if main.is_closed():
+                    return
+                now = time.monotonic()
+                if not self._tokens and self.connected and now < due:
+                    continue
+                due = now + interval
+                main.call_soon_threadsafe(self._note_loop_alive)
+                if now - self._loop_seen_at < _STUCK_LEASES * self._lease_seconds:
+                    await self._beat_once(database, main, timeout)
+        finally:
+            await database.close()
+
+    async def _beat_once(
+        self, database: Database, main: asyncio.AbstractEventLoop, timeout: float
+    ) -> None:
+        issued = self._issued
+        tokens = self._tokens.copy()
+        known = "{" + ",".join(map(str, tokens)) + "}"
+        try:
+            rows = await database.run_once(
+                _BEAT, self.id, self._lease_seconds, issued, known, timeout=timeout
+            )
+        except psycopg.Error as error:
+            if self.connected:
+                logger.warning("Lost the database; work waits for it: %s", describe(error))
+            self.connected = False
+            return
+        if not self.connected:
+            logger.info("The database is back")
+        self.connected = True
+        canceled: dict[int, bool] = dict(rows)
+        for token, stop in tokens.items():
+            if stop and canceled.get(token, True):
+                reason = "canceled" if token in canceled else "lost"
+                main.call_soon_threadsafe(self.stop_lease, token, reason)
+
+    def _note_loop_alive(self) -> None:
+        self._loop_seen_at = time.monotonic()
+
+
+def _run(loop: asyncio.AbstractEventLoop, task: asyncio.Task[None]) -> None:
+    try:
+        with suppress(asyncio.CancelledError):
+            loop.run_until_complete(task)
+    finally:
+        loop.close()

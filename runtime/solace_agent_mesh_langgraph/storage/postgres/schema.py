@@ -1,0 +1,98 @@
+"""Reaches the database at start-up, and brings its tables up to date."""
+
+import asyncio
+import re
+import time
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+
+import psycopg
+from langgraph.checkpoint.postgres.base import MIGRATIONS as CHECKPOINT_MIGRATIONS
+from psycopg import errors, sql
+
+from ...errors import SetupError
+from .database import Database, describe, is_transient
+
+VERSION = 1
+STARTUP_WAIT_SECONDS = 10.0
+
+_MIGRATION_LOCK = 0x53414D5F4C47
+_MIGRATION_TIMEOUT = 600
+# A refused login carries no error code.
+_REFUSED = re.compile("authentication failed|does not exist|no password|no such|invalid")
+
+
+async def prepare(database: Database, register: Callable[[Database], Awaitable[None]]) -> None:
+    """`register` is the first write, so it shows whether the role can work here."""
+    deadline = time.monotonic() + STARTUP_WAIT_SECONDS
+    while True:
+        try:
+            await _check_isolation(database)
+            await _migrate(database)
+            return await register(database)
+        except errors.InsufficientPrivilege as error:
+            raise SetupError(
+                f"SAM_DATABASE_URL: this role cannot set up or use the tables: {describe(error)}. "
+                "Grant it the right, or start the agent once with a role that can create tables."
+            ) from None
+        except psycopg.Error as error:
+            reason = describe(error)
+            if not is_transient(error) or _REFUSED.search(reason) or time.monotonic() > deadline:
+                raise SetupError(
+                    f"SAM_DATABASE_URL: cannot use the database: {reason}. "
+                    "Check the host, port, database name, user and password."
+                ) from None
+        await asyncio.sleep(0.25)
+
+
+async def _check_isolation(database: Database) -> None:
+    [(level,)] = await database.run_once("SHOW transaction_isolation", timeout=5)
+    if level != "read committed":  # a function must see what was committed while it waited
+        raise SetupError(
+            f"SAM_DATABASE_URL: the default isolation level is {level!r}. Run: "
+            "ALTER ROLE <user> SET default_transaction_isolation = 'read committed'"
+        )
+
+
+async def _migrate(database: Database) -> None:
+    ours = await _version(database, "sam_migrations")
+    if ours > VERSION:
+        raise SetupError(
+            f"SAM_DATABASE_URL: the database has schema version {ours}, and this release knows "
+            f"only up to {VERSION}. Upgrade the agent, or give it a database of its own."
+        )
+    theirs = await _version(database, "checkpoint_migrations")
+    steps = [
+        # An index cannot be built concurrently inside a transaction.
+        _step("checkpoint_migrations", version, statement.replace(" CONCURRENTLY", ""))
+        for version, statement in enumerate(CHECKPOINT_MIGRATIONS)
+        if version > theirs
+    ]
+    for version in range(max(ours, 0) + 1, VERSION + 1):
+        script = files(__package__).joinpath(f"migrations/{version}.sql").read_text("utf-8")
+        steps.append(_step("sam_migrations", version, script))
+    if steps:
+        # One message is one transaction, which the server ends with no more help from us.
+        script = f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK});{''.join(steps)}"
+        await database.run_once(script, timeout=_MIGRATION_TIMEOUT)
+
+
+async def _version(database: Database, table: str) -> int:
+    [(exists,)] = await database.run_once("SELECT to_regclass($1) IS NOT NULL", table, timeout=5)
+    if not exists:
+        return -1
+    [(version,)] = await database.run_once(f"SELECT coalesce(max(v), -1) FROM {table}", timeout=5)
+    return int(version)
+
+
+def _step(table: str, version: int, script: str) -> str:
+    """Does nothing if another replica has got there first."""
+    return f"""
+        CREATE TABLE IF NOT EXISTS {table} (v integer PRIMARY KEY);
+        DO $step$ BEGIN
+            IF NOT EXISTS (SELECT FROM {table} WHERE v >= {version}) THEN
+                EXECUTE {sql.quote(script)};
+                INSERT INTO {table} VALUES ({version});
+            END IF;
+        END $step$;
+    """

@@ -1,0 +1,211 @@
+"""The store on Postgres. The rules that replicas must agree on are in migrations/."""
+
+import asyncio
+import json
+import uuid
+
+from ...settings.service import StorageSettings
+from ...tasks import Outcome, Request, Turn, conversation_key, key_segment
+from ..codec import decode_request, decode_turn, encode_outcome, encode_request
+from ..contract import Lease, LeaseLost
+from ..retention import start_retention
+from .database import Database, connection_options
+from .lease import PostgresLease
+from .replica import Replica
+from .saver import PostgresSaver
+from .schema import prepare
+
+_RETENTION_BATCH = 100
+_MAX_BIGINT = 2**63 - 1
+
+_TURNS = "SELECT request, outcome, attempts FROM sam_turns"
+_ABANDONED = """
+    SELECT request FROM sam_turns t
+    WHERE outcome IS NULL AND agent = $1
+    AND (awaited_until IS NULL OR awaited_until < now())
+    AND (accepted_by IS NULL OR NOT sam_is_alive(accepted_by, $2))
+    AND NOT coalesce(
+        (SELECT sam_is_alive(replica, $2) FROM sam_leases l WHERE l.thread_id = t.thread_id), false
+    )
+    ORDER BY number LIMIT $3"""
+_TASKS = """
+    WITH last AS (
+        SELECT DISTINCT ON (conversation, task) turn, number, changed_at,
+            coalesce(state, CASE attempts WHEN 0 THEN 'submitted' ELSE 'working' END) AS state
+        FROM sam_turns WHERE caller = $1 AND ($2::text IS NULL OR conversation = $2)
+        ORDER BY conversation, task, number DESC
+    ), matches AS (
+        SELECT * FROM last
+        WHERE ($3::text IS NULL OR state = $3) AND ($4::float8 IS NULL OR changed_at >= $4)
+    )
+    SELECT total, request, outcome, attempts
+    FROM (SELECT count(*) AS total FROM matches) counted
+    LEFT JOIN (
+        SELECT * FROM matches ORDER BY changed_at DESC, number DESC OFFSET $5 LIMIT $6
+    ) page ON true
+    LEFT JOIN sam_turns USING (turn)
+    ORDER BY page.changed_at DESC, page.number DESC"""
+
+
+class PostgresStore:
+    durable = True
+
+    def __init__(self, url: str, settings: StorageSettings, agent: str) -> None:
+        options = connection_options(url)
+        self._agent = agent
+        self._retention_days = settings.retention_days
+        self._retention: asyncio.Task[None] | None = None
+        self._database = Database(options, settings.pool_size, settings.lease_seconds)
+        self._replica = Replica(options, settings.lease_seconds)
+
+    @property
+    def ready(self) -> bool:
+        return self._replica.connected
+
+    async def open(self) -> None:
+        try:
+            await prepare(self._database, self._replica.register)
+        except BaseException:
+            await self._database.close()
+            raise
+        self._replica.start()
+        self._retention = start_retention(self._retention_days, self._expire)
+
+    async def close(self) -> None:
+        if self._retention:
+            self._retention.cancel()
+        try:
+            await self._replica.leave(self._database)
+        finally:
+            await self._database.close()
+
+    async def accept(self, request: Request) -> None:
+        record = self._record(request)
+        await self._database.run("SELECT FROM sam_record($1, $2, $3)", *record, self._replica.id)
+
+    async def claim(self, request: Request) -> Lease | Turn | None:
+        record = self._record(request)
+        token = self._replica.new_token()
+        claimed = None
+        try:
+            claimed = await self._claim(request, record, token)
+            return claimed
+        finally:
+            if not isinstance(claimed, PostgresLease):
+                self._replica.drop(token)
+
+    async def settle(self, request: Request, outcome: Outcome) -> bool:
+        [(settled,)] = await self._database.run(
+            "SELECT sam_settle($1, $2, $3, $4, $5, $6)",
+            *self._record(request),
+            encode_outcome(outcome),
+            outcome.state,
+            outcome.ended_at,
+            uuid.uuid4().hex,
+        )
+        return bool(settled)
+
+    async def cancel(self, turn: Turn) -> None:
+        holders = await self._database.run(
+            """UPDATE sam_turns t SET canceled = true WHERE turn = $1 AND outcome IS NULL
+            RETURNING (SELECT token FROM sam_leases l
+                WHERE l.thread_id = t.thread_id AND l.turn = t.turn AND replica = $2)""",
+            self._key(turn.request.turn_id),
+            self._replica.id,
+        )
+        for (token,) in holders:  # sooner than the next beat would
+            self._replica.stop_lease(token, "canceled")
+
+    async def abandoned(self, limit: int) -> list[Request]:
+        rows = await self._database.run(_ABANDONED, self._agent, self._replica.id, limit)
+        return [decode_request(request) for (request,) in rows]
+
+    async def turns(self, task_id: str) -> list[Turn]:
+        return await self._turns("task = $1", self._key(key_segment(task_id)))
+
+    async def paused(self, conversation: str) -> list[Turn]:
+        return await self._turns("conversation = $1 AND paused", self._key(conversation))
+
+    async def tasks(
+        self,
+        origin: str,
+        user_id: str,
+        *,
+        context_id: str | None = None,
+        state: str | None = None,
+        changed_after: float | None = None,
+        offset: int = 0,
+        limit: int = 50,
+    ) -> tuple[list[Turn], int]:
+        rows = await self._database.run(
+            _TASKS,
+            self._caller(origin, user_id),
+            None if context_id is None else self._key(conversation_key(user_id, context_id)),
+            None if state is None else key_segment(state),
+            changed_after,
+            min(offset, _MAX_BIGINT),
+            min(limit, _MAX_BIGINT),
+        )
+        return [decode_turn(*turn) for _, *turn in rows if turn[0]], rows[0][0]
+
+    def reader(self, conversation: str) -> tuple[PostgresSaver, str]:
+        thread_id = self._key(conversation)
+
+        async def refuse(*_: object) -> None:
+            raise LeaseLost(thread_id)
+
+        return PostgresSaver(self._database, thread_id, refuse, is_empty=False), thread_id
+
+    async def erase(self, conversation: str) -> None:
+        await self._database.run("SELECT sam_erase($1)", self._key(conversation))
+
+    async def _claim(
+        self, request: Request, record: tuple[str, bytes], token: int
+    ) -> PostgresLease | Turn | None:
+        [(result, key, same_request, attempts, canceled, is_empty)] = await self._database.run(
+            "SELECT * FROM sam_claim($1, $2, $3, $4)", *record, self._replica.id, token
+        )
+        if result == "busy":
+            return None
+        if not same_request:
+            # Read apart: a large reply to a frozen replica would keep the claim's locks held.
+            stored = await self._turns("turn = $1", key or self._key(request.turn_id))
+            if not stored:  # erased meanwhile
+                return None
+            if result == "ended":
+                return stored[0] if stored[0].outcome else None
+            request = stored[0].request
+        turn = Turn(request, attempts=attempts)
+        lease = PostgresLease(
+            self._database, self._replica, token, self._agent, turn, is_empty=is_empty
+        )
+        if canceled:
+            lease.stop("canceled")
+        return lease
+
+    async def _turns(self, condition: str, key: str) -> list[Turn]:
+        rows = await self._database.run(f"{_TURNS} WHERE {condition} ORDER BY number", key)
+        return [decode_turn(*row) for row in rows]
+
+    async def _expire(self, seconds: float) -> None:
+        arguments = self._agent, seconds, _RETENTION_BATCH
+        while await self._database.run("SELECT sam_expire($1, $2, $3)", *arguments) != [(0,)]:
+            pass
+
+    def _record(self, request: Request) -> tuple[str, bytes]:
+        keys = {
+            "turn": self._key(request.turn_id),
+            "agent": self._agent,
+            "caller": self._caller(request.origin, request.user_id),
+            "task": self._key(key_segment(request.task_id)),
+            "conversation": self._key(request.conversation),
+            "thread_id": self._key(request.thread),
+            "changed_at": request.sent_at,
+        }
+        return json.dumps(keys), encode_request(request)
+
+    def _caller(self, origin: str, user_id: str) -> str:
+        return self._key(f"{key_segment(origin)}/{key_segment(user_id)}")
+
+    def _key(self, name: str) -> str:
+        return f"{self._agent}/{name}"

@@ -1,0 +1,69 @@
+"""The entries of LangGraph's `TranscriptChannel`, kept as rows of `checkpoint_blobs`.
+
+A transcript is a channel of its own there. Each version is an entry's position, and version 0
+says from which transcript it forked, and where.
+"""
+
+from typing import Any
+
+from langgraph.checkpoint.base import TranscriptConflictError
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.types import (
+    _Transcript,
+    _TranscriptEntry,
+    _TranscriptRef,
+    _TranscriptWrite,
+)
+
+from .database import Database
+
+_PREFIX = "sam_transcript:"
+_READ = """SELECT version::integer, type, blob FROM checkpoint_blobs
+    WHERE thread_id = $1 AND checkpoint_ns = $2 AND channel = $3"""
+
+
+class Transcripts:
+    def __init__(self, database: Database, thread_id: str) -> None:
+        self._database = database
+        self._thread_id = thread_id
+        # Each transcript's last position, and the checkpoint that wrote it, under this lease.
+        self._heads: dict[tuple[str, str], tuple[int, str]] = {}
+
+    def blobs(
+        self, namespace: str, checkpoint_id: str, write: _TranscriptWrite
+    ) -> list[tuple[dict[str, Any], Any]]:
+        if write.entries:
+            key = namespace, write.transcript_id
+            head, writer = self._heads.get(key, (0, checkpoint_id))
+            if write.base < head and writer != checkpoint_id:  # LangGraph then forks
+                raise TranscriptConflictError(f"transcript {write.transcript_id} has moved on")
+            self._heads[key] = write.head, checkpoint_id
+        values = {entry.seq: [entry.message_id, entry.value] for entry in write.entries}
+        if write.parent_transcript_id is not None:
+            values[0] = [write.parent_transcript_id, write.fork_seq]
+        channel = _PREFIX + write.transcript_id
+        return [({"channel": channel, "version": seq}, value) for seq, value in values.items()]
+
+    async def read(
+        self, namespace: str, ref: _TranscriptRef, serde: SerializerProtocol
+    ) -> _Transcript:
+        entries: list[_TranscriptEntry] = []
+        has_later_entries = False
+        transcript_id, head = ref
+        while True:
+            channel = _PREFIX + transcript_id
+            rows = await self._database.run(_READ, self._thread_id, namespace, channel)
+            if transcript_id == ref.transcript_id:
+                has_later_entries = any(seq > head for seq, *_ in rows)
+            values = {
+                seq: serde.loads_typed((kind, data)) for seq, kind, data in rows if seq <= head
+            }
+            fork = values.pop(0, None)
+            entries += [_TranscriptEntry(seq, *value) for seq, value in values.items()]
+            if fork is None:
+                break
+            transcript_id, head = fork[0], min(head, fork[1])
+        if len(entries) != ref.head:
+            raise ValueError(f"transcript {ref.transcript_id} lacks some of its {ref.head} entries")
+        entries.sort(key=lambda entry: entry.seq)
+        return _Transcript(ref.transcript_id, entries, has_later_entries)

@@ -1,0 +1,44 @@
+import asyncio
+
+import pytest
+
+from solace_agent_mesh_langgraph.settings.service import StorageSettings
+from solace_agent_mesh_langgraph.storage import make_store
+from tests.support.postgres import PostgresServer
+
+
+@pytest.fixture(scope="session")
+def server():
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture
+def url(server):
+    server.start()  # a test that failed may have left it stopped
+    return server.new_database()
+
+
+@pytest.fixture
+async def open_store():
+    """Opens a store, in memory if there is no URL, and closes it after the test."""
+    stores = []
+
+    async def open_store(url=None, agent="Agent", namespace="acme", **settings):
+        store = make_store(StorageSettings(database_url=url, **settings), agent, namespace)
+        stores.append(store)
+        await store.open()
+        return store
+
+    yield open_store
+    await asyncio.gather(*(store.close() for store in stores))
+
+
+@pytest.fixture(params=["memory", "postgres"])
+def either_url(request):
+    return request.getfixturevalue("url") if request.param == "postgres" else None
+
+
+@pytest.fixture
+async def store(either_url, open_store):
+    return await open_store(either_url)
