@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 
 import pytest
@@ -69,6 +70,27 @@ def topic(request):
 def relay(broker):
     with Relay(broker.port) as relay:
         yield relay
+
+
+@pytest.fixture
+def altering():
+    """A relay to a port that replaces some bytes on their way."""
+
+    @contextlib.asynccontextmanager
+    async def altering(port, old, new):
+        async def pump(reader, writer):
+            with contextlib.closing(writer), contextlib.suppress(OSError):
+                while data := await reader.read(65536):
+                    writer.write(data.replace(old, new))
+
+        async def relay(client_reader, client_writer):
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            await asyncio.gather(pump(client_reader, writer), pump(reader, client_writer))
+
+        async with await asyncio.start_server(relay, "127.0.0.1") as server:
+            yield f"tcp://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+
+    return altering
 
 
 @pytest.fixture

@@ -126,23 +126,16 @@ def test_any_properties_come_back_as_they_went_in(properties, payload):
     [b"\x1c\x07\xff\xfe\xfd\xfc\0", b"\xfc\x07abcd\0", b"\x1c\xf0abcd\0", b"\x1c\x00abcd\0"],
     ids=["not UTF-8", "unknown type", "too long", "no length"],
 )
-async def test_damaged_properties_do_not_stop_the_flow(broker, connect, topic, inbox, damaged):
-    async def pump(reader, writer):
-        while data := await reader.read(65536):
-            writer.write(data.replace(b"\x1c\x07abcd\0", damaged))
-        writer.close()
-
-    async def relay(client_reader, client_writer):
-        reader, writer = await asyncio.open_connection("127.0.0.1", broker.port)
-        await asyncio.gather(pump(client_reader, writer), pump(reader, client_writer))
-
+async def test_damaged_properties_do_not_stop_the_flow(
+    broker, connect, topic, inbox, altering, damaged
+):
     def take(received):
         inbox(received)
         received.ack()
 
     await (await connect(broker.url)).consume(QueueSpec(None), [topic], take, window=1)
-    async with await asyncio.start_server(relay, "127.0.0.1") as server:
-        sender = await connect(f"tcp://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+    async with altering(broker.port, b"\x1c\x07abcd\0", damaged) as url:
+        sender = await connect(url)
         await sender.deliver(topic, b"bad", {"replyTo": "here", "damaged": "abcd"})
         await sender.deliver(topic, b"good")
         await sender.close()

@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl
 
 import pytest
 
+from solace_agent_mesh_langgraph.devbroker.codes import Capability
 from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.mesh.solace import QueueSpec, login
 from solace_agent_mesh_langgraph.settings.broker import broker_properties_from_env
@@ -128,6 +129,15 @@ async def test_an_unknown_vpn_is_named(refusal, code, text):
     assert problem.endswith("Check SOLACE_BROKER_VPN.")
 
 
+async def test_a_broker_without_guaranteed_messaging_is_refused(refusal, start_broker, altering):
+    port = start_broker().port
+    # The count of capability bits, and the bits, of which the fifth is for publishing.
+    able = bytes((max(Capability) + 1,)) + sum(1 << 31 - bit for bit in Capability).to_bytes(4)
+    unable = bytes((able[0], able[1] & ~0x08, *able[2:]))
+    async with altering(port, able, unable) as url:
+        assert "guaranteed messages" in await refusal(URL=url)
+
+
 async def test_a_client_certificate_logs_in(log_in, refusal, ca, stranger, tmp_path):
     both = tmp_path / "both.pem"
     both.write_bytes(ca.client_cert.read_bytes() + ca.client_key.read_bytes())
@@ -157,8 +167,7 @@ async def test_a_reconnect_reads_the_rotated_token_file(
     await until(lambda: not connection.connected)
     await asyncio.sleep(0.5)  # The file lags behind the broker.
     file.write_text(TOKENS[1])
-    async with asyncio.timeout(10):
-        await until(lambda: connection.connected)
+    await until(lambda: connection.connected, 25)  # Before the routine reading of the file.
     await connection.deliver("t", b"again")
     assert await inbox.holds(1) == [b"again"]
 

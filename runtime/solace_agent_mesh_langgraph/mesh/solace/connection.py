@@ -9,12 +9,13 @@ from typing import Any, NoReturn
 
 from ...errors import SetupError
 from ..oauth import Tokens
-from .consumer import Consumer, QueueSpec, Subscriber
+from .consumer import Consumer, QueueSpec
 from .login import ACCESS_TOKEN, Login
 from .message import Message
 from .native import ClientError, SessionEvent, in_thread
 from .publisher import Outgoing, Publisher
 from .session import Session
+from .subscriber import Subscriber
 
 log = logging.getLogger(__name__)
 
