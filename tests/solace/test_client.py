@@ -28,7 +28,8 @@ config = {
 
 
 def python(code, *arguments):
-    command = [sys.executable, "-c", code, *arguments]
+    # The Python layer has bad escapes in its docstrings.
+    command = [sys.executable, "-Wignore::SyntaxWarning", "-c", code, *arguments]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
     assert (done.returncode, done.stderr) == (0, "")
     return ast.literal_eval(done.stdout)
