@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+from tests.support.broker import BrokerProcess
+from tests.support.fixtures import Site
+from tests.support.postgres import PASSWORD
+from tests.telemetry.watching import Probe
+
+
+async def test_json_logs_are_one_object_a_line_with_the_tasks_ids(site, mesh):
+    agent = site.start(LOG_FORMAT="json")
+    failed = await mesh.ask("fail", context='two\nlines "quoted"')
+    assert agent.stop() == 0
+    lines = [json.loads(line) for line in agent.log.splitlines()]
+    assert all({"time", "level", "logger", "message"} <= line.keys() for line in lines)
+    error, ending = (line for line in lines if line.get("task_id") == failed.task_id)
+    assert error["context_id"] == ending["context_id"] == failed.context_id
+    assert error["level"] == "ERROR"
+    assert "ValueError" in error["exception"]
+    assert ending["message"].startswith("Task failed after")
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+async def test_no_secret_or_message_text_reaches_logs_or_metrics(postgres_server, log_format):
+    with BrokerProcess() as broker, Site(broker.url) as site:
+        agent = site.start(
+            "tools.py:graph",
+            LOG_FORMAT=log_format,
+            SAM_HTTP_PORT=0,
+            SAM_HTTP_TOKEN="PRIVATE-http",
+            SOLACE_BROKER_PASSWORD="PRIVATE-broker",
+            SAM_DATABASE_URL=postgres_server.new_database(),
+            SAM_QUEUE_TYPE="shared",
+        )
+        properties = {"authToken": "PRIVATE-token", "a2aUserConfig": '{"key": "PRIVATE-key"}'}
+        async with site.caller() as mesh:
+            file = ("notes.txt", "text/plain", b"PRIVATE-file")
+            await mesh.ask("PRIVATE-text", data={"a": "PRIVATE-data"}, files=[file])
+            paused = await mesh.ask('[["delete", {"name": "PRIVATE-arg"}]]', properties=properties)
+            await mesh.ask("PRIVATE-unclear", context=paused.context_id)
+            done = await mesh.ask("approve", context=paused.context_id, properties=properties)
+            assert "deleted PRIVATE-arg" in done.text
+            assert (await (await mesh.raw(b'{"PRIVATE-broken')).ended()).error
+            assert (await mesh.ask(parts=[{"kind": "PRIVATE-kind"}])).error
+        metrics = (await Probe(agent).get("/metrics")).text
+        assert agent.stop() == 0
+        assert done.task_id in agent.log
+        for shown in (agent.log, metrics):
+            assert "PRIVATE" not in shown
+            assert PASSWORD not in shown
