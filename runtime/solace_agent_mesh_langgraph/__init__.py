@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .asgi import create_app as create_app
     from .embedding import A2ALangchainServer as A2ALangchainServer
     from .embedding import serve as serve
     from .engine.current import current_task as current_task
@@ -19,6 +20,7 @@ _HOMES = {
     "agent_tools": ".peers",
     "ask_agent": ".peers",
     "broker_properties_from_env": ".settings.broker",
+    "create_app": ".asgi",
     "current_task": ".engine.current",
     "env_str": ".environment",
     "handoff": ".peers",

@@ -11,6 +11,7 @@ from .errors import SetupError
 from .process import serve_until_signalled, start_logs
 from .runtime import Runtime
 from .settings.config import Config
+from .settings.http import HttpSettings
 from .settings.service import MeshSettings, ProcessSettings
 
 Card = Mapping[str, Any] | str | Path | None
@@ -22,6 +23,8 @@ def serve(
     card: Card = None,
     *,
     transports: str | None = None,
+    host: str | None = None,
+    port: int | None = None,
     input_key: str | None = None,
     input_mapper: Mapper | None = None,
     output_mapper: Mapper | None = None,
@@ -29,8 +32,11 @@ def serve(
     """Serves the graph until SIGTERM or SIGINT, with the settings of the environment and `.env`."""
 
     async def load() -> tuple[Agent, Config]:
-        process = ProcessSettings.from_env(**({"transports": transports} if transports else {}))
-        config = Config.from_env(process=process)
+        process = ProcessSettings.from_env(**_given(transports=transports))
+        http = HttpSettings.from_env(**_given(host=host, port=port))
+        if "http" in process.transports:
+            http.check_exposure()
+        config = Config.from_env(process=process, http=http)
         agent = await build_agent(
             graph,
             card,
@@ -47,6 +53,10 @@ def serve(
         asyncio.run(serve_until_signalled(load))
     except SetupError as error:
         raise SystemExit(str(error)) from None
+
+
+def _given(**keywords: Any) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if value is not None}
 
 
 class A2ALangchainServer:

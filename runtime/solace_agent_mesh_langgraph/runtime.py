@@ -6,7 +6,8 @@ import sys
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
-from typing import Any, Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .agent.definition import Agent
 from .engine.engine import Engine
@@ -17,6 +18,10 @@ from .settings.config import Config
 from .settings.peers import PeerSettings
 from .storage import make_store
 from .telemetry.tracing import tracing_observers
+
+if TYPE_CHECKING:
+    from .http.app import A2AApp
+    from .http.probes import Probes
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +42,10 @@ class Transport(Protocol):
 
 
 class Runtime:
-    """Make it on the loop that will run it."""
+    """Make it on the loop that will run it. If `hosted`, another server listens for its `app`."""
 
-    def __init__(self, agent: Agent, config: Config) -> None:
-        self.config = config
+    def __init__(self, agent: Agent, config: Config, *, hosted: bool = False) -> None:
+        self.config, self._hosted = config, hosted
         namespace = config.mesh.namespace
         store = make_store(config.storage, agent.name, namespace)
         self.engine = Engine(agent, store, config.engine, namespace)
@@ -49,9 +54,14 @@ class Runtime:
         self.engine.services |= {"agent_name": agent.name, "artifacts": self._artifacts}
         self.engine.services["show_tool_data"] = config.engine.show_tool_data
         self._calls_peers = f"{__package__}.peers" in sys.modules
+        if self._calls_peers:
+            from .peers.open_questions import withdrawing
+
+            self.engine.observers.append(withdrawing)
         PeerSettings.from_env()  # read at each call, so check it now
         self._transports: list[Transport] = []
         self._opened = AsyncExitStack()
+        self._opened.push_async_callback(agent.resources.aclose)
         self._duties: list[asyncio.Task[Any]] = []
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._started = False
@@ -60,6 +70,12 @@ class Runtime:
     def ready(self) -> bool:
         serving = self._started and not self.engine.draining and self.engine.store.ready
         return serving and all(transport.ready for transport in self._transports)
+
+    @cached_property
+    def app(self) -> "A2AApp":
+        from .http.app import A2AApp
+
+        return A2AApp(self.engine, self.config.http, self._probes())
 
     async def serve(self, stop: asyncio.Event) -> None:
         """Runs until `stop` is set. Raises `SetupError` if it cannot start or go on."""
@@ -86,12 +102,14 @@ class Runtime:
             threads += UNBOUNDED_THREADS
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads, "node"))
         try:
-            if self.config.http.asked_for:
-                await self._listen()  # first in and last out, so that /healthz always answers
+            url = await self._listen()  # first in and last out, so that /healthz always answers
             await self.engine.store.open()
             self._opened.push_async_callback(self.engine.store.close)
             if "solace" in self.config.process.transports:
                 await self._join_mesh()
+            if "http" in self.config.process.transports:
+                await self._add(self.app.desk)
+                log.info("%s speaks A2A at %s", self.engine.agent.name, url)
         except BaseException:
             await self.stop()
             raise
@@ -113,15 +131,27 @@ class Runtime:
             duty.cancel()
         await self._opened.aclose()
 
-    async def _listen(self) -> None:
-        from .http.probes import ProbeListener, Probes
+    async def _listen(self) -> str | None:
+        """Gives the listener's URL. Probes alone need no web server, and load none."""
+        if self._hosted:
+            return "the address of the server that runs it"
+        if "http" in self.config.process.transports:
+            from .http.server import AppListener
+
+            listening = AppListener(self.app).listening(*self.config.http.address)
+        elif self.config.http.asked_for:
+            listening = self._probes().listening(*self.config.http.address)
+        else:
+            return None
+        return await self._opened.enter_async_context(listening)
+
+    def _probes(self) -> "Probes":
+        from .http.probes import Probes
         from .telemetry.metrics import Metrics
 
         metrics = Metrics(self.engine)
         self.engine.observers.append(metrics.observe)
-        listener = ProbeListener(Probes(lambda: self.ready, metrics.render))
-        await listener.open(*self.config.http.address)
-        self._opened.push_async_callback(listener.close)
+        return Probes(lambda: self.ready, metrics.render)
 
     async def _join_mesh(self) -> None:
         from .mesh.client import MeshClient

@@ -11,7 +11,7 @@ from ..agent.definition import Agent
 from ..errors import TaskError
 from ..settings.service import EngineSettings
 from ..storage.contract import Lease, LeaseLost, Store
-from ..tasks import Content, Outcome, Question, key_segment
+from ..tasks import Content, Outcome, Question, Request, key_segment
 from .events import Began
 from .run import Run, Stopped, active_run
 from .saver import ThreadSaver
@@ -58,6 +58,7 @@ class Runner:
             outcome = await self._attempt(run, lease, turn)
             saver.revoke()
             turn.text.end_step()
+            turn.text.flush()
             if outcome is None:
                 await lease.release()
                 return None
@@ -132,18 +133,19 @@ class Runner:
         active_run.set(run)
         run.emit(Began())
         request, conversation = run.request, None
-        asked: list[Question] = []
-        if run.attempt > 1:
-            for earlier in await self._store.paused(request.conversation):
-                if earlier.outcome and earlier.request.thread == request.thread:
-                    asked = earlier.outcome.questions
         if request.branch:
             conversation = (
                 ThreadSaver(self._own, f"{self._own_prefix}/{request.conversation}")
                 if self._own
                 else ThreadSaver(*self._store.reader(request.conversation))
             )
-        return await turn.take(asked, conversation)
+        return await turn.take(lambda: self._last_asked(request), conversation)
+
+    async def _last_asked(self, request: Request) -> list[Question]:
+        for earlier in await self._store.paused(request.conversation):
+            if earlier.outcome and earlier.request.thread == request.thread:
+                return earlier.outcome.questions
+        return []
 
     def _after_stop(self, run: Run) -> Outcome | None:
         if run.stop_reason == "lost":

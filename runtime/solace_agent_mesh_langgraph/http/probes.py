@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 
@@ -32,38 +32,12 @@ class Probes:
                 return 200, *self.metrics()
         return None
 
-
-def listen(host: str, port: int) -> socket.socket:
-    six = ":" in host
-    try:
-        return socket.create_server(
-            (host, port),
-            family=socket.AF_INET6 if six else socket.AF_INET,
-            dualstack_ipv6=six,
-            backlog=2048,
-        )
-    except (OSError, ValueError) as error:
-        raise SetupError(
-            f"Cannot listen on {host}, port {port}: {error}. "
-            "Change SAM_HTTP_HOST or SAM_HTTP_PORT, or stop the program that has the port."
-        ) from None
-
-
-def url_of(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-class ProbeListener:
-    def __init__(self, probes: Probes) -> None:
-        self._probes = probes
-
-    async def open(self, host: str, port: int) -> None:
+    @asynccontextmanager
+    async def listening(self, host: str, port: int) -> AsyncIterator[str]:
         listener = listen(host, port)
-        self._server = await asyncio.start_server(self._serve, sock=listener)
-        log.info("Probes and metrics are at %s", url_of(host, listener.getsockname()[1]))
-
-    async def close(self) -> None:
-        self._server.close()
+        with closing(await asyncio.start_server(self._serve, sock=listener)):
+            log.info("Probes and metrics are at %s", url := url_of(host, listener))
+            yield url
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         not_a_request = (OSError, EOFError, ValueError, asyncio.LimitOverrunError)
@@ -77,9 +51,33 @@ class ProbeListener:
 
     def _response(self, method: str, path: str) -> bytes:
         missing = b"Only probes and metrics are here. For A2A, add http to SAM_TRANSPORTS.\n"
-        status, body, kind = self._probes.answer(path) or (404, missing, TEXT)
+        status, body, kind = self.answer(path) or (404, missing, TEXT)
         head = (
             f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n"
             f"content-type: {kind}\r\ncontent-length: {len(body)}\r\nconnection: close\r\n\r\n"
         )
         return head.encode() + (b"" if method == "HEAD" else body)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    six = ":" in host
+    try:
+        listener = socket.create_server(
+            (host, port),
+            family=socket.AF_INET6 if six else socket.AF_INET,
+            dualstack_ipv6=six,
+            backlog=2048,
+        )
+    except (OSError, ValueError) as error:
+        raise SetupError(
+            f"Cannot listen on {host}, port {port}: {error}. "
+            "Change SAM_HTTP_HOST or SAM_HTTP_PORT, or stop the program that has the port."
+        ) from None
+    # Asyncio sets this only on sockets that it made, and without it each reply waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(host: str, listener: socket.socket) -> str:
+    port = listener.getsockname()[1]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

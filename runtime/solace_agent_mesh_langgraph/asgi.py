@@ -1,0 +1,123 @@
+"""The agent as an ASGI app, for a server or an app that the user runs."""
+
+import asyncio
+import logging
+import signal
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from starlette.responses import PlainTextResponse
+from starlette.routing import Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from .agent import Agent, build_agent
+from .embedding import Card, Mapper
+from .environment import prepare_environment
+from .errors import SetupError
+from .runtime import Runtime
+from .settings.config import Config
+from .settings.http import HttpSettings
+from .settings.service import ProcessSettings
+
+log = logging.getLogger(__name__)
+
+
+def create_app(
+    graph: object,
+    card: Card = None,
+    *,
+    input_key: str | None = None,
+    input_mapper: Mapper | None = None,
+    output_mapper: Mapper | None = None,
+) -> "AgentApp":
+    """An ASGI app that speaks A2A, with the settings of the environment and `.env`."""
+    prepare_environment(Path())
+    config = Config.from_env(
+        process=ProcessSettings.from_env(transports="http"),
+        http=HttpSettings.from_env(host=None, port=None),  # the address is the server's business
+    )
+    mapping: dict[str, Any] = {
+        "input_key": input_key,
+        "input_mapper": input_mapper,
+        "output_mapper": output_mapper,
+    }
+    return AgentApp(partial(build_agent, graph, card, config.mesh.namespace, **mapping), config)
+
+
+class AgentApp:
+    """Starts with the server or, where a mount hides that event, at its first request."""
+
+    def __init__(self, build: Callable[[], Awaitable[Agent]], config: Config) -> None:
+        self._build, self._config = build, config
+        self._serving: asyncio.Task[None] | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await Router(lifespan=self.lifespan)(scope, receive, send)
+            return
+        try:
+            app = await self._started()
+        except SetupError as error:
+            log.error("%s", error)
+            app = PlainTextResponse("The agent cannot start; its log has the details.\n", 503)
+        await app(scope, receive, send)
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """For the app that mounts this one: `FastAPI(lifespan=agent.lifespan)`."""
+        await self._started()
+        try:
+            yield
+        finally:
+            self._stop.set()
+            serving, self._serving = self._serving, None
+            if serving:
+                await serving
+
+    async def _started(self) -> ASGIApp:
+        if self._serving is None:
+            self._app: asyncio.Future[ASGIApp] = asyncio.get_running_loop().create_future()
+            self._stop = asyncio.Event()
+            self._serving = asyncio.create_task(self._serve())
+        return self._app.result() if self._app.done() else await asyncio.shield(self._app)
+
+    async def _serve(self) -> None:
+        try:
+            runtime = Runtime(await self._build(), self._config, hosted=True)
+            await runtime.start()
+        except Exception as error:
+            self._serving = None  # the next request tries again
+            self._app.set_exception(error)
+            return
+        self._app.set_result(runtime.app)
+        try:
+            with _on_exit_signal(self._stop.set):
+                await self._stop.wait()
+        finally:
+            await runtime.stop()
+
+
+@contextmanager
+def _on_exit_signal(callback: Callable[[], None]) -> Iterator[None]:
+    """Listens in on the server's signals: it ends its app only after the last stream has closed."""
+    loop = asyncio.get_running_loop()
+    in_main = threading.current_thread() is threading.main_thread()
+    found = {each: signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGINT)}
+    theirs = {each: handler for each, handler in found.items() if in_main and callable(handler)}
+
+    def ours(number: int, frame: Any) -> None:
+        loop.call_soon_threadsafe(callback)
+        theirs[signal.Signals(number)](number, frame)
+
+    for number in theirs:
+        signal.signal(number, ours)
+    try:
+        yield
+    finally:
+        for number, handler in theirs.items():
+            if signal.getsignal(number) is ours:
+                signal.signal(number, handler)

@@ -1,0 +1,221 @@
+"""The ASGI app: the card, the probes, and JSON-RPC at `/`."""
+
+import hashlib
+import hmac
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
+
+from a2a.utils import errors
+from a2a.utils.error_handlers import build_error_details
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from .. import jsontext
+from ..engine.engine import Engine
+from ..settings.http import NEEDS_TOKEN, HttpSettings, is_loopback
+from .calls import Busy, Json
+from .card import write_card
+from .desk import Desk
+from .methods import Methods, Stream
+from .probes import Probes
+from .versions import DIALECTS
+
+log = logging.getLogger(__name__)
+
+JSON = "application/json"
+_CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
+_FORWARDING = ("forwarded", "x-forwarded-for", "x-real-ip")
+_STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
+
+RpcId = str | int | float | None
+
+
+class A2AApp:
+    def __init__(self, engine: Engine, settings: HttpSettings, probes: Probes) -> None:
+        self.desk = Desk(engine, settings)
+        self._card, self._settings, self._probes = engine.agent.card, settings, probes
+        self._max_bytes = engine.settings.max_request_bytes
+        self._methods = {
+            name: (read, Methods(self.desk, dialect))
+            for dialect in DIALECTS.values()
+            for name, read in dialect.methods.items()
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        try:
+            response = await self._respond(Request(scope, receive))
+        except ClientDisconnect:
+            return
+        try:
+            await response(scope, receive, send)
+        finally:
+            if isinstance(response, EventStream):
+                await response.results.aclose()
+
+    async def _respond(self, request: Request) -> Response:
+        path = request.scope["path"].removeprefix(request.scope.get("root_path", "")) or "/"
+        if path == "/":
+            if request.method != "POST":
+                hint = "Send JSON-RPC here by POST. The card is at .well-known/agent-card.json\n"
+                return PlainTextResponse(hint, 405, {"allow": "POST"})
+            return self._turn_away(request) or await self._call(request)
+        if path in _CARD_PATHS:
+            return self._give_card(request)
+        if answer := self._probes.answer(path):
+            status, body, kind = answer
+            return Response(body, status, media_type=kind)
+        return PlainTextResponse("Not found\n", 404)
+
+    def _turn_away(self, request: Request) -> Response | None:
+        if token := self._settings.token:
+            scheme, _, given = request.headers.get("authorization", "").partition(" ")
+            right = hmac.compare_digest(given.strip().encode(), token.get_secret_value().encode())
+            if not (right and scheme.lower() == "bearer"):
+                reason = "Send the agent's token in the header Authorization: Bearer TOKEN."
+                return _refusal(401, reason, {"www-authenticate": "Bearer"})
+        elif self._settings.loopback_only and not _is_local(request):
+            return _refusal(403, f"The agent takes requests from its own machine. {NEEDS_TOKEN}")
+        # A web page can post any other type to any address without asking the server first.
+        if not request.headers.get("content-type", "").partition(";")[0].strip().endswith("json"):
+            return _error(None, errors.ContentTypeNotSupportedError(f"Send {JSON}."), 415)
+        return None
+
+    async def _call(self, request: Request) -> Response:
+        body = await self._read(request)
+        if body is None:
+            reason = f"The request is larger than {self._max_bytes} bytes (SAM_MAX_REQUEST_BYTES)."
+            return _refusal(413, reason)
+        rpc_id = None
+        try:
+            envelope = _parse(body)
+            rpc_id = envelope.get("id")
+            result = await self._dispatch(envelope, request)
+            if isinstance(result, AsyncGenerator):
+                # Up to its first event a stream can still be refused, with a status of its own.
+                return EventStream(rpc_id, await anext(result), result)
+            return Response(_result(rpc_id, result), media_type=JSON)
+        except Busy as error:
+            return _error(rpc_id, error, 503, {"retry-after": "1"})
+        except Exception as error:
+            return _error(rpc_id, error)
+
+    async def _read(self, request: Request) -> bytes | None:
+        if int(request.headers.get("content-length", 0)) > self._max_bytes:
+            return None
+        body = bytearray()
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > self._max_bytes:
+                return None
+        return bytes(body)
+
+    async def _dispatch(self, envelope: Json, request: Request) -> Any:
+        method, params = envelope.get("method"), envelope.get("params", {})
+        if envelope.get("jsonrpc") != "2.0" or not isinstance(method, str):
+            raise errors.InvalidRequestError('The request needs "jsonrpc": "2.0" and a method.')
+        if _version(request) not in (None, *DIALECTS):
+            raise errors.VersionNotSupportedError(f"This agent speaks A2A {', '.join(DIALECTS)}.")
+        if method not in self._methods:  # the versions share no method name
+            raise errors.MethodNotFoundError("Method not found.")
+        if not isinstance(params, dict):
+            raise errors.InvalidParamsError("Invalid params: they must be an object.")
+        headers = request.headers
+        trace = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
+        read, methods = self._methods[method]
+        return await methods.answer(read(params), trace)
+
+    def _give_card(self, request: Request) -> Response:
+        url = self._settings.public_url or _url_as_called(request)
+        body = jsontext.encode(write_card(self._card, self._settings, url, _version(request)))
+        headers = {
+            "etag": f'"{hashlib.sha256(body).hexdigest()[:32]}"',
+            "cache-control": "private, max-age=60",
+            "vary": "A2A-Version",
+        }
+        if request.headers.get("if-none-match") == headers["etag"]:
+            return Response(None, 304, headers)
+        return Response(body, 200, headers, JSON)
+
+
+class EventStream(StreamingResponse):
+    def __init__(self, rpc_id: RpcId, first: Json | None, results: Stream) -> None:
+        self.results = results
+        super().__init__(self._events(rpc_id, first), 200, _STREAM_HEADERS, "text/event-stream")
+
+    async def _events(self, rpc_id: RpcId, first: Json | None) -> AsyncIterator[bytes]:
+        yield _event(_result(rpc_id, first))
+        try:
+            async for result in self.results:
+                yield _event(_result(rpc_id, result)) if result else b": alive\n\n"
+        except Exception as error:
+            yield _event(bytes(_error(rpc_id, error).body))
+
+
+def _event(data: bytes) -> bytes:
+    # Some clients split lines wherever Unicode does.
+    for separator in "\x85\u2028\u2029":
+        data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return b"data: %b\n\n" % data
+
+
+def _parse(body: bytes) -> Json:
+    try:
+        envelope = jsontext.parse(body)
+    except jsontext.TooDeep as error:
+        raise errors.InvalidRequestError(f"The request's {error}.") from None
+    except ValueError as error:
+        raise errors.JSONParseError(f"The request is not JSON: {error}.") from None
+    if not isinstance(envelope, dict):
+        raise errors.InvalidRequestError("The request must be one JSON object.")
+    if type(envelope.get("id")) not in (str, int, float, type(None)):
+        raise errors.InvalidRequestError("The request's id must be a string or a number.")
+    return envelope
+
+
+def _result(rpc_id: RpcId, result: Any) -> bytes:
+    return jsontext.encode({"jsonrpc": "2.0", "id": rpc_id, "result": result})
+
+
+def _error(
+    rpc_id: RpcId, error: Exception, status: int = 200, headers: dict[str, str] | None = None
+) -> Response:
+    if not isinstance(error, errors.A2AError):
+        log.error("The runtime failed on a request", exc_info=error)
+        error = errors.InternalError("The agent ran into an error; its log has the details.")
+    code = errors.JSON_RPC_ERROR_CODE_MAP.get(type(error), -32603)
+    written = {"code": code, "message": str(error), "data": build_error_details(error)}
+    body = jsontext.encode({"jsonrpc": "2.0", "id": rpc_id, "error": written})
+    return Response(body, status, headers, JSON)
+
+
+def _refusal(status: int, reason: str, headers: dict[str, str] | None = None) -> Response:
+    return _error(None, errors.InvalidRequestError(reason), status, headers)
+
+
+def _version(request: Request) -> str | None:
+    given = request.headers.get("a2a-version", "").strip()
+    return ".".join(given.split(".")[:2]) or None
+
+
+def _is_local(request: Request) -> bool:
+    """A proxy's requests come from this machine too, as do a web page's whose name points here."""
+    if not request.client or any(name in request.headers for name in _FORWARDING):
+        return False
+    host = request.headers.get("host", "")
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    return is_loopback(request.client.host) and is_loopback(name)
+
+
+def _url_as_called(request: Request) -> str:
+    """Only the caller knows under which name and port the container can be reached."""
+
+    def forwarded(name: str) -> str:
+        return request.headers.get(f"x-forwarded-{name}", "").partition(",")[0].strip()
+
+    scheme = "https" if forwarded("proto") == "https" else request.scope["scheme"]
+    host = forwarded("host") or request.base_url.netloc
+    return f"{scheme}://{host}{request.scope.get('root_path', '').rstrip('/')}/"

@@ -1,0 +1,175 @@
+"""A2A 1.0."""
+
+import base64
+from typing import Any, TypeVar
+
+from a2a import types as a2a
+from a2a.utils.errors import ExtendedAgentCardNotConfiguredError, InvalidParamsError
+from google.protobuf.json_format import ParseDict, ParseError
+from google.protobuf.message import Message
+
+from ..tasks import Content, File
+from . import calls
+from .calls import Call, Json, Webhook, make_file, require
+from .dialect import Dialect
+
+Proto = TypeVar("Proto", bound=Message)
+
+
+class V1(Dialect):
+    version = "1.0"
+    subscribes_ahead = True
+
+    def __init__(self) -> None:
+        self.nothing = {}
+        self.methods = {
+            "SendMessage": lambda params: _send(params, streaming=False),
+            "SendStreamingMessage": lambda params: _send(params, streaming=True),
+            "GetTask": _get,
+            "ListTasks": read_listing,
+            "CancelTask": lambda params: calls.Cancel(_parse(params, a2a.CancelTaskRequest()).id),
+            "SubscribeToTask": _subscribe,
+            "CreateTaskPushNotificationConfig": _set_webhook,
+            "GetTaskPushNotificationConfig": _get_webhook,
+            "ListTaskPushNotificationConfigs": _list_webhooks,
+            "DeleteTaskPushNotificationConfig": _delete_webhook,
+            "GetExtendedAgentCard": no_extended_card,
+        }
+
+    def text_part(self, text: str) -> Json:
+        return {"text": text}
+
+    def data_part(self, value: Any) -> Json:
+        return {"data": value}
+
+    def file_part(self, file: File) -> Json:
+        about = {"filename": file.name, "mediaType": file.mime_type}
+        if file.content is None:
+            return {"url": file.uri, **about}
+        return {"raw": base64.b64encode(file.content).decode(), **about}
+
+    def enum(self, prefix: str, name: str) -> str:
+        return f"{prefix}_{name.upper().replace('-', '_')}"
+
+    def kind(self, name: str, **more: Any) -> Json:
+        return {}
+
+    def event(self, name: str, value: Json) -> Json:
+        return {name: value}
+
+    def webhook(self, task_id: str, webhook: Webhook) -> Json:
+        written: Json = {"taskId": task_id, "id": webhook.id, "url": webhook.url}
+        if webhook.token:
+            written["token"] = webhook.token
+        if webhook.scheme:
+            written["authentication"] = {"scheme": webhook.scheme}
+        return written
+
+    def webhooks(self, written: list[Json]) -> Any:
+        return {"configs": written, "nextPageToken": ""}
+
+
+def read_listing(params: Json) -> Call:
+    asked = _parse(params, a2a.ListTasksRequest())
+    any_state = params.get("status") in (None, 0, "TASK_STATE_UNSPECIFIED")
+    require(
+        any_state or (asked.status and asked.status in a2a.TaskState.values()), "unknown status"
+    )
+    state = a2a.TaskState.Name(asked.status).removeprefix("TASK_STATE_").lower().replace("_", "-")
+    offset = asked.page_token or "0"
+    require(offset.isdecimal() and len(offset) < 10, "pageToken must be a nextPageToken")
+    timed = asked.HasField("status_timestamp_after")
+    return calls.ListTasks(
+        context_id=asked.context_id or None,
+        state=None if any_state else state,
+        changed_after=asked.status_timestamp_after.ToMicroseconds() / 1e6 if timed else None,
+        offset=int(offset),
+        page_size=asked.page_size if asked.HasField("page_size") else 50,
+        history_length=asked.history_length,
+        with_artifacts=asked.include_artifacts,
+    )
+
+
+def no_extended_card(params: Json) -> Call:
+    raise ExtendedAgentCardNotConfiguredError("This agent has only its public card.")
+
+
+def _send(params: Json, *, streaming: bool) -> Call:
+    sent: Any = params.get("message")
+    require(isinstance(sent, dict), "message must be an object")
+    asked = _parse(params, a2a.SendMessageRequest())
+    message, options = asked.message, asked.configuration
+    require(message.role, "message.role must be ROLE_USER")
+    require(message.parts, "message.parts needs at least one part")
+    hooked = options.HasField("task_push_notification_config")
+    return calls.Send(
+        message_id=message.message_id,
+        context_id=message.context_id,
+        task_id=message.task_id,
+        content=_content(message, sent["parts"]),
+        metadata=(params.get("metadata") or {}) | (sent.get("metadata") or {}),
+        streaming=streaming,
+        blocking=not options.return_immediately,
+        history_length=options.history_length if options.HasField("history_length") else None,
+        webhook=_webhook(options.task_push_notification_config) if hooked else None,
+    )
+
+
+def _content(message: a2a.Message, as_sent: list[Json]) -> Content:
+    texts, data, files = [], [], []
+    for index, part in enumerate(message.parts):
+        match part.WhichOneof("content"):
+            case "text":
+                texts.append(part.text)
+            case "data":
+                data.append(as_sent[index]["data"])  # protobuf has rounded its numbers
+            case "raw":
+                # Protobuf skips what is not base64, and would give the graph a damaged file.
+                digits = len("".join(as_sent[index]["raw"].split()).rstrip("="))
+                require(len(part.raw) == digits * 3 // 4, f"parts[{index}].raw is not base64")
+                files.append(make_file(part.filename, part.media_type, part.raw))
+            case "url":
+                files.append(make_file(part.filename, part.media_type, part.url))
+            case _:
+                require(False, f"parts[{index}] needs text, data, raw or url")
+    return Content("\n".join(filter(None, texts)), data, files)
+
+
+def _get(params: Json) -> Call:
+    asked = _parse(params, a2a.GetTaskRequest())
+    return calls.Get(asked.id, asked.history_length if asked.HasField("history_length") else None)
+
+
+def _subscribe(params: Json) -> Call:
+    return calls.Subscribe(_parse(params, a2a.SubscribeToTaskRequest()).id)
+
+
+def _set_webhook(params: Json) -> Call:
+    config = _parse(params, a2a.TaskPushNotificationConfig())
+    return calls.SetWebhook(config.task_id, _webhook(config))
+
+
+def _get_webhook(params: Json) -> Call:
+    asked = _parse(params, a2a.GetTaskPushNotificationConfigRequest())
+    return calls.GetWebhook(asked.task_id, asked.id)
+
+
+def _list_webhooks(params: Json) -> Call:
+    return calls.ListWebhooks(_parse(params, a2a.ListTaskPushNotificationConfigsRequest()).task_id)
+
+
+def _delete_webhook(params: Json) -> Call:
+    asked = _parse(params, a2a.DeleteTaskPushNotificationConfigRequest())
+    return calls.DeleteWebhook(asked.task_id, asked.id)
+
+
+def _webhook(config: a2a.TaskPushNotificationConfig) -> Webhook:
+    login = config.authentication
+    return Webhook(config.id, config.url, config.token, login.scheme, login.credentials, V1.version)
+
+
+def _parse(params: Json, message: Proto) -> Proto:
+    try:
+        return ParseDict(params, message, ignore_unknown_fields=True, max_recursion_depth=200)
+    except (ParseError, OverflowError) as error:
+        raise InvalidParamsError(f"Invalid params: {str(error)[:300]}") from None
