@@ -4,19 +4,12 @@ import pytest
 
 from solace_agent_mesh_langgraph.settings.service import StorageSettings
 from solace_agent_mesh_langgraph.storage import make_store
-from tests.support.postgres import PostgresServer
-
-
-@pytest.fixture(scope="session")
-def server():
-    with PostgresServer() as server:
-        yield server
 
 
 @pytest.fixture
-def url(server):
-    server.start()  # a test that failed may have left it stopped
-    return server.new_database()
+def url(postgres_server):
+    yield postgres_server.new_database()
+    postgres_server.start()  # a test may have left it stopped
 
 
 @pytest.fixture

@@ -146,6 +146,15 @@ async def test_a_lease_can_clear_its_thread(store):
     await lease.finish(outcome())
 
 
+async def test_a_reader_sees_a_held_thread_and_cannot_write(store):
+    lease = await store.claim(request())
+    written = await write(lease)
+    saver, thread_id = store.reader(lease.turn.request.conversation)
+    assert (await saver.aget_tuple({"configurable": {"thread_id": thread_id}})).config == written
+    with pytest.raises(LeaseLost):
+        await saver.adelete_thread(thread_id)
+
+
 async def test_turns_of_a_task_come_oldest_first(store):
     messages = [request(task="t"), request(task="t", user_id="bob", origin="http")]
     for message in (*messages, request()):
@@ -221,7 +230,8 @@ async def test_awkward_values_come_back_exactly(store):
         parent_task_id=text,
         withdraws=True,
     )
-    ending = Outcome("failed", content, [Question(text, AWKWARD_DATA)], {text: Usage(1, 2, 3)})
+    question = Question(text, AWKWARD_DATA, {"title": text})
+    ending = Outcome("failed", content, [question], {text: Usage(1, 2, 3)})
     await (await store.claim(message)).finish(ending)
     [turn] = await store.turns(message.task_id)
     assert repr(turn) == repr(Turn(message, ending, 1))

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -31,7 +32,7 @@ class PostgresServer:
         self._running = False
         if not self._binaries and not self._engine:
             raise RuntimeError(
-                "These tests need Postgres, and found neither its binaries (initdb, pg_ctl) nor "
+                "These tests need Postgres, and found neither its binaries (initdb, postgres) nor "
                 "a working docker or podman. Install one, such as `apt install postgresql`."
             )
 
@@ -68,9 +69,13 @@ class PostgresServer:
         if self._engine:
             _run(self._engine, "start", self._name)
         else:
-            where = f"-p {self.port} -h 127.0.0.1 -k ''"
-            log = self._folder / "log"
-            self._pg_ctl("start", "-l", log, "-o", " ".join([where, *self._options]))
+            # A child and not a daemon, so that a signal to the test run reaches it too.
+            where = ["-D", "data", "-p", str(self.port), "-h", "127.0.0.1", "-k", ""]
+            command = [self._binaries / "postgres", *where, *self._options]
+            with (self._folder / "log").open("a") as log:
+                self._process = subprocess.Popen(
+                    command, stdout=log, stderr=log, cwd=self._folder, **UNPRIVILEGED
+                )
         self._running = True
         _wait_until_up(self.url())
 
@@ -82,7 +87,8 @@ class PostgresServer:
             _run(self._engine, "kill", "--signal", "QUIT" if crash else "INT", self._name)
             _run(self._engine, "wait", self._name)
         else:
-            self._pg_ctl("stop", "-m", "immediate" if crash else "fast")
+            self._process.send_signal(signal.SIGQUIT if crash else signal.SIGINT)
+            self._process.wait()
         self._running = False
 
     def restart(self, *, crash=False):
@@ -99,14 +105,8 @@ class PostgresServer:
         password_file.write_text(PASSWORD)
         password_file.chmod(0o644)
         flags = ["-U", USER, "-A", "scram-sha-256", "-E", "UTF8", "--no-locale", "--no-sync"]
-        self._tool("initdb", *flags, "--pwfile", password_file)
-
-    def _pg_ctl(self, *arguments):
-        self._tool("pg_ctl", "--wait", *arguments)
-
-    def _tool(self, name, *arguments):
-        data = self._folder / "data"
-        _run(self._binaries / name, "-D", data, *arguments, cwd=self._folder, **UNPRIVILEGED)
+        initdb = [self._binaries / "initdb", "-D", "data", "--pwfile", password_file]
+        _run(*initdb, *flags, cwd=self._folder, **UNPRIVILEGED)
 
 
 class PgBouncer:

@@ -58,7 +58,9 @@ def encode_outcome(outcome: Outcome) -> bytes:
     return record.close(
         state=outcome.state,
         content=record.content(outcome.content),
-        questions=[[question.id, record.value(question.value)] for question in outcome.questions],
+        questions=[
+            [q.id, record.value(q.value), record.value(q.schema)] for q in outcome.questions
+        ],
         usage=[
             [model, usage.input_tokens, usage.output_tokens, usage.cached_input_tokens]
             for model, usage in outcome.usage.items()
@@ -72,7 +74,7 @@ def decode_outcome(data: bytes) -> Outcome:
     return Outcome(
         state=fields["state"],
         content=_content(fields["content"]),
-        questions=[Question(id, value) for id, value in fields["questions"]],
+        questions=[Question(*question) for question in fields["questions"]],
         usage={model: Usage(*counts) for model, *counts in fields["usage"]},
         ended_at=fields["ended_at"],
     )

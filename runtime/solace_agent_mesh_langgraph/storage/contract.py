@@ -34,6 +34,8 @@ class Lease(Protocol):
         """Stores the outcome and frees the thread, or raises `LeaseLost`.
 
         The checkpoints of a branch are deleted, unless the outcome is `input-required`.
+        An outcome that cannot be stored raises `TaskError`, and the lease stands. A call that is
+        cancelled either stores the outcome or acts as `release`.
         """
 
     async def release(self) -> None:
@@ -62,7 +64,7 @@ class Store(Protocol):
         """Tries once to begin or resume the turn, recording the request if it is new.
 
         Gives the turn if it already has an outcome, and None while a live replica holds the
-        thread. If an earlier turn on the thread was left unfinished, the lease is for *that* turn.
+        thread. If another turn has begun on the thread and not ended, the lease is for *that* turn.
         A request that is already recorded keeps its recorded form, its branch included.
         """
 
@@ -84,7 +86,7 @@ class Store(Protocol):
     async def paused(self, conversation: str) -> list[Turn]:
         """The turns that left a thread of the conversation waiting for input, oldest first.
 
-        A thread stops waiting when its next turn finishes.
+        A thread stops waiting when its next turn finishes. `settle` leaves it waiting.
         """
 
     async def tasks(
@@ -100,8 +102,9 @@ class Store(Protocol):
     ) -> tuple[list[Turn], int]:
         """A page of tasks as their last turns, most recently changed first, and their total.
 
-        A turn with no outcome has the state "submitted" before it first runs, then "working".
-        A turn changed at its outcome's `ended_at`, or else at its request's `sent_at`.
+        A turn with no outcome is "submitted" while its `attempts` are 0, then "working". A turn
+        changed at its outcome's `ended_at`, or else at its request's `sent_at`; `changed_after`
+        includes its own moment.
         """
 
     def reader(self, conversation: str) -> tuple[BaseCheckpointSaver[Any], str]:

@@ -1,0 +1,76 @@
+"""The stored format: what format 1 wrote, every later release must read."""
+
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from langgraph.types import Command
+
+from solace_agent_mesh_langgraph.errors import TaskError
+from solace_agent_mesh_langgraph.storage import codec
+from solace_agent_mesh_langgraph.storage.postgres import schema
+from solace_agent_mesh_langgraph.tasks import Content, File, Outcome, Question, Request, Turn, Usage
+from tests.storage.tools import ask, chain, note, query, request, run_turn
+
+CONTENT = Content(
+    "héllo\0", [{"$": 2**70}, (float("inf"),)], [File("a.bin", "x/y", b"\0\xff", "u")]
+)
+REQUEST = Request(
+    "t", "chat", "m", "ann", CONTENT, "solace", {"k": 1.0}, {"to": "r"}, "Boss", "p", "b", True, 1.5
+)
+QUESTION = Question("q", "well?", {"type": "string"})
+OUTCOME = Outcome("input-required", CONTENT, [QUESTION], {"model": Usage(1, 2, 3)}, 2.5)
+
+text = st.text(st.characters(codec=None, exclude_categories=()), max_size=8)
+keys = st.sampled_from(["$", "format"]) | text | st.integers() | st.binary(max_size=4)
+values = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.integers(-(2**80), 2**80) | keys,
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(keys, inner),
+    max_leaves=10,
+)
+
+
+@settings(
+    derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+@given(text, values)
+def test_any_value_comes_back_exactly(text, value):
+    outcome = Outcome("completed", Content(text, [value]))
+    assert repr(codec.decode_outcome(codec.encode_outcome(outcome))) == repr(outcome)
+
+
+def test_an_integer_too_long_to_print_is_kept():
+    message = request(metadata={"n": 10**5000})
+    assert codec.decode_request(codec.encode_request(message)).metadata["n"] - 10**5000 == 0
+
+
+def test_endless_nesting_is_refused():
+    data = []
+    data.append(data)
+    with pytest.raises(TaskError, match="nested too deeply"):
+        codec.encode_outcome(Outcome("completed", Content(data=data)))
+
+
+def test_a_later_format_is_refused():
+    with pytest.raises(ValueError, match="format 2"):
+        codec.decode_outcome(codec.encode_outcome(OUTCOME).replace(b'"format":1', b'"format":2'))
+
+
+def test_the_samples_set_every_field():
+    """A new field needs a place in the codec, and the next test only sees those that are set."""
+    kinds = (Request, Outcome, Content, File, Question, Usage)
+    assert [len(fields(kind)) for kind in kinds] == [13, 5, 3, 4, 3, 3]
+
+
+async def test_a_database_of_format_1_resumes(url, open_store, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "VERSION", 1)
+        await (await open_store(url)).close()
+    query(url, Path(__file__).with_name("format_1.sql").read_text("utf-8"))
+    store = await open_store(url, retention_days=0)
+    assert await store.paused("ann/chat") == [Turn(REQUEST, OUTCOME, 1)]
+    assert await store.claim(REQUEST) == Turn(REQUEST, OUTCOME, 1)
+    state = await run_turn(store, chain(note, ask), Command(resume="yes"), request(branch="b"))
+    assert state["log"] == ["hi", "noted", "yes"]
