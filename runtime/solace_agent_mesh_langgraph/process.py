@@ -21,6 +21,8 @@ from .settings.service import MeshSettings, ProcessSettings
 
 log = logging.getLogger(__name__)
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
 Loader = Callable[[], Awaitable[tuple[Agent, Config]]]
 
 
@@ -69,25 +71,24 @@ def start_logs() -> None:
 
 async def serve_until_signalled(loader: Loader) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    signalled: list[int] = []
 
-    # Not the loop's own handlers, which never run while a node blocks the loop.
-    def on_signal(number: int, frame: object) -> None:
-        if signalled:
-            os._exit(128 + number)
-        signalled.append(number)
+    # Not the loop's own handlers, which never run while an import or a node blocks the loop.
+    def handle(handler: Callable[[int, object], object]) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, handler)
+
+    def drain(*_: object) -> None:
+        handle(lambda number, _: os._exit(128 + number))
         loop.call_soon_threadsafe(stop.set)
 
-    previous = {each: signal.signal(each, on_signal) for each in (signal.SIGTERM, signal.SIGINT)}
-    # The signal can land on any thread; this makes it wake the loop's.
+    previous = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    # A signal can land on any thread. Any handler on the loop makes all of them wake it.
     loop.add_signal_handler(signal.SIGURG, lambda: None)
     try:
-        loading = asyncio.ensure_future(loader())
-        stopping = asyncio.create_task(stop.wait())
-        await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
-        stopping.cancel()
-        if not loading.cancel():
-            await Runtime(*loading.result()).serve(stop)
+        handle(lambda *_: os._exit(0))  # there is nothing to finish yet
+        runtime = Runtime(*await loader())
+        handle(drain)
+        await runtime.serve(stop)
     finally:
         loop.remove_signal_handler(signal.SIGURG)
         for number, handler in previous.items():

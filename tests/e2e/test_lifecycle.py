@@ -110,3 +110,24 @@ def test_all_problems_are_reported_together(site):
     log = failure_of(site, "tester.py:nothing", **bad)
     assert all(name in log for name in [*bad, "nothing"])
     assert "Traceback" not in log and "hunter2" not in log
+
+
+def test_agent_code_starts_as_a_script_would_and_its_factory_is_closed(site, tmp_path):
+    (tmp_path / "agent.py").write_text(
+        "import asyncio, contextlib, signal\n"
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+        "asyncio.run(asyncio.sleep(0))\n"
+        "@contextlib.asynccontextmanager\n"
+        "async def graph():\n"
+        "    yield lambda text: text\n"
+        "    print('factory closed')\n"
+    )
+    agent = site.start(None, directory=tmp_path)
+    assert agent.stop() == 0 and "factory closed" in agent.log
+
+
+def test_a_signal_ends_an_import_that_hangs(site, tmp_path):
+    (tmp_path / "agent.py").write_text("import time; print('hanging', flush=True); time.sleep(99)")
+    agent = site.process(None, directory=tmp_path).launch()
+    agent.wait_for_log("hanging")
+    assert agent.stop() == 0

@@ -1,12 +1,9 @@
 """Runs the user's code at start-up, and reports its errors in the user's terms."""
 
 import asyncio
-import contextvars
 import sysconfig
-import threading
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -17,23 +14,29 @@ T = TypeVar("T")
 
 
 async def off_loop(function: Callable[[], T]) -> T:
-    """Calls `function` where no event loop is running, as in a plain script."""
-    future: Future[T] = Future()
+    """Calls `function` as a plain script would: on this thread, with no event loop running.
+
+    Libraries call `signal.signal` or `asyncio.run` when imported, and need both.
+    """
+    loop = asyncio.get_running_loop()
+    result: asyncio.Future[T] = loop.create_future()
 
     def call() -> None:
-        if not future.set_running_or_notify_cancel():
-            return
+        asyncio._set_running_loop(None)
         try:
             with asyncio.Runner():  # an idle loop, for code that asks for the current one
-                result = function()
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(result)
+                result.set_result(function())
+        except Exception as error:
+            result.set_exception(error)
+        finally:
+            asyncio._set_running_loop(loop)
 
-    # A daemon, so that an import that hangs cannot hold up the exit.
-    threading.Thread(target=contextvars.copy_context().run, args=[call], daemon=True).start()
-    return await asyncio.wrap_future(future)
+    # As a callback, since another loop's tasks cannot run inside one of ours.
+    calling = loop.call_soon(call)
+    try:
+        return await result
+    finally:
+        calling.cancel()
 
 
 @contextmanager

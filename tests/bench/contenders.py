@@ -1,0 +1,208 @@
+"""The processes that are measured, and the clients that load them."""
+
+import asyncio
+import json
+import sys
+import time
+from contextlib import asynccontextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from tests.support.broker import free_port
+from tests.support.exchange import message_parts
+from tests.support.fixtures import Site
+from tests.support.mesh import MeshCaller, new_id
+
+HERE = Path(__file__).parent
+# What SAM's Web UI gateway sends with every request.
+GATEWAY = {
+    "clientId": "webui",
+    "a2aUserConfig": {"user_profile": {"id": "ada", "name": "Ada", "email": "ada@example.com"}},
+    "gatewayCapabilities": {"interactive_user_input": True},
+}
+
+
+@dataclass(frozen=True)
+class Load:
+    count: int
+    in_flight: int = 32
+    text: str = "hello"
+    answer: str = "hello"
+    file_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Result:
+    cpu_ms: float  # of the server, for each request
+    per_second: float
+    first_token_ms: float
+
+
+@dataclass
+class Contender:
+    pids: list[int]
+    apply: object  # runs a load, checks every answer, and gives the seconds to each first token
+    launched_at: float
+
+    async def measure(self, load):
+        cpu, began = self._cpu(), time.perf_counter()
+        firsts = await self.apply(load)
+        elapsed = time.perf_counter() - began
+        cpu_ms = (self._cpu() - cpu) * 1000 / load.count
+        return Result(cpu_ms, load.count / elapsed, median(firsts) * 1000)
+
+    @property
+    def memory_mib(self):
+        return sum(psutil.Process(pid).memory_info().rss for pid in self.pids) / 2**20
+
+    def _cpu(self):
+        return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in self.pids)
+
+
+async def _concurrently(load, make_asker):
+    due = iter(range(load.count))
+
+    async def work():
+        async with make_asker() as ask:
+            return [await ask(load) for _ in due]
+
+    workers = await asyncio.gather(*(work() for _ in range(load.in_flight)))
+    return [each for worker in workers for each in worker]
+
+
+@asynccontextmanager
+async def _script(*arguments):
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, *arguments, cwd=HERE, stdin=pipe, stdout=pipe, limit=2**24
+    )
+    try:
+        yield process
+    finally:
+        process.kill()
+        await process.wait()
+
+
+@asynccontextmanager
+async def bare(graph, *database):
+    launched_at = time.perf_counter()
+    async with _script("bare.py", graph, *database) as process:
+
+        async def apply(load):
+            process.stdin.write(json.dumps(asdict(load)).encode() + b"\n")
+            return json.loads(await process.stdout.readline())
+
+        yield Contender([process.pid], apply, launched_at)
+
+
+class TimingCaller(MeshCaller):
+    """Wakes on each message rather than by polling, which would blur the times."""
+
+    def _on_message(self, message):
+        exchange = self._exchanges[message.topic.rpartition("/")[2]]
+        super()._on_message(message)
+        if b'"text"' in message.payload:
+            vars(exchange).setdefault("first_text_at", time.perf_counter())
+        if exchange.replies:
+            del self._exchanges[message.topic.rpartition("/")[2]]
+            _done(exchange).set()
+
+    async def timed(self, load):
+        files = [("blob", "application/octet-stream", bytes(load.file_bytes))]
+        began = time.perf_counter()
+        asked = await self.send(load.text, files=files * bool(load.file_bytes), properties=GATEWAY)
+        await _done(asked).wait()
+        assert asked.text == "".join(asked.deltas) == load.answer, asked.replies
+        return asked.first_text_at - began
+
+
+def _done(exchange):
+    return vars(exchange).setdefault("done", asyncio.Event())
+
+
+@asynccontextmanager
+async def mesh(broker_url, graph, replicas=1, **env):
+    site = Site(broker_url)
+    agents = [site.process(f"graphs.py:{graph}", directory=HERE, **env) for _ in range(replicas)]
+    async with TimingCaller(broker_url, site.namespace, "Bench") as caller:
+        announced = asyncio.Queue()
+        await caller.connection.subscribe([f"{caller.base}/discovery/>"], announced.put_nowait)
+        launched_at = time.perf_counter()
+        pids = [agent.launch().process.pid for agent in agents]
+
+        @asynccontextmanager
+        async def asker():
+            yield caller.timed
+
+        try:
+            instances = set()
+            while len(instances) < replicas:
+                card = await asyncio.wait_for(announced.get(), 60)
+                instances.add(card.properties["instance_id"])
+            yield Contender(pids, lambda load: _concurrently(load, asker), launched_at)
+        finally:
+            for agent in agents:
+                agent.kill()
+
+
+@asynccontextmanager
+async def http():
+    port = free_port()
+    env = {"SAM_TRANSPORTS": "http", "SAM_HTTP_PORT": port}
+    agent = Site("").process("graphs.py:echo", directory=HERE, **env).launch()
+    try:
+        yield await _over_http(agent.process.pid, port)
+    finally:
+        agent.kill()
+
+
+@asynccontextmanager
+async def adapter():
+    port = free_port()
+    async with _script("adapter.py", str(port)) as process:
+        yield await _over_http(process.pid, port)
+
+
+async def _over_http(pid, port):
+    """The client is bare sockets, since an HTTP library would cost more than the server."""
+
+    @asynccontextmanager
+    async def asker():
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+
+        async def ask(load):
+            began = time.perf_counter()
+            writer.write(_post(port, load.text))
+            head = (await reader.readuntil(b"\r\n\r\n")).lower()
+            length = int(head.partition(b"content-length:")[2].split()[0])
+            task = json.loads(await reader.readexactly(length))["result"]
+            assert task["status"]["state"] == "completed", task
+            assert task["artifacts"][-1]["parts"][0]["text"] == load.answer, task
+            return time.perf_counter() - began
+
+        yield ask
+        writer.close()
+
+    for _ in range(300):
+        try:
+            await _concurrently(Load(1, 1), asker)
+            break
+        except (OSError, KeyError):  # not listening yet, or not ready
+            await asyncio.sleep(0.1)
+    return Contender([pid], lambda load: _concurrently(load, asker), 0)
+
+
+def _post(port, text):
+    message = {
+        "kind": "message",
+        "role": "user",
+        "messageId": new_id(),
+        "parts": message_parts(text),
+    }
+    params = {"message": message, "configuration": {"blocking": True}}
+    body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "message/send", "params": params})
+    head = f"POST / HTTP/1.1\r\nhost: 127.0.0.1:{port}\r\ncontent-type: application/json\r\n"
+    return f"{head}content-length: {len(body)}\r\n\r\n{body}".encode()

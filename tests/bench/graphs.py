@@ -1,0 +1,47 @@
+"""The graphs that are measured. Each is a builder, so that every contender compiles its own."""
+
+import asyncio
+
+from langchain_core.messages import AIMessage, AIMessageChunk
+from langgraph.graph import START, MessagesState, StateGraph
+
+
+def one_node(node):
+    return StateGraph(MessagesState).add_node("node", node).add_edge(START, "node")
+
+
+async def _echo(state):
+    content = state["messages"][-1].content
+    return {"messages": [AIMessage(content if isinstance(content, str) else content[0]["text"])]}
+
+
+async def _wait(state):
+    await asyncio.sleep(0.2)
+    return await _echo(state)
+
+
+echo, wait = one_node(_echo), one_node(_wait)
+
+
+def tokens():
+    """Streams as many tokens as the message says, 5 ms apart."""
+    from langchain_core.language_models import BaseChatModel
+    from langchain_core.outputs import ChatGenerationChunk
+
+    class Model(BaseChatModel):
+        _llm_type = property(lambda _: "tokens")
+
+        def _generate(self, *_, **__):
+            raise NotImplementedError("only streaming is measured")
+
+        async def _astream(self, messages, *_, **__):
+            for _ in range(int(messages[-1].text)):
+                await asyncio.sleep(0.005)
+                yield ChatGenerationChunk(message=AIMessageChunk("tok "))
+
+    model = Model()
+
+    async def speak(state):
+        return {"messages": [await model.ainvoke(state["messages"])]}
+
+    return one_node(speak)

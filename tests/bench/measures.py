@@ -1,0 +1,151 @@
+"""Each measure sets two things side by side, in interleaved rounds, and yields their medians."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from statistics import median
+
+from . import contenders
+from .contenders import Load, bare, mesh
+
+MEASURES = {}
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    ours: float
+    other: float
+    unit: str
+    target: float | None = None
+    at_least: bool = False
+
+    @property
+    def ratio(self):
+        return self.ours / self.other
+
+    @property
+    def met(self):
+        return self.ratio >= self.target if self.at_least else self.ratio <= self.target
+
+
+def measure(function):
+    MEASURES[function.__name__] = function
+    return function
+
+
+async def medians(lab, field, *pairs):
+    """`pairs` are (contender, load). A first round warms each up and is not counted."""
+    rounds = [
+        [getattr(await contender.measure(load), field) for contender, load in pairs]
+        for _ in range(lab.rounds + 1)
+    ]
+    return [median(column) for column in zip(*rounds[1:], strict=True)]
+
+
+def durable(lab):
+    return {"SAM_DATABASE_URL": lab.postgres.new_database(), "SAM_QUEUE_TYPE": "shared"}
+
+
+@measure
+async def memory(lab):
+    async with mesh(lab.broker, "echo") as ours, bare("echo") as other:
+        costs = await medians(lab, "cpu_ms", (ours, Load(1000)), (other, Load(1000)))
+    yield Row("Mesh, memory: CPU per echo, against the bare graph", *costs, "ms", 1.5)
+
+
+@measure
+async def postgres(lab):
+    async with (
+        mesh(lab.broker, "echo", **durable(lab)) as ours,
+        bare("echo", lab.postgres.new_database()) as other,
+    ):
+        costs = await medians(lab, "cpu_ms", (ours, Load(400)), (other, Load(400)))
+    yield Row("Mesh, Postgres: CPU per echo, against the bare graph", *costs, "ms", 1.3)
+
+
+@measure
+async def http(lab):
+    async with contenders.http() as ours, contenders.adapter() as other:
+        costs = await medians(lab, "cpu_ms", (ours, Load(600)), (other, Load(300)))
+    rates = (1000 / cost for cost in costs)
+    yield Row("HTTP: echoes per CPU second, against a2a-adapter", *rates, "/s", 2, at_least=True)
+
+
+def speech(tokens, count, in_flight):
+    return Load(count, in_flight, str(tokens), "tok " * tokens)
+
+
+@measure
+async def first_token(lab):
+    load = speech(200, 3, 1)
+    async with mesh(lab.broker, "tokens") as ours, bare("tokens") as other:
+        times = await medians(lab, "first_token_ms", (ours, load), (other, load))
+    yield Row("First token over the mesh, against the bare graph", *times, "ms", 2)
+
+
+@measure
+async def start(lab):
+    async def first_answer(launch):
+        async with launch as contender:
+            await contender.apply(Load(1, 1))
+            elapsed = time.perf_counter() - contender.launched_at
+            await asyncio.sleep(0.5)
+            return elapsed, contender.memory_mib
+
+    rounds = [
+        (*await first_answer(mesh(lab.broker, "echo")), *await first_answer(bare("echo")))
+        for _ in range(lab.rounds + 1)
+    ]
+    seconds, size, bare_seconds, bare_size = map(median, zip(*rounds[1:], strict=True))
+    yield Row("Start to first answer, against the bare graph", seconds, bare_seconds, "s", 1.3)
+    yield Row("Idle memory, against the bare graph", size, bare_size, "MiB", 1.35)
+
+
+@measure
+async def crowd(lab):
+    async with mesh(lab.broker, "wait", SAM_MAX_CONCURRENT_REQUESTS=0) as ours:
+        costs = await medians(lab, "cpu_ms", (ours, Load(2000, 1000)), (ours, Load(1000, 100)))
+    yield Row("CPU per wait with 1,000 in flight, against 100", *costs, "ms", 1.25)
+
+
+@measure
+async def growth(lab):
+    file = Load(100, 4, file_bytes=100_000)
+    for name, graph, small, large in [
+        ("tokens", "tokens", speech(200, 16, 16), speech(2000, 16, 16)),
+        ("file size", "echo", file, replace(file, file_bytes=1_000_000, count=40)),
+    ]:
+        async with mesh(lab.broker, graph) as ours, bare(graph) as other:
+            pairs = [(contender, load) for contender in (ours, other) for load in (large, small)]
+            much, little, bare_much, bare_little = await medians(lab, "cpu_ms", *pairs)
+        yield Row(f"CPU with 10x the {name}, against 1x", much, little, "ms", 10)
+        yield Row(f"The bare graph's CPU with 10x the {name}", bare_much, bare_little, "ms")
+
+
+@measure
+async def stored(lab):
+    for name, settings in [("memory", lambda _: {}), ("Postgres", durable)]:
+        async with (
+            mesh(lab.broker, "echo", **settings(lab)) as many,
+            mesh(lab.broker, "echo", **settings(lab)) as few,
+        ):
+            await many.apply(Load(10_000))
+            await few.apply(Load(1000))
+            costs = await medians(lab, "cpu_ms", (many, Load(200)), (few, Load(200)))
+        yield Row(f"CPU with 10,000 conversations in {name}, against 1,000", *costs, "ms", 1.25)
+
+
+@measure
+async def replicas(lab):
+    async with AsyncExitStack() as stack:
+        pairs = []
+        for count in (1, 2, 4):
+            settings = durable(lab) | {"SAM_MAX_CONCURRENT_REQUESTS": 10}
+            group = await stack.enter_async_context(mesh(lab.broker, "wait", count, **settings))
+            pairs.append((group, Load(200 * count, 20 * count)))
+        one, two, four = await medians(lab, "per_second", *pairs)
+    for count, rate in ((2, two), (4, four)):
+        name = f"Waits a second on {count} replicas, against {count}x one"
+        yield Row(name, rate, one * count, "/s", 0.9, at_least=True)
