@@ -84,9 +84,10 @@ $(UV):
 $(BIN)/python: | $(UV)
 	@$(UV) venv --quiet --seed --python .cache/uv/bin/python .venv
 
+# Compiled now, because Python 3.12 and later print warnings when they compile Solace's client.
 .venv/.runtime: image/requirements.txt pyproject.toml | $(BIN)/python $(UV)
 	@echo 'Installing the runtime in .venv' >&2
-	@$(UV) pip install --quiet --python .venv --require-hashes -r $<
+	@$(UV) pip install --quiet --python .venv --compile-bytecode --require-hashes -r $<
 	@$(UV) pip install --quiet --python .venv --no-deps --editable .
 	@touch $@
 

@@ -25,12 +25,18 @@ async def greet(state):
 graph = StateGraph(MessagesState).add_node(greet).add_edge(START, "greet").compile()
 """
 MAIN = """
-import asyncio, json
+import asyncio, json, signal
 from agent import graph
 from solace_agent_mesh_langgraph import A2ALangchainServer, broker_properties_from_env
 
-card = json.load(open("agent_card.json"))
-asyncio.run(A2ALangchainServer(graph, broker_properties_from_env(), card).start())
+async def main():
+    card = json.load(open("agent_card.json"))
+    server = A2ALangchainServer(graph, broker_properties_from_env(), card)
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, lambda: loop.create_task(server.stop()))
+    await server.start()
+
+asyncio.run(main())
 """
 
 
