@@ -24,7 +24,12 @@ async def test_a_written_file_has_sams_layout_and_companion(place):
     facts = json.loads(companion)
     assert mime_type == "application/json"
     assert facts.pop("timestamp_utc") > 1e9
-    assert facts == {"filename": "note.txt", "mime_type": "text/plain", "size_bytes": 5}
+    assert facts == {
+        "filename": "note.txt",
+        "description": "note.txt",
+        "mime_type": "text/plain",
+        "size_bytes": 5,
+    }
 
 
 @pytest.mark.parametrize("user", ["ann@example.com", "auth0|1 2", "josé", "50%41", "a?b#c"])

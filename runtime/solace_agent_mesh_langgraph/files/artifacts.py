@@ -99,7 +99,8 @@ class Artifacts:
             version = max(self._store.versions((*chat, name)), default=-1) + 1
             while not self._store.create((*chat, name), version, blob):
                 version += 1
-            self._store.replace((*chat, name + names.COMPANION), version, _companion(name, blob))
+            companion = _companion(name, file.name, blob)
+            self._store.replace((*chat, name + names.COMPANION), version, companion)
         uri = names.format_uri(self._host, user, context, name, version)
         return File(name, blob.mime_type, uri=uri)
 
@@ -181,10 +182,12 @@ def _mime_type(claimed: str) -> str:
     return claimed if valid else "application/octet-stream"
 
 
-def _companion(name: str, blob: Blob) -> Blob:
+def _companion(name: str, title: str, blob: Blob) -> Blob:
     """What SAM's file list and a calling agent's model are told about a file."""
     facts = {
         "filename": name,
+        # The Web UI's heading, which would else be "No description provided".
+        "description": title[:255].encode(errors="replace").decode(),
         "mime_type": blob.mime_type,
         "size_bytes": len(blob.content),
         "timestamp_utc": time.time(),
