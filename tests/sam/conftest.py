@@ -1,10 +1,15 @@
-"""One broker and one real SAM for the whole run."""
+"""One broker, one real SAM and one process of each agent in agents/, for the whole run."""
+
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
 from tests.sam.kit import Sam, Workflow
+from tests.support.agent import AgentProcess
 from tests.support.broker import BrokerProcess
 
+AGENTS = Path(__file__).parent / "agents"
 WORKFLOWS = [
     Workflow("ClerkFlow", "Clerk", {"text": "string"}),
     Workflow("QuoteFlow", "Quoter", {"item": "string", "quantity": "number"}),
@@ -17,13 +22,31 @@ def sam(tmp_path_factory):
         BrokerProcess() as broker,
         Sam(tmp_path_factory.mktemp("sam"), broker.url, WORKFLOWS) as sam,
     ):
-        sam.wait_for_agents()
         yield sam
 
 
+@pytest.fixture(scope="session")
+def agents(sam):
+    """They start while SAM does."""
+    with ExitStack() as stack:
+        running = {
+            name: stack.enter_context(AgentProcess(AGENTS / name.lower(), sam.agent_settings))
+            for name in ("Clerk", "Quoter")
+        }
+        sam.wait_for_agents(*running)
+        yield running
+
+
 @pytest.fixture
-def gateway(sam):
-    return sam.gateway
+def gateway(sam, agents):
+    yield sam.gateway
+    # Shown if the test failed.
+    print(*(agent.log[-3000:] for agent in agents.values()), f"SAM's log is {sam.log}", sep="\n")
+
+
+@pytest.fixture
+def clerk(agents):
+    return agents["Clerk"]
 
 
 def pytest_itemcollected(item):

@@ -118,6 +118,10 @@ class Reply:
         files = (part["file"] for part in self.parts if part["kind"] == "file")
         return {file["name"]: base64.b64decode(file["bytes"]) for file in files}
 
+    @property
+    def status_lines(self):
+        return [signal["status_text"] for signal in self.signals("agent_progress_update")]
+
     def signals(self, kind):
         data = (part["data"] for part in self.parts if part["kind"] == "data")
         return [signal for signal in data if signal.get("type") == kind]

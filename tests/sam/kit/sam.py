@@ -63,6 +63,12 @@ class Sam(ExitStack):
         self.folder, self.broker_url, self.workflows = folder, broker_url, workflows
         self.artifact_dir = folder / "artifacts"
         self.log = folder / "sam.log"
+        self.agent_settings = {
+            "SOLACE_BROKER_URL": broker_url,
+            "SAM_NAMESPACE": NAMESPACE,
+            "SAM_ARTIFACT_DIR": self.artifact_dir,
+            "SAM_DISCOVERY_INTERVAL_SECONDS": 1,
+        }
 
     def __enter__(self):
         venv = Path(os.environ.get("SAM_VENV") or KIT.parents[2] / ".venv-sam").absolute()

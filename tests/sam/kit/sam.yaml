@@ -75,6 +75,7 @@ apps:
       model: *model
       artifact_service: *artifacts
       session_service: {type: sql, database_url: "sqlite:///webui.db"}
-      task_logging: {enabled: true}
+      # With it, SAM's writers block each other in SQLite, and a browser waits 20 s for an answer.
+      task_logging: {enabled: false}
       system_purpose: A local test mesh.
       response_format: Answer in Markdown.
