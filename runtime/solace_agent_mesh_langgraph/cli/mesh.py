@@ -24,8 +24,8 @@ def read_config(directory: Path | None) -> Config:
     return Config.from_env(
         process=ProcessSettings.model_construct(),
         engine=EngineSettings.model_construct(),
-        storage=StorageSettings.model_construct(),
         http=HttpSettings.model_construct(),
+        storage=StorageSettings.model_construct(),
     )
 
 

@@ -11,6 +11,7 @@ from ..settings.peers import PeerSettings
 from ..tasks import Content, File
 from .call import Call, Reply
 from .exchange import exchange
+from .open_questions import left_open
 from .steps import in_graph, own_step, recorded
 
 
@@ -82,7 +83,8 @@ async def converse(call: Call, ask_user: bool) -> Reply:
         # The node runs again after each interrupt, and then finds its earlier replies recorded.
         reply = await recorded(call, exchange)
         while reply.state == "input-required":
-            answer = interrupt(f"{call.agent} asks: {reply.text}")
+            with left_open(call, reply):
+                answer = interrupt(f"{call.agent} asks: {reply.text}")
             content = Content(answer) if isinstance(answer, str) else Content(data=[answer])
             reply = await recorded(replace(call, content=content, answering=reply), exchange)
         return reply

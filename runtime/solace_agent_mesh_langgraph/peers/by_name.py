@@ -61,6 +61,11 @@ async def send(call: Call, run: Run | None) -> Reply:
     return Reply(call.agent, outcome.state, content.text, content.data, files, *ids)
 
 
+async def withdraw(call: Call, run: Run) -> None:
+    errand = _errand(call, run)
+    (await _client(run)).cancel(replace(errand, task_id=str(errand.paused_task_id)))
+
+
 async def listed_agents(expecting: str | None = None) -> list[dict[str, Any]]:
     """What a model may know of the agents that it may call."""
     run = _on_the_mesh(active_run.get(None), "Agents cannot be listed")

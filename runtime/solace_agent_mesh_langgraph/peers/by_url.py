@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from functools import cache
+from collections.abc import AsyncIterator
 from typing import Any
 
 import httpx
@@ -24,17 +24,28 @@ _CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 _PASSING_STATUSES = (408, 429, 502, 503, 504)
 _FAULTS = (A2AError, httpx.HTTPError, httpx.InvalidURL, ParseError, ValueError, KeyError, TypeError)
 
-_ssl_context = cache(httpx.create_ssl_context)  # reading the CAs is slow
+_SSL_CONTEXT = httpx.create_ssl_context()  # once, since reading the CAs is slow
 
 
 async def send(call: Call, run: Run | None) -> Reply:
+    async with _exchange(call, run) as exchange:
+        return await exchange.reply()
+
+
+async def withdraw(call: Call, run: Run) -> None:
+    async with _exchange(call, run) as exchange:
+        await exchange.cancel()
+
+
+@contextlib.asynccontextmanager
+async def _exchange(call: Call, run: Run | None) -> AsyncIterator["_Exchange"]:
     try:
         async with httpx.AsyncClient(
             headers={**lineage.trace_context(run), **call.headers},
             timeout=httpx.Timeout(None, connect=10),
-            verify=_ssl_context(),
+            verify=_SSL_CONTEXT,
         ) as http:
-            return await _Exchange(call, run, http).reply()
+            yield _Exchange(call, run, http)
     except _FAULTS as error:
         raise PeerError(f"{call.agent} {_explain(error)}") from error
 
@@ -53,7 +64,7 @@ class _Exchange:
             return self._task.reply(self._call.agent)
         except BaseException:
             if not lineage.goes_on_elsewhere(self._run):
-                await self._cancel()
+                await self.cancel()
             raise
 
     async def _advance(self) -> None:
@@ -102,12 +113,13 @@ class _Exchange:
                 return parse_agent_card(response.raise_for_status().json())
         raise PeerError(f"{self._call.agent} has no agent card. Give its base URL, or its card's.")
 
-    async def _cancel(self) -> None:
+    async def cancel(self) -> None:
         task_id = self._task.id or (self._call.answering and self._call.answering.task_id)
-        if self._client and task_id and not self._task.settled:
-            with contextlib.suppress(*_FAULTS, TimeoutError):
+        if task_id and not self._task.settled:
+            with contextlib.suppress(*_FAULTS, PeerError, TimeoutError):
                 async with asyncio.timeout(CANCEL_SECONDS):
-                    await self._client.cancel_task(a2a.CancelTaskRequest(id=task_id))
+                    client = self._client or await self._connect()
+                    await client.cancel_task(a2a.CancelTaskRequest(id=task_id))
 
 
 def _http_cause(error: BaseException | None) -> httpx.HTTPError | None:

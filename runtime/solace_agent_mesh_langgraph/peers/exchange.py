@@ -3,8 +3,9 @@
 import asyncio
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from importlib import import_module
+from typing import Protocol, cast
 from weakref import WeakKeyDictionary
 
 from ..engine.activity import MAX_SHOWN, WITHHELD
@@ -19,6 +20,17 @@ MAX_DEPTH = 10  # SAM's own limit, past which its agents stay silent
 PARK_AFTER_SECONDS = 0.5
 
 _sent: WeakKeyDictionary[Run, Counter[str]] = WeakKeyDictionary()
+
+
+class Transport(Protocol):
+    async def send(self, call: Call, run: Run | None) -> Reply: ...
+
+    async def withdraw(self, call: Call, run: Run) -> None:
+        """Cancels the paused task that the call would answer."""
+
+
+def transport(call: Call) -> Transport:
+    return cast(Transport, import_module(".by_url" if call.by_url else ".by_name", __package__))
 
 
 async def exchange(call: Call) -> Reply:
@@ -74,14 +86,11 @@ async def _attend(run: Run, call: Call) -> Reply:
 
 
 async def _send(call: Call, run: Run | None) -> Reply:
-    send: Callable[[Call, Run | None], Awaitable[Reply]]
-    if call.by_url:
-        from .by_url import send
-    else:
-        from .by_name import send
+    # The first import of the A2A SDK would hold up the loop.
+    way = await asyncio.to_thread(transport, call) if call.by_url else transport(call)
     try:
         async with asyncio.timeout(call.timeout):
-            return await send(call, run)
+            return await way.send(call, run)
     except TimeoutError:
         raise PeerError(f"{call.agent} did not answer within {call.timeout:g} seconds.") from None
 

@@ -2,13 +2,19 @@
 
 from collections.abc import Callable
 
-from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential_jitter
+from tenacity import (
+    AsyncRetrying,
+    retry_if_exception,
+    stop_after_attempt,
+    wait_exponential,
+    wait_random,
+)
 
 
 def attempts(retries: int, is_passing: Callable[[BaseException], bool]) -> AsyncRetrying:
     return AsyncRetrying(
         retry=retry_if_exception(is_passing),
         stop=stop_after_attempt(retries + 1),
-        wait=wait_exponential_jitter(initial=0.25, max=10, jitter=0.25),
+        wait=wait_exponential(multiplier=0.25, max=10) + wait_random(0, 0.25),
         reraise=True,
     )

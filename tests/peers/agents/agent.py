@@ -1,0 +1,92 @@
+"""Calls other agents. A message is the name of a node, and that node's arguments as JSON."""
+
+import asyncio
+import json
+import os
+from pathlib import Path
+
+from langchain_core.messages import AIMessage, ToolMessage
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
+
+from solace_agent_mesh_langgraph import agent_tools, ask_agent, current_task, handoff
+
+builder = StateGraph(MessagesState)
+
+
+def command(node):
+    builder.add_node(node.__name__, node)
+    return node
+
+
+def arguments(state):
+    return json.loads(state["messages"][-1].text.partition(" ")[2])
+
+
+def report(*replies):
+    plain = [reply.as_dict() for reply in replies]
+    text = json.dumps(plain if len(plain) > 1 else plain[0], default=bytes.decode)
+    return {"messages": [AIMessage(text)]}
+
+
+@command
+async def call(state):
+    return report(await ask_agent(**arguments(state), files=current_task().files))
+
+
+@command
+def sync(state):
+    return report(asyncio.run(ask_agent(**arguments(state))))
+
+
+@command
+async def together(state):
+    return report(*await asyncio.gather(*(ask_agent(**each) for each in arguments(state))))
+
+
+@command
+async def crash_once(state):
+    reply, crashed = await ask_agent(**arguments(state)), Path(os.environ["CRASH_FILE"])
+    if not crashed.exists():
+        crashed.touch()
+        os._exit(3)
+    return report(reply)
+
+
+@command
+async def countdown(state):
+    left = arguments(state)
+    below = (await ask_agent("Caller", f"countdown {left - 1}")).text if left else "liftoff"
+    return {"messages": [AIMessage(f"{left} {below}")]}
+
+
+@command
+def sync_countdown(state):
+    return asyncio.run(countdown(state))
+
+
+@command
+async def tools(state):
+    calls = [
+        {"name": n, "args": a, "id": f"call-{n}-{i}"} for i, (n, a) in enumerate(arguments(state))
+    ]
+    return {"messages": [AIMessage("", tool_calls=calls)]}
+
+
+@command
+async def results(state):
+    told = [[m.status, m.text] for m in state["messages"] if isinstance(m, ToolMessage)]
+    return {"messages": [AIMessage(json.dumps(told))]}
+
+
+builder.add_node("use_tools", ToolNode(agent_tools("Tester", "EchoAgent") + agent_tools()))
+builder.add_node("handoff", handoff("Tester"))
+builder.add_edge("tools", "use_tools").add_edge("use_tools", "results")
+
+
+def route(state):
+    word = state["messages"][-1].text.partition(" ")[0].partition("\n")[0]
+    return word if word in builder.nodes else "handoff"
+
+
+graph = builder.add_conditional_edges(START, route).compile()
