@@ -79,7 +79,6 @@ class Replica:
         self._halt = None
         while self._thread.is_alive():
             await asyncio.sleep(0.005)
-        self.connected = False
         for stop in filter(None, list(self._tokens.values())):
             stop("lost")
         try:
@@ -106,6 +105,7 @@ class Replica:
                 if now - self._loop_seen_at < _STUCK_LEASES * self._lease_seconds:
                     await self._beat_once(database, main, timeout)
         finally:
+            self.connected = False
             await database.close()
 
     async def _beat_once(
