@@ -4,12 +4,15 @@ import pytest
 
 from solace_agent_mesh_langgraph.settings.service import StorageSettings
 from solace_agent_mesh_langgraph.storage import make_store
+from tests.storage.tools import query
 
 
 @pytest.fixture
 def url(postgres_server):
-    yield postgres_server.new_database()
+    url = postgres_server.new_database()
+    yield url
     postgres_server.start()  # a test may have left it stopped
+    query(postgres_server.url(), f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
 
 
 @pytest.fixture
