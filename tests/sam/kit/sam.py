@@ -103,17 +103,23 @@ class Sam(ExitStack):
         return self
 
     def wait_for_agents(self, *names):
-        """Returns once the gateway lists SAM's own agents and these."""
-        wanted = {"OrchestratorAgent", "EchoAgent", *(flow.name for flow in self.workflows), *names}
+        """Returns once the gateway and the orchestrator know SAM's own agents and these."""
+        wanted = {"EchoAgent", *(flow.name for flow in self.workflows), *names}
 
         def listed():
             assert self.process.poll() is None, f"SAM exited:\n{self.log.read_text()[-4000:]}"
             try:
-                return wanted <= self.gateway.agents().keys()
+                cards = self.gateway.agents()
             except httpx.TransportError:
                 return False
+            return wanted <= cards.keys() & _peers(cards.get("OrchestratorAgent", {}))
 
-        wait_for(listed, f"the gateway to list {sorted(wanted)}; see {self.log}", seconds=240)
+        wait_for(listed, f"SAM to find {sorted(wanted)}; see {self.log}", seconds=240)
+
+
+def _peers(card):
+    extensions = card.get("capabilities", {}).get("extensions") or []
+    return {name for each in extensions for name in each["params"].get("peer_agent_names", [])}
 
 
 def wait_for(condition, what, seconds=30):
