@@ -185,14 +185,14 @@ class Engine:
             held.callback(run.give_slot_back)
             async with run.interruptible():
                 await held.enter_async_context(self.slots.thread(run.request.thread))
-                claim = await self._claim(run)
+                claim = await self._claim(run, held)
             if isinstance(claim, Turn):
                 run.repeated = True
                 return claim.outcome
             return await self._runner.run(run, claim)
 
-    async def _claim(self, run: Run) -> Lease | Turn:
-        pause = 0.02
+    async def _claim(self, run: Run, held: AsyncExitStack) -> Lease | Turn:
+        pause, apart = 0.02, False
         while True:
             if not run.request.withdraws:
                 await run.take_slot()
@@ -201,7 +201,15 @@ class Engine:
                 run.give_slot_back()
                 with self.slots.waiting():
                     await asyncio.sleep(pause := min(pause * 1.5, 0.25))
-            elif isinstance(claim, Turn) or claim.turn.request.turn_id == run.request.turn_id:
+            elif isinstance(claim, Turn):
+                return claim
+            elif 1 < claim.turn.attempts == self.settings.max_attempts and not apart:
+                # One at a time, or a request that kills replicas would fail all that ran beside it.
+                await claim.release()
+                run.give_slot_back()
+                await held.enter_async_context(self.slots.thread("last attempts"))
+                apart = True
+            elif claim.turn.request.turn_id == run.request.turn_id:
                 return claim
             else:
                 run.give_slot_back()

@@ -93,7 +93,7 @@ class Runner:
         try:
             return await self._supervise(run, lease, turn)
         except Stopped:
-            turn.touched |= run.attempt > 1
+            turn.touched = True  # by an earlier attempt, perhaps, even one that was not counted
             return self._after_stop(run)
         except LeaseLost:
             raise

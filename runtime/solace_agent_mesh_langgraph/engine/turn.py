@@ -1,7 +1,7 @@
 """One turn on the graph: begun, answered or resumed, according to its thread's last checkpoint."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -58,8 +58,10 @@ class GraphTurn:
         self._earlier: list[BaseMessage] = []
         self._earlier_response: Any = None
 
-    async def take(self, asked: list[Question], conversation: ThreadSaver | None) -> Outcome:
-        """`asked` is what the last turn asked. A delegated turn starts from `conversation`."""
+    async def take(
+        self, last_asked: Callable[[], Awaitable[list[Question]]], conversation: ThreadSaver | None
+    ) -> Outcome:
+        """A delegated turn starts from `conversation`."""
         content = await self._run.caller.fetch(self._request.content)
         running_task.set(self._task(content))
         state = await self._state(self._saver)
@@ -72,11 +74,15 @@ class GraphTurn:
             self._saver.stamp = {key: marks[key] for key in (TURN, LAST_EARLIER_MESSAGE)}
             at_breakpoint = pending and pending[0].id == BREAKPOINT
             return ask(pending) if at_breakpoint else await self._execute(None)
+        asked = await last_asked() if state and state.tasks and ENDED_AS not in marks else []
+        if state and asked and not pending:
+            # An earlier attempt's answer took effect. What it wrote is this turn's own work.
+            state = await self._state(self._saver, state.config["configurable"]["checkpoint_id"])
         if state:
             self._earlier = messages_in(state.values)
             if isinstance(state.values, Mapping):
                 self._earlier_response = state.values.get("structured_response")
-        if pending:
+        if asked or pending:
             return await self._answer(asked or pending, pending, content)
         return await self._begin(conversation if state is None else None)
 
@@ -190,9 +196,12 @@ class GraphTurn:
         state = await self._graph.aget_state(self._config, subgraphs=True)
         return pending_questions(self._graph, state)
 
-    async def _state(self, saver: ThreadSaver) -> StateSnapshot | None:
+    async def _state(self, saver: ThreadSaver, checkpoint_id: str = "") -> StateSnapshot | None:
+        """The latest state includes the writes of an unfinished step. A named one does not."""
         config = self._config_for(saver)
-        if await saver.peek(config) is None:
+        if checkpoint_id:
+            config["configurable"]["checkpoint_id"] = checkpoint_id
+        elif await saver.peek(config) is None:
             return None
         return await self._graph.aget_state(config, subgraphs=True)
 

@@ -81,8 +81,12 @@ class Dispatcher:
 
         def settle(finished: asyncio.Task[None]) -> None:
             reply.fall_silent()
-            if run.outcome and not finished.cancelled() and not finished.exception():
+            if finished.cancelled() or finished.exception():
+                return
+            if run.outcome:
                 message.ack()
+            elif not self._engine.draining:  # it had joined a run that another replica took over
+                self._submit(request, reply, message, verdict)
 
         run.finished.add_done_callback(settle)
 

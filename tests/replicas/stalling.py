@@ -1,0 +1,37 @@
+"""Runs an agent in which a turn stalls for good before the write that its metadata numbers.
+
+One SIGKILL then crashes many turns, each at a different point.
+"""
+
+import asyncio
+import os
+from collections import Counter
+from pathlib import Path
+
+from solace_agent_mesh_langgraph.cli import main
+from solace_agent_mesh_langgraph.engine.run import active_run
+from solace_agent_mesh_langgraph.engine.saver import ThreadSaver
+from solace_agent_mesh_langgraph.mesh.reply import Reply
+
+writes = Counter()
+
+
+def stall_before(owner, name, request_of):
+    original = getattr(owner, name)
+
+    async def method(self, *args, **options):
+        request = request_of(self)
+        writes[request.turn_id] += 1
+        if writes[request.turn_id] >= request.metadata.get("stall_at", float("inf")):
+            Path(os.environ["FOLDER"], f"stalled-{request.task_id}").touch()
+            await asyncio.Event().wait()
+        return await original(self, *args, **options)
+
+    setattr(owner, name, method)
+
+
+for name in ("aput", "aput_writes"):
+    stall_before(ThreadSaver, name, lambda _: active_run.get().request)
+for name in ("pack", "deliver"):  # before the outcome is stored, and before it is sent
+    stall_before(Reply, name, lambda reply: reply._request)
+main()
