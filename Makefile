@@ -46,7 +46,7 @@ lint: .venv/.dev ## Check style, types and the dependencies between folders
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	if grep -q '^\[tool.importlinter' pyproject.toml; then $(BIN)/lint-imports; fi
+	$(BIN)/lint-imports --no-cache
 
 # Podman's own format has no place for a HEALTHCHECK.
 image examples: export BUILDAH_FORMAT := docker

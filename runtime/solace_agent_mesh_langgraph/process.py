@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import gc
 import logging
 import os
 import signal
@@ -21,6 +22,7 @@ from .settings.service import MeshSettings, ProcessSettings
 
 log = logging.getLogger(__name__)
 
+GC_THRESHOLD = 20_000
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 Loader = Callable[[], Awaitable[tuple[Agent, Config]]]
@@ -88,11 +90,18 @@ async def serve_until_signalled(loader: Loader) -> None:
         handle(lambda *_: os._exit(0))  # there is nothing to finish yet
         runtime = Runtime(*await loader())
         handle(drain)
+        _calm_the_collector()
         await runtime.serve(stop)
     finally:
         loop.remove_signal_handler(signal.SIGURG)
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def _calm_the_collector() -> None:
+    """By default it runs several times a request, and walks every imported module now and then."""
+    gc.freeze()
+    gc.set_threshold(GC_THRESHOLD)
 
 
 def _exit(code: int) -> NoReturn:
