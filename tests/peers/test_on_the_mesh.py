@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from solace_agent_mesh_langgraph import ask_agent
 from tests.peers.stock import StockAgent
-from tests.support.broker import BrokerProcess
+from tests.support.broker import BrokerProcess, free_port
 from tests.support.exchange import until
 from tests.support.fixtures import Site
 from tests.support.mesh import new_id
@@ -221,6 +223,23 @@ async def test_a_served_graph_calls_a_stock_server_and_cancels_there(caller):
     assert reply["text"] == "heard hello"
 
 
+async def test_our_own_runtime_is_called_over_http(site):
+    port = free_port()
+    tester = site.process(SAM_TRANSPORTS="http", SAM_HTTP_PORT=port, SAM_HTTP_TOKEN="secret")
+    tester.ready = "speaks A2A"
+    ask = partial(ask_agent, f"http://127.0.0.1:{port}", token="secret")
+    with tester:
+        spoken, filed, failed, asked = [await ask(t) for t in ("count 12", "file", "fail", "twice")]
+        again = await ask("a", answering=asked)
+        done = await ask("b", answering=again)
+        steps = await ask("steps 0")
+
+    assert (spoken.text, steps.text) == ("012345678901", "second done")
+    assert (filed.text, [file.content for file in filed.files]) == ("Here.", [b"a,b\n"])
+    assert (failed.state, asked.state, asked.text) == ("failed", "input-required", "First?")
+    assert (done.state, done.text) == ("completed", "a then b")
+
+
 async def test_after_a_crash_the_peer_answers_from_its_record(site, postgres_server, tmp_path):
     site.start(**QUICK, TRACE_FILE=tmp_path / "trace")
     database = postgres_server.new_database()
@@ -235,10 +254,13 @@ async def test_after_a_crash_the_peer_answers_from_its_record(site, postgres_ser
         )
     async with site.caller("Caller") as caller:
         echoes = await asyncio.gather(*(reply_to(caller, order(f"{n}")) for n in range(6)))
+        asked = await caller.ask("twice")
+        await caller.ask("a", context=asked.context_id)
         reply = await reply_to(caller, order("steps 0", "crash_once"))
+        answered = await caller.ask("b", context=asked.context_id)
 
     assert [each["text"] for each in echoes] == [f"echo: {n}" for n in range(6)]
-    assert reply["text"] == "second done"
+    assert (reply["text"], answered.text) == ("second done", "a then b")
     assert (tmp_path / "crashed").exists()
     assert (tmp_path / "trace").read_text() == "first\nsecond\n"
 

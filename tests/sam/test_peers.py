@@ -35,6 +35,14 @@ def test_a_call_can_go_round_through_the_orchestrator(sam, caller):
     assert "1 0 liftoff" in json.loads(reply.text)["text"]
 
 
+def test_files_go_to_a_native_agent_and_come_back_from_its_store(sam, caller):
+    chat = sam.gateway.chat("Caller")
+    chat.say(order("keep this", "OrchestratorAgent"), chat.upload("note.txt", b"hello"))
+    reply = json.loads(chat.say(order("share Caller note.txt: shout", "OrchestratorAgent")).text)
+
+    assert [(file["name"], file["content"]) for file in reply["files"]] == [("loud.txt", "HELLO")]
+
+
 @pytest.mark.parametrize(
     "message", [order("hello"), 'tools [["peer_EchoAgent", {"task": "hello"}]]']
 )

@@ -20,7 +20,8 @@ def command(node):
 
 
 def arguments(state):
-    return json.loads(state["messages"][-1].text.partition(" ")[2])
+    """An attached text file follows them in the message."""
+    return json.JSONDecoder().raw_decode(state["messages"][-1].text.partition(" ")[2])[0]
 
 
 def report(*replies):
@@ -66,6 +67,13 @@ def sync_countdown(state):
 
 
 @command
+async def shout(state):
+    loud = current_task().files[0].content.decode().upper()
+    file = {"type": "text-plain", "text": loud, "mime_type": "text/plain"}
+    return {"messages": [AIMessage([file | {"extras": {"filename": "loud.txt"}}])]}
+
+
+@command
 async def tools(state):
     calls = [
         {"name": n, "args": a, "id": f"call-{n}-{i}"} for i, (n, a) in enumerate(arguments(state))
@@ -85,7 +93,7 @@ builder.add_edge("tools", "use_tools").add_edge("use_tools", "results")
 
 
 def route(state):
-    word = state["messages"][-1].text.partition(" ")[0].partition("\n")[0]
+    word = state["messages"][-1].text.split()[0]
     return word if word in builder.nodes else "handoff"
 
 
