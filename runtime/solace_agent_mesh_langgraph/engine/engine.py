@@ -82,7 +82,7 @@ class Engine:
             withdrawal = replace(
                 request, message_id=f"cancel {request.turn_id}", content=Content(), withdraws=True
             )
-            self.submit(replace(withdrawal, sent_at=time.time()), self._caller_of(request))
+            self.submit(replace(withdrawal, sent_at=time.time()), self._caller_of(withdrawal))
             return True
         return False
 
