@@ -74,9 +74,9 @@ class AgentApp:
             yield
         finally:
             self._stop.set()
-            serving, self._serving = self._serving, None
-            if serving:
-                await serving
+            if self._serving:
+                await self._serving
+            self._serving = None
 
     async def _started(self) -> ASGIApp:
         if self._serving is None:

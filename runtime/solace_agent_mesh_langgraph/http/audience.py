@@ -77,5 +77,4 @@ class Reporter(Caller):
 
     async def deliver(self, outcome: Outcome, *, repeated: bool) -> None:
         self._audience.tell(self._request.task_id, Turn(self._request, outcome))
-        if not repeated:
-            self._on_outcome(self._request)
+        self._on_outcome(self._request)  # even if repeated: a retry may have missed the first

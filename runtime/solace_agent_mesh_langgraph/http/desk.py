@@ -1,35 +1,28 @@
 """A2A's tasks, kept by the engine: taken in, looked up, followed and canceled."""
 
 import asyncio
-import hashlib
-import json
 import time
-import uuid
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from a2a.utils.errors import (
-    InvalidParamsError,
     TaskNotCancelableError,
     TaskNotFoundError,
-    UnsupportedOperationError,
 )
 
-from ..engine.delegation import place
 from ..engine.engine import Engine
 from ..engine.run import Run
 from ..engine.runner import failure
-from ..errors import TaskError
 from ..settings.http import HttpSettings
 from ..tasks import Content, Outcome, Request, Turn
 from .audience import Audience, News, Reporter
-from .calls import Busy, ListTasks, Send, require
-from .dialect import message_id_of, state_of
+from .calls import Busy, ListTasks, Send
+from .dialect import state_of
+from .inbound import ORIGIN, first_request, next_request
 from .push import Webhooks
 
-ORIGIN = "http"
 MAX_CALL_DEPTH = 10
 POLL_SECONDS = 0.5  # for a task that another replica runs
 CANCEL_SECONDS = 5
@@ -78,8 +71,8 @@ class Desk:
         turns = await self.load(send.task_id) if send.task_id else []
         route = {"streams": send.streaming or not send.blocking, "trace": trace}
         if not turns:
-            request = await self._first_request(send, route)
-        elif (request := self._next_request(send, route, turns)) is turns[-1].request:
+            request = await first_request(send, route, self._user, self._store)
+        elif (request := next_request(send, route, turns)) is turns[-1].request:
             return turns, self.run_of(request)
         if run := self.run_of(request):
             return [*turns, Turn(run.request, run.outcome, run.attempt)], run
@@ -169,56 +162,6 @@ class Desk:
     def run_of(self, request: Request) -> Run | None:
         runs = self._engine.runs(request.task_id)
         return next((run for run in runs if run.request.turn_id == request.turn_id), None)
-
-    async def _first_request(self, send: Send, route: dict[str, Any]) -> Request:
-        """The ids follow from the message, so that a retry is the same task on any replica."""
-        content = send.content
-        files = [(file.name, file.uri, len(file.content or b"")) for file in content.files]
-        said = [self._user, send.context_id, send.message_id, content.text, content.data, files]
-        digest = hashlib.sha256(json.dumps(said, sort_keys=True).encode())
-        for file in content.files:
-            digest.update(file.content or b"")
-        seed = digest.digest()
-        request = Request(
-            task_id=str(uuid.UUID(bytes=seed[:16], version=4)),
-            context_id=send.context_id or str(uuid.UUID(bytes=seed[16:], version=4)),
-            message_id=send.message_id,
-            user_id=self._user,
-            content=content,
-            origin=ORIGIN,
-            metadata=send.metadata,
-            route=route,
-        )
-        if send.metadata.get("sessionBehavior") != "RUN_BASED":
-            return request
-        parent = str(send.metadata.get("parentTaskId") or "") or None
-        request = replace(request, delegator=ORIGIN, parent_task_id=parent)
-        try:  # here and not in the engine, since a request keeps the branch that it is stored with
-            return place(request, await self._store.paused(request.conversation))
-        except TaskError as error:
-            raise InvalidParamsError(str(error)) from None
-
-    def _next_request(self, send: Send, route: dict[str, Any], turns: list[Turn]) -> Request:
-        """The last turn's own request, if the task has had this message before."""
-        last = turns[-1].request
-        require(send.context_id in ("", last.context_id), "the task is in another context")
-        used = [t.request for t in turns if message_id_of(t.request) == send.message_id]
-        if any(each.content == send.content for each in used):
-            return last
-        if (state := state_of(turns[-1])) != "input-required":
-            raise UnsupportedOperationError(
-                f"The task is {state}, and takes a message only when it asks for one. "
-                "Send the message with the same contextId and no taskId."
-            )
-        return replace(
-            last,
-            # An id that comes again with other content is a new message, not a retry.
-            message_id=f"{send.message_id} ({len(turns)})" if used else send.message_id,
-            content=send.content,
-            metadata=send.metadata,
-            route=route | {"message_id": send.message_id},
-            sent_at=time.time(),
-        )
 
     def _check_room(self) -> None:
         if self._engine.draining:

@@ -171,5 +171,5 @@ def _webhook(config: a2a.TaskPushNotificationConfig) -> Webhook:
 def _parse(params: Json, message: Proto) -> Proto:
     try:
         return ParseDict(params, message, ignore_unknown_fields=True, max_recursion_depth=200)
-    except (ParseError, OverflowError) as error:
+    except (ParseError, OverflowError, SystemError) as error:  # the last for a lone surrogate
         raise InvalidParamsError(f"Invalid params: {str(error)[:300]}") from None

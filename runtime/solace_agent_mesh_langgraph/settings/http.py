@@ -22,7 +22,7 @@ class HttpSettings(Group):
     allow_anonymous: bool = Field(False, validation_alias="SAM_HTTP_ALLOW_ANONYMOUS")
     public_url: str | None = Field(None, validation_alias="SAM_PUBLIC_URL")
     # No identity provider gives out such an id, so by default HTTP shares nothing with the mesh.
-    user: str = Field("<a2a-http>", validation_alias="SAM_HTTP_USER")
+    user: str = Field("sam-langgraph-http", validation_alias="SAM_HTTP_USER")
     push_hosts: tuple[str, ...] = Field((), validation_alias="SAM_PUSH_ALLOW_LIST")
 
     @property

@@ -1,28 +1,28 @@
 """One suite of behaviour, run over each transport and each kind of storage."""
 
 from contextlib import AsyncExitStack
+from functools import partial
 
 import pytest
 
 from tests.support.fixtures import Site
+from tests.support.http import HttpSite
 
-SETUPS = ["mesh-memory", "mesh-postgres"]
+SETUPS = ["mesh-memory", "mesh-postgres", "http-memory", "http-postgres"]
 
 
 class Agents:
     """Starts each agent once for the whole suite, since conversations do not meet."""
 
-    def __init__(self, broker_url, database_url):
-        self._broker_url, self._database_url = broker_url, database_url
+    def __init__(self, make_site, env):
+        self._make_site, self._env = make_site, env
         self._sites = {}
 
     def site(self, graph, env):
         key = (graph, *env.items())
         if key not in self._sites:
-            site = self._sites[key] = Site(self._broker_url)
-            if self._database_url:
-                env = env | {"SAM_DATABASE_URL": self._database_url, "SAM_QUEUE_TYPE": "shared"}
-            site.agent = site.start(graph, **env)
+            site = self._sites[key] = self._make_site()
+            site.agent = site.start(graph, **env, **self._env)
         return self._sites[key]
 
     def close(self):
@@ -31,10 +31,16 @@ class Agents:
 
 
 @pytest.fixture(scope="session", params=SETUPS)
-def agents(request, broker_url):
-    durable = request.param.endswith("postgres")
-    database = request.getfixturevalue("postgres_server").new_database() if durable else None
-    agents = Agents(broker_url, database)
+def agents(request):
+    transport, storage = request.param.split("-")
+    env = {}
+    if storage == "postgres":
+        database = request.getfixturevalue("postgres_server").new_database()
+        env = {"SAM_DATABASE_URL": database, "SAM_QUEUE_TYPE": "shared"}
+    if transport == "mesh":
+        agents = Agents(partial(Site, request.getfixturevalue("broker_url")), env)
+    else:
+        agents = Agents(HttpSite, env)
     yield agents
     agents.close()
 

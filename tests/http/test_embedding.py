@@ -1,0 +1,82 @@
+"""`serve` and `create_app`, in programs as users write them."""
+
+import re
+
+import httpx
+import pytest
+from fastapi import FastAPI
+
+from solace_agent_mesh_langgraph import create_app
+from tests.support.agent import AgentProcess
+from tests.support.exchange import until
+from tests.support.fixtures import AGENTS
+from tests.support.http import HttpCaller
+
+PREAMBLE = """
+import uvicorn
+from fastapi import FastAPI
+from solace_agent_mesh_langgraph import create_app, serve
+from tester import graph
+"""
+PROGRAMS = {
+    "serve": "serve(graph, transports='http', host='127.0.0.1', port=0)",
+    "uvicorn": "uvicorn.run(create_app(graph), port=0)",
+    "mounted": "app = FastAPI(); app.mount('/a/b', create_app(graph)); uvicorn.run(app, port=0)",
+}
+SEND = {
+    "jsonrpc": "2.0",
+    "id": 1,
+    "method": "SendMessage",
+    "params": {"message": {"messageId": "m", "role": "ROLE_USER", "parts": [{"text": "hi"}]}},
+}
+
+
+@pytest.mark.parametrize("way", PROGRAMS)
+async def test_a_caller_follows_the_card_and_sigterm_drains(way):
+    with AgentProcess(AGENTS, command=["-c", PREAMBLE + PROGRAMS[way]], ready="http://") as agent:
+        url = re.search(r"http://[\d.:]+", agent.log)[0] + ("/a/b/" if way == "mounted" else "/")
+        async with HttpCaller(url) as caller:
+            assert (await caller.card())["url"] == url
+            idle = await caller.call("SubscribeToTask", {"id": (await caller.ask("ask")).task_id})
+            running = await (await caller.send("sleep 1")).reached("sleeping")
+            agent.process.terminate()
+            assert (await running.ended()).text == "awake"
+            await until(lambda: idle.closed)
+            assert agent.wait() in (0, -15)  # uvicorn ends by raising the signal again
+        assert "Traceback" not in agent.log
+
+
+async def echo(text):
+    return text
+
+
+@pytest.mark.parametrize(
+    ("client", "headers", "env", "status"),
+    [
+        ("127.0.0.1", {}, {}, 200),
+        ("::1", {"host": "[::1]:8000"}, {}, 200),
+        ("192.0.2.1", {}, {}, 403),
+        ("127.0.0.1", {"x-forwarded-for": "192.0.2.1"}, {}, 403),
+        ("127.0.0.1", {"host": "rebound.example"}, {}, 403),
+        ("192.0.2.1", {}, {"SAM_HTTP_ALLOW_ANONYMOUS": "true"}, 200),
+        ("192.0.2.1", {"authorization": "bearer t"}, {"SAM_HTTP_TOKEN": "t"}, 200),
+        ("127.0.0.1", {}, {"SAM_HTTP_TOKEN": "t"}, 401),
+    ],
+)
+async def test_with_no_token_only_this_machine_may_call(monkeypatch, client, headers, env, status):
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    agent, app = create_app(echo), FastAPI()
+    app.mount("/agent", agent)
+    transport = httpx.ASGITransport(app, client=(client, 1))
+    async with agent.lifespan(app), httpx.AsyncClient(transport=transport) as http:
+        response = await http.post("http://localhost/agent/", json=SEND, headers=headers)
+        assert (await http.get("http://localhost/agent/readyz")).status_code == 200
+    assert response.status_code == status
+    assert ("TASK_STATE_COMPLETED" in response.text) == (status == 200)
+
+
+def test_a_bad_card_stops_the_server_with_its_reason():
+    program = PREAMBLE + "uvicorn.run(create_app(graph, {'name': 'A'}), port=0)"
+    agent = AgentProcess(AGENTS, command=["-c", program]).launch()
+    assert agent.wait() != 0 and "description is missing" in agent.log

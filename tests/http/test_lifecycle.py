@@ -1,0 +1,89 @@
+"""Signals, replicas and a database that goes away."""
+
+import asyncio
+
+import pytest
+
+from tests.support.exchange import until
+from tests.support.postgres import PostgresServer
+
+
+@pytest.fixture
+def shared(postgres_server):
+    url = postgres_server.new_database()
+    return {"SAM_DATABASE_URL": url, "SAM_LEASE_SECONDS": 3, "SAM_PUSH_ALLOW_LIST": "127.0.0.1"}
+
+
+async def test_sigterm_lets_streams_finish_and_idle_ones_do_not_hold_the_exit(start):
+    agent = start(SAM_SHUTDOWN_GRACE_SECONDS=100)
+    async with agent.caller() as caller:
+        idle = await caller.call("SubscribeToTask", {"id": (await caller.ask("ask")).task_id})
+        running = await (await caller.send("sleep 3")).reached("sleeping")
+        agent.process.terminate()
+        await until(lambda: "Stopping" in agent.log)
+        assert (await caller.http.get("/readyz")).status_code == 503
+        assert (await caller.http.get("/healthz")).status_code == 200
+        assert (await caller.ask("too late")).response.status_code == 503
+        assert (await running.ended()).text == "awake"
+        await until(lambda: idle.closed)
+        assert agent.wait() == 0 and "ERROR" not in agent.log
+
+
+async def test_a_task_that_outlasts_the_grace_period_fails_for_all_to_see(start, webhook):
+    agent = start(SAM_SHUTDOWN_GRACE_SECONDS=0.2, SAM_PUSH_ALLOW_LIST="127.0.0.1")
+    async with agent.caller() as caller:
+        running = await caller.send("sleep 600", pushNotificationConfig={"url": webhook.url})
+        blocked = asyncio.create_task(caller.ask("sleep 600", stream=False))
+        while (await caller.call("tasks/list", {"status": "working"})).task["totalSize"] < 2:
+            pass
+        agent.process.terminate()
+        assert (await running.ended()).state == (await blocked).state == "failed"
+        assert agent.wait() == 0 and webhook.received[0][2]["status"]["state"] == "failed"
+
+
+async def test_any_replica_gets_answers_cancels_and_follows(start, shared):
+    one, two = start(2, **shared)
+    async with one.caller() as a, two.caller() as b:
+        task_id = (await a.ask("twice")).task_id
+        await b.ask("first", task_id=task_id)
+        assert (await a.ask("second", task_id=task_id)).text == "first then second"
+        seen = [(await each.get(task_id)).task for each in (a, b)]
+        assert seen[0] == seen[1] and len(seen[0]["history"]) == 5
+
+        running = await (await a.send("sleep 60")).reached("sleeping")
+        following = await b.resubscribe(running.task_id)
+        assert (await b.cancel(running.task_id)).state == "canceled"
+        assert (await running.ended()).state == (await following.ended()).state == "canceled"
+
+        retried = await asyncio.gather(*(each.ask("sleep 1", message_id="m") for each in (a, b)))
+        history = await b.ask("history", context=retried[0].context_id)
+        assert (retried[1].text, history.text) == ("awake", '["sleep 1", "awake"]')
+
+
+@pytest.mark.parametrize("ending", ["kill", "terminate"])
+async def test_another_replica_resumes_the_task_and_pushes_it(
+    start, shared, webhook, tmp_path, ending
+):
+    trace = tmp_path / "trace"
+    one, two = start(2, **shared, TRACE_FILE=trace, SAM_SHUTDOWN_GRACE_SECONDS=0)
+    async with one.caller() as a, two.caller() as b:
+        running = await a.send("steps 3", pushNotificationConfig={"url": webhook.url, "token": "t"})
+        await running.reached("second")
+        getattr(one.process, ending)()
+        assert (await (await b.resubscribe(running.task_id)).ended()).text == "second done"
+        [(_, headers, task)] = await until(lambda: webhook.received)
+    assert (task["status"]["state"], headers["x-a2a-notification-token"]) == ("completed", "t")
+    assert trace.read_text().split() == ["first", "second", "second"]
+    assert not running.replies and one.wait() == (0 if ending == "terminate" else -9)
+
+
+async def test_while_the_database_is_away_a_send_is_refused_and_its_retry_runs_once(start):
+    with PostgresServer() as server:
+        async with start(SAM_DATABASE_URL=server.new_database()).caller() as caller:
+            server.stop()
+            assert (await caller.ask("hello", message_id="m")).response.status_code == 503
+            server.start()
+            while (asked := await caller.ask("hello", message_id="m")).response.is_error:
+                await asyncio.sleep(0.1)
+            history = await caller.ask("history", context=asked.context_id)
+            assert history.text == '["hello", "echo: hello"]'
