@@ -8,7 +8,7 @@ from typing import Any
 from .agent import Agent, build_agent
 from .environment import prepare_environment
 from .errors import SetupError
-from .process import serve_until_signalled, start_logs
+from .process import run_to_end, serve_until_signalled, start_logs
 from .runtime import Runtime
 from .settings.config import Config
 from .settings.http import HttpSettings
@@ -50,7 +50,8 @@ def serve(
     try:
         prepare_environment(Path())
         start_logs()
-        asyncio.run(serve_until_signalled(load))
+        with asyncio.Runner() as runner:
+            run_to_end(runner.get_loop(), serve_until_signalled(load))
     except SetupError as error:
         raise SystemExit(str(error)) from None
 

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -54,14 +55,22 @@ def run_directory(directory: Path | None) -> NoReturn:
         return await load(directory)
 
     start_logs()
-    loop = asyncio.new_event_loop()
     try:
-        loop.run_until_complete(serve_until_signalled(load_directory))
+        run_to_end(asyncio.new_event_loop(), serve_until_signalled(load_directory))
     except SetupError as error:
         for problem in error.problems:
             log.error("%s", problem)
         _exit(1)
     _exit(0)
+
+
+def run_to_end(loop: asyncio.AbstractEventLoop, main: Awaitable[object]) -> None:
+    """A node's `sys.exit()` breaks out of the loop. Run again, the loop fails only that task."""
+    task = asyncio.ensure_future(main, loop=loop)
+    while not task.done():
+        with suppress(SystemExit):
+            loop.run_until_complete(task)
+    task.result()
 
 
 def start_logs() -> None:

@@ -15,7 +15,6 @@ from .errors import SetupError
 from .files import make_artifacts
 from .logs import log_run
 from .settings.config import Config
-from .settings.peers import PeerSettings
 from .storage import make_store
 from .telemetry.tracing import tracing_observers
 
@@ -58,7 +57,6 @@ class Runtime:
             from .peers.open_questions import withdrawing
 
             self.engine.observers.append(withdrawing)
-        PeerSettings.from_env()  # read at each call, so check it now
         self._transports: list[Transport] = []
         self._opened = AsyncExitStack()
         self._opened.push_async_callback(agent.resources.aclose)
@@ -68,7 +66,8 @@ class Runtime:
 
     @property
     def ready(self) -> bool:
-        serving = self._started and not self.engine.draining and self.engine.store.ready
+        sound = self._started and not self._failure.done()  # a hosted agent cannot exit
+        serving = sound and not self.engine.draining and self.engine.store.ready
         return serving and all(transport.ready for transport in self._transports)
 
     @cached_property

@@ -7,6 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 PUPPET = Path(__file__).parent / "agent"
 COMMAND = [sys.executable, "-m", "solace_agent_mesh_langgraph"]
 
@@ -52,6 +54,9 @@ class Terminal:
         self._unread = b""
 
     def type(self, keys):
+        # Python's readline misses a Ctrl-C that comes just before it goes back to waiting.
+        while psutil.Process(self.process.pid).status() == psutil.STATUS_RUNNING:
+            time.sleep(0.01)
         os.write(self._keyboard, keys.encode())
 
     def expect(self, text):

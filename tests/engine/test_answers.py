@@ -29,7 +29,19 @@ def test_a_no(text):
 
 @pytest.mark.parametrize(
     "text",
-    ["", "yes?", "yes but later", "not ok", "nothing", "no problem", "I do not approve", "please"],
+    [
+        "",
+        "yes?",
+        "yes but later",
+        "not ok",
+        "nothing",
+        "no problem",
+        "I do not approve",
+        "please",
+        "The user has to approve this.",
+        "Please confirm",
+        "do you approve",
+    ],
 )
 def test_neither(text):
     assert consent(text) is None

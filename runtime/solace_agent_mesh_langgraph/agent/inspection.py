@@ -19,19 +19,19 @@ def input_fields(graph: Graph) -> list[str]:
     if isinstance(graph, CompiledStateGraph):
         fields = graph.builder.schemas[graph.builder.input_schema]
         return [name for name in fields if name in graph.channels and name != "__root__"]
-    return list(_fields(_channel_type(graph, START)))
+    return list(fields_of(channel_type(graph, START)))
 
 
 def input_schema(graph: Graph) -> Schema:
     if isinstance(graph, CompiledStateGraph):
         return _state_schema(graph, graph.builder.input_schema)
-    return _json_schema(_channel_type(graph, START))
+    return _json_schema(channel_type(graph, START))
 
 
 def output_schema(graph: Graph) -> Schema:
     if isinstance(graph, CompiledStateGraph):
         return _state_schema(graph, graph.builder.output_schema)
-    return _json_schema(_channel_type(graph, END))
+    return _json_schema(channel_type(graph, END))
 
 
 def response_schema(graph: Graph) -> Schema:
@@ -47,23 +47,23 @@ def response_schema(graph: Graph) -> Schema:
                 chosen = chosen[-1] if isinstance(chosen, tuple) else chosen
                 chosen = chosen if inspect.isclass(chosen) else getattr(chosen, "schema", chosen)
                 return chosen if isinstance(chosen, dict) else _json_schema(chosen)
-    schema = _json_schema(_channel_type(graph, "structured_response"))
+    schema = _json_schema(channel_type(graph, "structured_response"))
     return schema if "properties" in schema or "$defs" in schema else {}
 
 
 def tools(graph: Graph) -> dict[str, str]:
     """The description of each tool in a `ToolNode`, by name."""
-    return {tool.name: tool.description for tool in _tools(graph)}
+    return {tool.name: tool.description for tool in tools_in(graph)}
 
 
-def _tools(graph: Graph) -> Iterator[Any]:
+def tools_in(graph: Graph) -> Iterator[Any]:
     for node in graph.nodes.values():
         yield from getattr(node.bound, "tools_by_name", {}).values()
         if isinstance(node.bound, CompiledStateGraph):
-            yield from _tools(node.bound)
+            yield from tools_in(node.bound)
 
 
-def _channel_type(graph: Graph, name: str) -> Any:
+def channel_type(graph: Graph, name: str) -> Any:
     return getattr(graph.channels.get(name), "UpdateType", Any)
 
 
@@ -75,7 +75,7 @@ def _state_schema(graph: CompiledStateGraph[Any, Any, Any, Any], kind: Any) -> S
     return schema
 
 
-def _fields(kind: Any) -> dict[str, Any]:
+def fields_of(kind: Any) -> dict[str, Any]:
     if inspect.isclass(kind) and not get_origin(kind) and issubclass(kind, BaseModel):
         return {name: field.annotation for name, field in kind.model_fields.items()}
     if not (is_typeddict(kind) or is_dataclass(kind)):
@@ -101,7 +101,7 @@ def _json_schema(kind: Any) -> Schema:
     def describe_by_parts(kind: Any, within: tuple[Any, ...]) -> Schema:
         if get_origin(kind) is list:
             return {"type": "array", "items": describe(get_args(kind)[0], within)}
-        properties = {name: describe(hint, within) for name, hint in _fields(kind).items()}
+        properties = {name: describe(hint, within) for name, hint in fields_of(kind).items()}
         required = [name for name in properties if name in getattr(kind, "__required_keys__", ())]
         return (
             {"type": "object", "properties": properties, "required": required} if properties else {}

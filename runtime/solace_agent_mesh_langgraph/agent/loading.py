@@ -98,7 +98,7 @@ class _Draft:
         graph = self.graph
         if graph is not None:
             with self.gathering():
-                self._check_input(inspection.input_fields(graph))
+                self._check_input(graph)
         with self.gathering():
             card = make_up_card(*self.known) if source is None else read_card(source)
             if graph is not None and not self.problems:
@@ -116,7 +116,9 @@ class _Draft:
         await self.resources.aclose()
         raise SetupError(*self.problems)
 
-    def _check_input(self, fields: list[str]) -> None:
+    def _check_input(self, graph: Graph) -> None:
+        fields = inspection.input_fields(graph)
+        is_entrypoint = not hasattr(graph, "builder")  # which can take text, or any JSON
         if self.input_key and "input" in self.mappers:
             raise SetupError("AGENT_INPUT_KEY and AGENT_INPUT_MAPPER are both set. Keep one.")
         if self.input_key and fields and self.input_key not in fields:
@@ -124,7 +126,7 @@ class _Draft:
                 f"AGENT_INPUT_KEY={self.input_key!r}, but the graph's input has these keys: "
                 f"{', '.join(fields)}. Name one of them."
             )
-        if not (fields or self.input_key or "input" in self.mappers):
+        if not (fields or is_entrypoint or self.input_key or "input" in self.mappers):
             raise SetupError(
                 "The graph's input has no `messages` key, and no other field was found. Build it "
                 "on MessagesState or on a TypedDict of its fields, or set AGENT_INPUT_MAPPER."

@@ -16,19 +16,25 @@ CLOSE_SECONDS = 5
 class Background:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
-        threading.Thread(target=self.loop.run_forever, name="loop", daemon=True).start()
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
     @contextlib.contextmanager
     def entered(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
-        value = result_of(self.start(manager.__aenter__()))
+        """Enters on this thread, since importing an agent may need the main one."""
+        value = self.loop.run_until_complete(manager.__aenter__())
+        threading.Thread(target=self._run, name="loop", daemon=True).start()
         try:
             yield value
         finally:
             with contextlib.suppress(TimeoutError):  # a node can block the loop
                 self.start(manager.__aexit__(None, None, None)).result(CLOSE_SECONDS)
+
+    def _run(self) -> None:
+        while True:
+            with contextlib.suppress(SystemExit):  # a node's, which fails only its own task
+                self.loop.run_forever()
 
 
 def result_of(future: Future[T]) -> T:

@@ -1,7 +1,7 @@
 """Watches a graph's models and tools."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from uuid import UUID
 
@@ -105,7 +105,16 @@ class Activity(BaseCallbackHandler):
         self._loop.call_soon_threadsafe(self._emit, event)
 
 
+def _without_iterators(value: Any) -> Any:
+    """Showing one would use it up before the graph could."""
+    if isinstance(value, dict):
+        return {key: _without_iterators(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_iterators(each) for each in value]
+    return f"<{type(value).__name__}>" if isinstance(value, Iterator) else value
+
+
 def _shortened(value: Any) -> Any:
-    value = jsonable(value)
+    value = jsonable(_without_iterators(value))
     text = value if isinstance(value, str) else dump(value)
     return value if len(text) <= MAX_SHOWN else text[:MAX_SHOWN] + "…"

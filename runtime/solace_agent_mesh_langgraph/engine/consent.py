@@ -2,11 +2,15 @@
 
 import re
 
-_YES = frozenset(
-    "yes y yeah yep ok okay sure approve approved approves accept accepted allow confirm "
-    "confirmed continue proceed ahead agreed lgtm true".split()
+_ASSENT = (
+    r"(yes|y|yeah|yep|ok|okay|sure|lgtm|true|agreed|approved|confirmed|accepted"
+    r"|(please )?(go ahead|do it|proceed|continue)"
+    r"|(i )?(approve|accept|confirm|allow|agree)( (it|this|that|all))?"
+    r"|(the )?user (has )?(approved|confirmed)( (it|this))?|yes to all)"
 )
-_FILLER = frozenset("please thanks thank you i it this that go do the user has and all to".split())
+_YES = re.compile(
+    rf"{_ASSENT}([\s,.!]+(and )?({_ASSENT}|please|thanks|thank you)){{0,4}}[.!]*", re.IGNORECASE
+)
 _NO = re.compile(
     r"(no|n|nope|reject|rejected|deny|denied|decline|declined|cancel|stop|abort|false"
     r"|don['\u2019]t|do not)(?![\w'-])(?!\s+(problem|worries|objection|idea))[\s,.:;!-]*",
@@ -17,8 +21,7 @@ _NO = re.compile(
 def consent(text: str) -> bool | None:
     """A yes must be nothing but a yes: "yes, but only half" is no approval."""
     text = text.strip().strip("\"'*`")
-    words = re.split(r"[\s,.!]+", text.casefold().strip(" .!"))
-    if _YES.intersection(words) and set(words) <= _YES | _FILLER:
+    if _YES.fullmatch(text):
         return True
     return False if _NO.match(text) else None
 

@@ -3,12 +3,36 @@
 from collections.abc import Mapping
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    ChatMessage,
+    ToolMessage,
+    convert_to_messages,
+)
+
+
+def has_messages(state: Any) -> bool:
+    """Whether it is a state with `messages`, or an entrypoint's bare list of them."""
+    if isinstance(state, list):
+        return bool(state) and all(isinstance(each, BaseMessage) for each in state)
+    return isinstance(state, Mapping) and "messages" in state
+
+
+def stored_messages(state: Any) -> list[Any]:
+    if not has_messages(state):
+        return []
+    found = state if isinstance(state, list) else state["messages"]
+    return list(found if isinstance(found, list | tuple) else filter(None, [found]))
 
 
 def messages_in(state: Any) -> list[BaseMessage]:
-    found = state.get("messages") if isinstance(state, Mapping) else None
-    return convert_to_messages(found if isinstance(found, list | tuple) else filter(None, [found]))
+    return [
+        AIMessage(each.content, id=each.id)
+        if isinstance(each, ChatMessage) and each.role in ("assistant", "ai")
+        else each
+        for each in convert_to_messages(stored_messages(state))
+    ]
 
 
 def open_tool_calls(messages: list[BaseMessage]) -> list[dict[str, Any]]:
@@ -40,3 +64,9 @@ def added_since(messages: list[BaseMessage], earlier: set[str | None]) -> list[B
         if messages[index].id and messages[index].id in earlier:
             return messages[index + 1 :]
     return messages
+
+
+def continues(messages: list[BaseMessage], earlier: list[BaseMessage]) -> bool:
+    """Equality of messages ignores their ids, so those are compared too."""
+    start = messages[: len(earlier)]
+    return [each.id for each in start] == [each.id for each in earlier] and start == earlier

@@ -1,17 +1,19 @@
 """Turns a task into a graph's input."""
 
 import base64
-from functools import cache
 from html import escape
-from typing import Any, get_type_hints
+from typing import Any, get_origin
+from uuid import uuid4
 
-from langchain_core.messages import HumanMessage
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, create_model
+from langchain_core.messages import HumanMessage, convert_to_openai_messages
+from pydantic import BaseModel, ValidationError
 
+from ..agent import inspection
 from ..agent.definition import Agent, Graph
 from ..errors import TaskError
 from ..jsontext import dump
 from ..tasks import File
+from . import shape
 from .current import Task
 from .prompts import json_or_text
 
@@ -43,27 +45,55 @@ def _block(file: File) -> dict[str, Any]:
     return block | {"base64": base64.b64encode(file.content).decode()}
 
 
+def messages_input(agent: Agent, task: Task, message_id: str) -> dict[str, Any]:
+    """A data part fills only keys that an input schema opens to callers, never the state's own."""
+    graph, message = agent.graph, user_message(task, message_id)
+    given: dict[str, Any] = {}
+    if task.data and isinstance(task.data[0], dict) and shape.has_input_schema(graph):
+        fields = set(inspection.input_fields(graph)) - {"messages"}
+        given = {key: value for key, value in task.data[0].items() if key in fields}
+    as_dict = shape.wants_dict_messages(graph)
+    return given | {"messages": [convert_to_openai_messages(message) if as_dict else message]}
+
+
 def structured_input(agent: Agent, task: Task) -> Any:
     """A data part, JSON text, or plain text for the one key that takes it."""
-    schema = getattr(getattr(agent.graph, "builder", None), "input_schema", None)
     given = task.data[0] if task.data else json_or_text(task.text)
-    model = _input_model(agent.graph) if schema else None
-    if model is None:  # the functional API takes any value
-        return {agent.input_key: task.text} if agent.input_key else given
+    model = shape.input_model(agent.graph)
+    if model is None:
+        return {agent.input_key: task.text} if agent.input_key else _whole(agent.graph, task, given)
     fields = model.model_fields
+    names = [field.alias or name for name, field in fields.items()]
     key = agent.input_key or _sole_text_field(model)
-    names_a_field = isinstance(given, dict) and given.keys() & fields.keys()
+    names_a_field = isinstance(given, dict) and given.keys() & {*names, *fields}
     if key and not names_a_field and (task.text or not task.data):
         given = {key: task.text}
     elif agent.input_key and task.text and isinstance(given, dict):
         given = {agent.input_key: task.text} | given
-    if not isinstance(given, dict) or (given and not given.keys() & fields.keys()):
-        raise TaskError(f"This agent takes a JSON object with the fields: {', '.join(fields)}.")
+    elif not names_a_field and given != {}:
+        raise TaskError(f"This agent takes a JSON object with the fields: {', '.join(names)}.")
     try:
-        checked = model.model_validate(given)
+        checked = model.model_validate(given, by_name=True)
     except ValidationError as error:
         raise TaskError(f"Invalid input. {explain(error)}") from None
-    return {name: getattr(checked, name) for name in checked.model_fields_set & fields.keys()}
+    values = {name: getattr(checked, name) for name in checked.model_fields_set & fields.keys()}
+    if not shape.is_functional(agent.graph):
+        return values
+    # LangGraph hands an entrypoint its argument as it is, so it has to be of the declared type.
+    declared = shape.input_type(agent.graph)
+    return checked if declared is model else declared(**values)
+
+
+def _whole(graph: Graph, task: Task, given: Any) -> Any:
+    """The argument of an entrypoint that takes text, a list of messages, or any JSON."""
+    kind = shape.input_type(graph)
+    if kind is str:
+        return task.text or dump(given)
+    if get_origin(kind) is list and "Message" in str(kind):
+        return [user_message(task, str(uuid4()))]
+    if (get_origin(kind) or kind) is dict and not isinstance(given, dict):
+        raise TaskError("This agent takes a JSON object.")
+    return given
 
 
 def missing_field(graph: Graph, error: Exception, given: Any) -> str | None:
@@ -71,8 +101,9 @@ def missing_field(graph: Graph, error: Exception, given: Any) -> str | None:
     if not (isinstance(error, KeyError) and error.args and isinstance(given, dict)):
         return None
     name = str(error.args[0])
-    model = _input_model(graph) if hasattr(graph, "builder") else None
-    return name if model and name in model.model_fields and name not in given else None
+    if "messages" in given and not shape.has_input_schema(graph):
+        return None  # no caller could have given it
+    return name if name in inspection.input_fields(graph) and name not in given else None
 
 
 def explain(error: ValidationError) -> str:
@@ -86,33 +117,3 @@ def _sole_text_field(model: type[BaseModel]) -> str | None:
     fields = model.model_fields
     needed = [name for name, field in fields.items() if field.is_required()] or list(fields)
     return needed[0] if len(needed) == 1 and fields[needed[0]].annotation is str else None
-
-
-@cache
-def _input_model(graph: Any) -> type[BaseModel] | None:
-    schema = graph.builder.input_schema
-    if isinstance(schema, type) and issubclass(schema, BaseModel):
-        return schema
-    hints = get_type_hints(schema) if isinstance(schema, type) else {}
-    # A state that doubles as the input also has the keys that the nodes fill in.
-    required = () if schema is graph.builder.state_schema else _required_keys(schema)
-    fields: dict[str, Any] = {
-        name: (_checkable(hint), ... if name in required else None)
-        for name, hint in hints.items()
-        if not name.startswith("_")
-    }
-    config = ConfigDict(protected_namespaces=())
-    return create_model("Input", __config__=config, **fields) if fields else None
-
-
-def _required_keys(schema: Any) -> frozenset[str]:
-    return frozenset(getattr(schema, "__required_keys__", ()))
-
-
-def _checkable(hint: Any) -> Any:
-    """A type that pydantic cannot check is left to the graph."""
-    try:
-        TypeAdapter(hint)
-    except (TypeError, RuntimeError):
-        return Any
-    return hint

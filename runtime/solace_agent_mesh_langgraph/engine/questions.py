@@ -38,7 +38,8 @@ def ask(questions: list[Question], preface: str = "") -> Outcome:
 
 def read_answers(questions: list[Question], reply: Content) -> dict[str, Any]:
     """The resume value of each interrupt that the reply answers clearly."""
-    given = _by_question(questions, reply.data[0] if reply.data else reply.text)
+    text = reply.text or ", ".join(file.name for file in reply.files)
+    given = _by_question(questions, reply.data[0] if reply.data else text)
     answers = {q.id: _resume_value(q, given[q.id]) for q in questions if q.id in given}
     return {key: answer for key, answer in answers.items() if answer is not UNCLEAR}
 

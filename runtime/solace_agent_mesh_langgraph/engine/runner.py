@@ -99,7 +99,7 @@ class Runner:
             raise
         except TaskError as error:
             return failure(str(error))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return self._crashed(error)
 
     async def _supervise(self, run: Run, lease: Lease, turn: GraphTurn) -> Outcome:
@@ -157,7 +157,7 @@ class Runner:
             return None
         return stopped(run.stop_reason)
 
-    def _crashed(self, error: Exception) -> Outcome:
+    def _crashed(self, error: BaseException) -> Outcome:
         log.error("The graph raised an error", exc_info=error)
         if self._settings.show_errors:
             return failure(f"{type(error).__name__}: {str(error)[:4000]}")

@@ -41,6 +41,13 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
             self._peeked[:] = [latest]
         return latest
 
+    def omit(self, channels: Collection[str]) -> None:
+        """Lets the graph start from the peeked checkpoint as if these had never been written."""
+        for latest in filter(None, self._peeked):
+            for channel in channels:
+                latest.checkpoint["channel_values"].pop(channel, None)
+                latest.checkpoint["channel_versions"].pop(channel, None)
+
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         where = config["configurable"]
         if self._peeked and not where.get("checkpoint_ns") and not where.get("checkpoint_id"):

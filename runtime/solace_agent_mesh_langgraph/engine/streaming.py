@@ -28,6 +28,7 @@ class TextStream:
         self._open: dict[str | None, _Passage] = {}  # the first is live; parallel models wait
         self._shown: set[str] = set()
         self._batch: list[str] = []
+        self._last = ""  # the latest passage that has gone out whole
         self._started = False
         self._timer: asyncio.TimerHandle | None = None
 
@@ -42,12 +43,17 @@ class TextStream:
         self._advance()
 
     def say(self, text: str) -> None:
-        """Shows a whole message, unless it only repeats what a model has streamed."""
+        """Shows what a whole message adds to the text that has been streamed."""
         said = text.strip()
-        unfinished = ("".join(passage.pieces).strip() for passage in self._open.values())
-        if said and said not in self._shown and said not in unfinished:
+        unfinished = ["".join(passage.pieces).strip() for passage in self._open.values()]
+        if not said or said in self._shown or said in unfinished:
+            return
+        self._shown.add(said)
+        if not self._open and self._last and said.startswith(self._last):
+            self._send(said.removeprefix(self._last))
+            self._last = said
+        elif self._open or not self._last.endswith((f"\n{said}", f">{said}")):  # after its thoughts
             self._open[f"whole {len(self._shown)}"] = _Passage([text], complete=True)
-            self._shown.add(said)
             self._advance()
 
     def end_step(self) -> None:
@@ -83,6 +89,7 @@ class TextStream:
             if not passage.complete:
                 return
             del self._open[key]
+            self._last = "".join(passage.pieces).strip()
 
     def _send(self, text: str) -> None:
         self._batch.append(text)

@@ -6,10 +6,14 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import (
+    AIMessage,
+    AIMessageChunk,
+    BaseMessage,
+    convert_to_openai_messages,
+)
 from langchain_core.runnables import RunnableConfig
 from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER
-from langgraph.channels import LastValue
 from langgraph.constants import END
 from langgraph.errors import is_invalid_resume
 from langgraph.types import Command, Durability, StateSnapshot, StreamMode
@@ -18,11 +22,18 @@ from pydantic import ValidationError
 from ..agent.definition import Agent
 from ..errors import TaskError
 from ..tasks import Content, Outcome, Question
-from . import inputs, outputs
+from . import inputs, outputs, shape
 from .activity import Activity
 from .current import Task, running_task
 from .events import Status
-from .history import added_since, closing_results, messages_in
+from .history import (
+    added_since,
+    closing_results,
+    continues,
+    has_messages,
+    messages_in,
+    stored_messages,
+)
 from .pauses import has_breakpoints, pending_questions
 from .questions import BREAKPOINT, ask, read_answers
 from .run import Run
@@ -56,7 +67,6 @@ class GraphTurn:
         self._durability = durability
         self._config = self._config_for(saver)
         self._earlier: list[BaseMessage] = []
-        self._earlier_response: Any = None
 
     async def take(
         self, last_asked: Callable[[], Awaitable[list[Question]]], conversation: ThreadSaver | None
@@ -78,30 +88,35 @@ class GraphTurn:
         if state and asked and not pending:
             # An earlier attempt's answer took effect. What it wrote is this turn's own work.
             state = await self._state(self._saver, state.config["configurable"]["checkpoint_id"])
-        if state:
-            self._earlier = messages_in(state.values)
-            if isinstance(state.values, Mapping):
-                self._earlier_response = state.values.get("structured_response")
+        self._earlier = messages_in(state and state.values)
         if asked or pending:
             return await self._answer(asked or pending, pending, content)
-        return await self._begin(conversation if state is None else None)
+        return await self._begin(state, conversation if state is None else None)
 
     async def close(self, saver: ThreadSaver, state: str) -> None:
         """Drops the steps and questions still open, so that the next turn starts afresh."""
         saver.stamp = {TURN: self._request.turn_id, ENDED_AS: state}
         await self._graph.aupdate_state(self._config_for(saver), None, as_node=END)
 
-    async def _begin(self, conversation: ThreadSaver | None) -> Outcome:
-        task, message_id = running_task.get(), self._request.turn_id
+    async def _begin(
+        self, state: StateSnapshot | None, conversation: ThreadSaver | None
+    ) -> Outcome:
+        agent, task, message_id = self._agent, running_task.get(), self._request.turn_id
         self._mark(message_id)
-        if self._agent.input_mapper:
-            given = await _settled(self._agent.input_mapper(task))
-        elif self._agent.takes_messages and not self._agent.input_key:
-            given = {"messages": [inputs.user_message(task, message_id)]}
+        stale = {"structured_response"}
+        if agent.input_mapper:
+            given = await _settled(agent.input_mapper(task))
+        elif agent.takes_messages and not agent.input_key:
+            given = inputs.messages_input(agent, task, message_id)
         else:
-            given = inputs.structured_input(self._agent, task)
+            given = inputs.structured_input(agent, task)
+            if not agent.input_key and not agent.graph.checkpointer:
+                stale |= shape.request_keys(agent.graph)
+        self._saver.omit(stale)
         if isinstance(given, dict) and isinstance(given.get("messages"), list):
-            given = given | {"messages": await self._lead_in(conversation) + given["messages"]}
+            given = given | {
+                "messages": await self._lead_in(state, conversation) + given["messages"]
+            }
         try:
             return await self._execute(given)
         except KeyError as error:
@@ -109,13 +124,19 @@ class GraphTurn:
                 raise TaskError(f"Invalid input. {name}: Field required.") from error
             raise
 
-    async def _lead_in(self, conversation: ThreadSaver | None) -> list[BaseMessage]:
+    async def _lead_in(
+        self, state: StateSnapshot | None, conversation: ThreadSaver | None
+    ) -> list[Any]:
         """What has to precede the user's message for the history to be whole."""
-        if conversation and (state := await self._state(conversation)):
-            self._earlier = messages_in(state.values)
-        overwritten = isinstance(self._graph.channels.get("messages"), LastValue)
-        carried = self._earlier if conversation or overwritten else []
-        return carried + closing_results(self._earlier)
+        if conversation:
+            state = await self._state(conversation)
+            self._earlier = messages_in(state and state.values)
+        elif not shape.overwrites_messages(self._graph):
+            state = None
+        closing: Any = closing_results(self._earlier)
+        if shape.wants_dict_messages(self._graph):
+            closing = convert_to_openai_messages(closing)
+        return [*stored_messages(state and state.values), *closing]
 
     async def _answer(
         self, asked: list[Question], pending: list[Question], reply: Content
@@ -142,6 +163,9 @@ class GraphTurn:
         stream: Any = self._graph.astream(
             given,
             self._config | {"callbacks": [self.activity], "run_name": self._agent.name},
+            context=shape.context_for(
+                self._graph, user_id=self._request.user_id, thread_id=self._request.context_id
+            ),
             stream_mode=[*_MODES, "messages"] if self._run.caller.streams else _MODES,
             output_keys=self._graph.output_channels,
             subgraphs=True,
@@ -149,7 +173,7 @@ class GraphTurn:
         )
         async with aclosing(stream):
             async for subgraph, mode, chunk in stream:
-                if mode == "messages" and isinstance(chunk[0], AIMessage):
+                if mode == "messages" and self._is_news(chunk[0]):
                     self.text.add(chunk[0])
                 elif mode == "custom" and isinstance(chunk, str):
                     self.text.emit(Status(chunk))
@@ -163,25 +187,39 @@ class GraphTurn:
             return self._paused(pending, values)
         return Outcome("completed", await self._answer_in(values))
 
+    def _is_news(self, message: BaseMessage) -> bool:
+        """Tokens always are. A whole message may be history that a node hands back."""
+        if isinstance(message, AIMessageChunk):
+            return True
+        if not isinstance(message, AIMessage) or shape.is_functional(self._graph):
+            return False
+        return all(message.id != each.id for each in self._earlier)
+
     def _paused(self, pending: list[Question], values: Any) -> Outcome:
         """A draft that is up for approval goes out with the question."""
-        outcome = ask(pending)
-        drafts = [each for each in self._added(values) if isinstance(each, AIMessage)]
-        files = [file for draft in drafts for file in outputs.files_in(draft)]
-        return replace(outcome, content=replace(outcome.content, files=files))
+        draft = outputs.from_messages(self._added(values))
+        outcome = ask(pending, "" if draft.text == outputs.NO_ANSWER else draft.text)
+        return replace(outcome, content=replace(outcome.content, files=draft.files))
 
     async def _answer_in(self, values: Any) -> Content:
         if self._agent.output_mapper:
             return outputs.from_value(await _settled(self._agent.output_mapper(values)))
-        if not isinstance(values, Mapping) or "messages" not in values:
+        if not has_messages(values):
             return outputs.from_value(values)
-        response = values.get("structured_response")
-        fresh = response is not self._earlier_response
-        return outputs.from_messages(self._added(values), response if fresh else None)
+        data = None
+        if isinstance(values, Mapping):
+            rest = {key: value for key, value in values.items() if key != "messages"}
+            data = rest.get(
+                "structured_response", None if self._agent.takes_messages else rest or None
+            )
+        return outputs.from_messages(self._added(values), data, shape.direct_tools(self._graph))
 
     def _added(self, values: Any) -> list[BaseMessage]:
         messages, earlier = messages_in(values), self._earlier
-        if earlier and messages[: len(earlier)] == earlier:  # holds for messages without ids too
+        # This holds for messages without ids too, but a replaced list can just look the same.
+        replaced = shape.overwrites_messages(self._graph) and len(messages) == len(earlier)
+        begun = self._saver.stamp[LAST_EARLIER_MESSAGE] == self._request.turn_id
+        if earlier and not (begun and replaced) and continues(messages, earlier):
             messages = messages[len(earlier) :]
         ids = {self._saver.stamp[LAST_EARLIER_MESSAGE], *(message.id for message in earlier)}
         return added_since(messages, ids)

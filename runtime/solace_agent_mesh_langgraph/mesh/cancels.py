@@ -25,7 +25,8 @@ SMALL_BYTES = 8192
 
 def may_touch(properties: dict[str, Any], request: Request) -> bool:
     """Agents and workflows cancel without naming a user."""
-    return request.origin == ORIGIN and properties.get("userId") in (None, "", request.user_id)
+    user = str(properties.get("userId") or request.user_id)
+    return request.origin == ORIGIN and user == request.user_id
 
 
 class Cancels:

@@ -3,7 +3,7 @@
 from ..tasks import File
 from .ask import ask_agent
 from .call import PeerError, Reply
-from .handoff import handoff
+from .node import handoff
 from .tools import agent_tools
 
 __all__ = ["File", "PeerError", "Reply", "agent_tools", "ask_agent", "handoff"]

@@ -8,6 +8,7 @@ from ..errors import SetupError
 from .broker import broker_properties_from_env
 from .files import FileSettings
 from .http import HttpSettings
+from .peers import PeerSettings
 from .service import EngineSettings, MeshSettings, ProcessSettings, StorageSettings
 
 
@@ -18,6 +19,7 @@ class Config:
     storage: StorageSettings
     mesh: MeshSettings
     files: FileSettings
+    peers: PeerSettings
     http: HttpSettings
     broker: dict[str, Any] = field(repr=False)  # the Solace client's properties
 
@@ -40,6 +42,7 @@ class Config:
             "storage": StorageSettings.from_env,
             "mesh": MeshSettings.from_env,
             "files": FileSettings.from_env,
+            "peers": PeerSettings.from_env,
             "http": read_http,
             "broker": lambda: broker_properties_from_env() if serves("solace") else {},
         }

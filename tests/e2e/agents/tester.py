@@ -5,6 +5,7 @@ import base64
 import contextlib
 import json
 import os
+import sys
 import time
 from dataclasses import asdict
 from typing import Literal
@@ -68,6 +69,11 @@ async def silent(state):
 @command
 async def fail(state):
     raise ValueError("the password is hunter2")
+
+
+@command
+def leave(state):
+    sys.exit(3)
 
 
 @command

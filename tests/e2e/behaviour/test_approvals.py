@@ -64,7 +64,7 @@ async def test_one_yes_does_not_answer_two_questions(caller):
 
 async def test_questions_can_be_answered_one_by_one(caller):
     _, rest, _, history = await converse(caller, "both", "2: R", "L", "history")
-    assert (rest.state, rest.text) == ("input-required", "Go left?")
+    assert (rest.state, rest.text) == ("input-required", "right=R\n\nGo left?")
     assert json.loads(history.text) == ["both", "left=L", "right=R"]
 
 

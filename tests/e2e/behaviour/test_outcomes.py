@@ -23,6 +23,12 @@ async def test_an_error_fails_the_task_and_its_details_stay_in_the_log(caller):
     assert (await caller.ask("next", context=asked.context_id)).text == "echo: next"
 
 
+async def test_a_node_that_exits_fails_only_its_own_task(caller):
+    other = await (await caller.send("sleep 0.3")).reached("sleeping")
+    assert (await caller.ask("leave")).state == "failed"
+    assert (await other.ended()).text == "awake"
+
+
 async def test_a_timeout_fails_the_task_and_a_setting_shows_errors(connect):
     caller = await connect(SAM_TASK_TIMEOUT_SECONDS=1.5, SAM_SHOW_ERROR_DETAILS="true")
     late = await caller.ask("sleep 60")

@@ -1,0 +1,216 @@
+"""The many ways in which people write a graph, each on the engine with no transport."""
+
+import operator
+from dataclasses import dataclass
+from typing import Annotated, TypedDict
+
+import pytest
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage, AnyMessage, ChatMessage, RemoveMessage
+from langchain_core.tools import tool
+from langgraph.func import entrypoint
+from langgraph.graph import START, MessagesState, StateGraph, add_messages
+from langgraph.prebuilt import ToolNode
+from langgraph.runtime import Runtime
+from langgraph.types import interrupt
+from pydantic import BaseModel
+
+from solace_agent_mesh_langgraph.agent import build_agent
+from solace_agent_mesh_langgraph.engine.caller import Caller
+from solace_agent_mesh_langgraph.engine.engine import Engine
+from solace_agent_mesh_langgraph.engine.events import Delta
+from solace_agent_mesh_langgraph.settings.service import EngineSettings, StorageSettings
+from solace_agent_mesh_langgraph.storage import make_store
+from solace_agent_mesh_langgraph.tasks import Content, File, Request
+
+
+class Listener(Caller):
+    streams = True
+    heard = ""
+
+    def emit(self, event):
+        self.heard += event.text if isinstance(event, Delta) else ""
+
+
+async def converse(graph, *messages):
+    """Gives each turn's data, or else its text, having checked that the text streamed once."""
+    agent = await build_agent(graph, {"name": "A", "description": "d"}, "ns")
+    store = make_store(StorageSettings(), "A", "ns")
+    engine, answers = Engine(agent, store, EngineSettings(show_errors=True), "ns"), []
+    for number, said in enumerate(messages):
+        content = {str: Content(said), dict: Content(data=[said]), Content: said}[type(said)]
+        listener = Listener()
+        run = engine.submit(Request(f"t{number}", "chat", "m", "ada", content, "test"), listener)
+        await run.finished
+        reply = run.outcome.content
+        assert run.outcome.state == "failed" or listener.heard == reply.text
+        answers.append(reply.data[0] if reply.data else reply.text)
+    return answers
+
+
+def line(state, *nodes, **options):
+    named = [(f"node{number}", node) for number, node in enumerate(nodes)]
+    return StateGraph(state, **options).add_sequence(named).add_edge(START, "node0")
+
+
+def saying(message):
+    return lambda state: {"messages": [message]}
+
+
+class Replaced(TypedDict):
+    messages: list
+
+
+class Dicts(TypedDict):
+    messages: Annotated[list[dict], operator.add]
+
+
+async def test_messages_with_no_reducer_are_remembered():
+    def count(state):
+        return {"messages": [*state["messages"], AIMessage(str(len(state["messages"])))]}
+
+    assert await converse(line(Replaced, count), "a", "b") == ["1", "3"]
+
+
+async def test_dict_messages_arrive_as_dicts_and_silence_is_not_an_old_answer():
+    def shout(state):
+        said = state["messages"][-1]["content"]
+        return {"messages": [{"role": "assistant", "content": said.upper()}] if said else []}
+
+    first, second, third = await converse(line(Dicts, shout), "a", "b", "")
+    assert (first, second) == ("A", "B") and "without an answer" in third
+
+
+async def test_the_same_answer_twice_is_still_an_answer():
+    def trim(state):
+        return {"messages": [*(RemoveMessage(m.id) for m in state["messages"]), AIMessage("Saved")]}
+
+    replace = line(Replaced, lambda state: {"messages": [AIMessage("Saved")]})
+    for graph in (line(MessagesState, trim), replace):
+        assert await converse(graph, "a", "b") == ["Saved", "Saved"]
+
+
+async def test_a_chat_message_or_a_direct_tool_can_answer():
+    @tool(return_direct=True)
+    def weather() -> str:
+        """Forecasts."""
+        return "Sunny"
+
+    call = AIMessage("", tool_calls=[{"name": "weather", "args": {}, "id": "1"}])
+    chat = saying(ChatMessage("Hi", role="assistant"))
+    assert await converse(line(MessagesState, saying(call), ToolNode([weather])), "?") == ["Sunny"]
+    assert await converse(line(MessagesState, chat), "?") == ["Hi"]
+
+
+async def test_an_answer_that_extends_the_models_text_streams_only_the_rest():
+    async def cite(state):
+        answer = await GenericFakeChatModel(messages=iter(["It is so."])).ainvoke("?")
+        return {"messages": [AIMessage(f"{answer.text}\nSource: me")]}
+
+    assert await converse(line(MessagesState, cite), "?") == ["It is so.\nSource: me"]
+
+
+async def test_watching_a_tool_does_not_use_up_its_result():
+    @tool
+    def numbers():
+        """Counts."""
+        return {"all": iter([1, 2])}
+
+    graph = line(MessagesState, lambda _: saying(AIMessage(str([*numbers.invoke({})["all"]])))(_))
+    assert await converse(graph, "?") == ["[1, 2]"]
+
+
+async def test_a_draft_goes_out_with_its_question_and_a_file_can_answer():
+    def send(state):
+        return {"messages": [AIMessage(f"Sent {interrupt('Attach what?')}")]}
+
+    graph = line(MessagesState, saying(AIMessage("Dear Bob")), send)
+    upload = Content(files=[File("cv.pdf", content=b"")])
+    assert await converse(graph, "go", upload) == ["Dear Bob\n\nAttach what?", "Sent cv.pdf"]
+
+
+async def test_a_structured_response_belongs_to_its_turn():
+    class State(MessagesState):
+        structured_response: dict
+
+    def node(state):
+        if state["messages"][-1].text == "data":
+            return {"structured_response": {"n": 1}}
+        return {"messages": [AIMessage(interrupt("Then?"))]}
+
+    answers = await converse(line(State, node), "data", "data", "ask", "text")
+    assert answers == [{"n": 1}, {"n": 1}, "Then?", "text"]
+
+
+async def test_a_request_inherits_only_keys_with_a_reducer():
+    class Bill(BaseModel):
+        amount: int
+        discount: int = 0
+        totals: Annotated[list[int], operator.add] = []
+
+    graph = line(Bill, lambda bill: {"totals": [bill.amount - bill.discount]})
+    _, second = await converse(graph, {"amount": 100, "discount": 30}, {"amount": 100})
+    assert second == {"amount": 100, "totals": [70, 100]}
+
+
+async def test_a_structured_graph_may_keep_messages_of_its_own():
+    class Question(TypedDict):
+        question: str
+
+    class State(MessagesState):
+        question: str
+        answer: str
+
+    graph = line(State, lambda _: {"answer": "42"}, input_schema=Question)
+    assert await converse(graph, "why") == [{"question": "why", "answer": "42"}]
+
+
+@pytest.mark.parametrize("declared", [True, False])
+async def test_data_fills_a_key_beside_messages_only_if_the_input_declares_it(declared):
+    class Input(MessagesState):
+        language: str
+
+    class State(Input):
+        approved: bool
+
+    def node(state):
+        return {"messages": [AIMessage(f"{state.get('language')} {state.get('approved')}")]}
+
+    graph = line(State, node, input_schema=Input if declared else None)
+    answers = await converse(graph, {"language": "fr", "approved": True})
+    assert answers == ["fr None" if declared else "None None"]
+
+
+async def test_a_context_schema_gets_its_defaults_and_the_user():
+    @dataclass
+    class Context:
+        user_id: str
+        model: str = "small"
+
+    def node(state, runtime: Runtime[Context]):
+        return {"messages": [AIMessage(f"{runtime.context.user_id} {runtime.context.model}")]}
+
+    assert await converse(line(MessagesState, node, context_schema=Context), "?") == ["ada small"]
+
+
+async def test_entrypoints():
+    class Order(BaseModel):
+        count: int
+
+    @entrypoint()
+    def essay(topic: str):
+        return f"On {topic}"
+
+    @entrypoint()
+    def double(order: Order):
+        return {"twice": order.count * 2}
+
+    @entrypoint()
+    def chat(messages: list[AnyMessage], *, previous=None):
+        history = add_messages(previous or [], messages)
+        return add_messages(history, [AIMessage(str(len(history)))])
+
+    assert await converse(essay, "42") == ["On 42"]
+    assert await converse(chat, "a", "b") == ["1", "3"]
+    good, bad = await converse(double, {"count": 2}, {"count": "x"})
+    assert good == {"twice": 4} and "count:" in bad
