@@ -107,7 +107,8 @@ def test_stopping_lets_a_running_request_finish(agent, on_mesh):
 
 
 def test_the_health_check_follows_the_server_and_ignores_proxies(agent):
-    flags = ["--network=none", "--env=SAM_TRANSPORTS=http", "--env=http_proxy=http://127.0.0.1:9"]
+    settings = ["SAM_TRANSPORTS=http", "SAM_HTTP_TOKEN=a-long-test-token", "http_proxy=127.0.0.1:9"]
+    flags = ["--network=none", *(f"--env={setting}" for setting in settings)]
     with started("sleep", "200", flags=[agent, *flags]) as container:
         assert not is_healthy(container)
         engine("exec", "--detach", container.name, "sam-langgraph", "run")
