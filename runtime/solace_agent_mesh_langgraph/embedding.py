@@ -1,7 +1,10 @@
 """Serving a graph from the user's own Python program."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +89,8 @@ class A2ALangchainServer:
         self._stop.clear()
         self._serving = asyncio.create_task(self._serve())
         try:
-            await asyncio.shield(self._serving)
+            with _draining_on_sigterm(self._stop):
+                await asyncio.shield(self._serving)
         except asyncio.CancelledError:
             await self.stop()
             raise
@@ -102,3 +106,22 @@ class A2ALangchainServer:
         config = Config.from_env(broker=self.broker_properties, mesh=mesh)
         agent = await build_agent(self.langgraph_app, self.agent_card, self.namespace)
         await Runtime(agent, config).serve(self._stop)
+
+
+@contextmanager
+def _draining_on_sigterm(stop: asyncio.Event) -> Iterator[None]:
+    """Makes SIGTERM set `stop` in a program that it would otherwise kill in mid task."""
+    loop = asyncio.get_running_loop()
+
+    def drain(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        loop.call_soon_threadsafe(stop.set)
+
+    in_main = threading.current_thread() is threading.main_thread()
+    if in_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, drain)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) is drain:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)

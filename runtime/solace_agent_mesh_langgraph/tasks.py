@@ -11,6 +11,9 @@ from functools import cached_property
 from typing import Any, Literal
 from urllib.parse import quote
 
+MAX_ID_LENGTH = 256
+MAX_CALL_DEPTH = 10  # SAM's own limit, past which its agents stay silent
+
 State = Literal["completed", "failed", "canceled", "rejected", "input-required"]
 
 

@@ -1,5 +1,6 @@
 """The echo graph behind a2a-adapter: `adapter.py PORT`."""
 
+import logging
 import sys
 
 import graphs
@@ -11,6 +12,7 @@ class Invoking(LangGraphAdapter):
         return False  # its streaming path answers with a placeholder
 
 
+logging.basicConfig(level="ERROR")
 serve_agent(
     Invoking(graphs.echo.compile()), host="127.0.0.1", port=int(sys.argv[1]), log_level="warning"
 )

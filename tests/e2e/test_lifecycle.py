@@ -13,12 +13,23 @@ SERVE = [
     "-c",
     "import solace_agent_mesh_langgraph as sam, tester; sam.serve(tester.graph, 'agent_card.json')",
 ]
+NO_HANDLERS = [
+    "-c",
+    "import asyncio, logging, tester, solace_agent_mesh_langgraph as sam\n"
+    "logging.basicConfig(level='INFO')\n"
+    "card = {'name': 'Tester', 'description': 'Tests.'}\n"
+    "server = sam.A2ALangchainServer(tester.graph, sam.broker_properties_from_env(), card)\n"
+    "asyncio.run(server.start())",
+]
 
 
 @pytest.mark.parametrize(
     ("command", "number"),
-    [(None, signal.SIGINT), (["main.py"], signal.SIGTERM), (SERVE, signal.SIGTERM)],
-    ids=["run", "A2ALangchainServer", "serve"],
+    [
+        (None, signal.SIGINT),
+        *((each, signal.SIGTERM) for each in (["main.py"], NO_HANDLERS, SERVE)),
+    ],
+    ids=["run", "A2ALangchainServer", "A2ALangchainServer with no handlers", "serve"],
 )
 async def test_a_signal_lets_running_work_finish_and_tells_latecomers(site, mesh, command, number):
     agent = site.start(command=command)

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SetupError
+from ..jsontext import MAX_DEPTH, TooDeep, parse
 
 MAX_BYTES = 1_000_000  # SAM drops a card above 1 MiB
-MAX_DEPTH = 64
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -45,16 +45,10 @@ def checked_copy(value: dict[str, Any], source: Path | str) -> dict[str, Any]:
         raise _too_deep(source) from None
     if len(content) > MAX_BYTES:
         raise SetupError(f"{source} is larger than {MAX_BYTES:,} bytes. Shorten it.")
-    if _is_deeper(value, MAX_DEPTH):
-        raise _too_deep(source)
-    return dict(json.loads(content))
-
-
-def _is_deeper(value: object, limit: int) -> bool:
-    if not isinstance(value, dict | list | tuple):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return limit == 0 or any(_is_deeper(item, limit - 1) for item in items)
+    try:
+        return dict(parse(content))
+    except TooDeep:
+        raise _too_deep(source) from None
 
 
 def _too_deep(source: Path | str) -> SetupError:

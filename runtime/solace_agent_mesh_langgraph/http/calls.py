@@ -6,11 +6,10 @@ from typing import Any
 
 from a2a.utils.errors import InternalError, InvalidParamsError
 
-from ..tasks import Content, File
+from ..tasks import MAX_ID_LENGTH, Content, File
 
 Json = dict[str, Any]
 
-MAX_ID_LENGTH = 256
 MAX_PAGE_SIZE = 100
 
 

@@ -16,14 +16,13 @@ from ..engine.engine import Engine
 from ..engine.run import Run
 from ..engine.runner import failure
 from ..settings.http import HttpSettings
-from ..tasks import Content, Outcome, Request, Turn
+from ..tasks import MAX_CALL_DEPTH, Content, Outcome, Request, Turn
 from .audience import Audience, News, Reporter
 from .calls import Busy, ListTasks, Send
 from .dialect import state_of
 from .inbound import ORIGIN, first_request, next_request
 from .push import Webhooks
 
-MAX_CALL_DEPTH = 10
 POLL_SECONDS = 0.5  # for a task that another replica runs
 CANCEL_SECONDS = 5
 CLOSE_SECONDS = 2

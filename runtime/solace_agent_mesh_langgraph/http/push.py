@@ -14,8 +14,8 @@ from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait
 
 from .. import jsontext
 from ..storage.contract import Store
-from ..tasks import Content, Outcome, Request, Turn
-from .calls import MAX_ID_LENGTH, Webhook, require
+from ..tasks import MAX_ID_LENGTH, Content, Outcome, Request, Turn
+from .calls import Webhook, require
 from .versions import DIALECTS
 
 log = logging.getLogger(__name__)

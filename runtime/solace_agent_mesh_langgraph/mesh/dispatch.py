@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 
 from ..engine.runner import failure, stopped
-from ..tasks import Outcome, Request, Turn
+from ..tasks import MAX_CALL_DEPTH, Outcome, Request, Turn
 from . import forms, rpc
 from .cancels import Cancels, may_touch
 from .inbound import ORIGIN, read_request, reply_topic, user_of, whole_number
@@ -18,7 +18,6 @@ from .topics import Topics
 
 log = logging.getLogger(__name__)
 
-MAX_CALL_DEPTH = 10  # SAM's own limit
 CANCEL_ANSWER_SECONDS = 3
 
 

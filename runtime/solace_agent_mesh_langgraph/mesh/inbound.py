@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from .. import jsontext
-from ..tasks import Request
+from ..tasks import MAX_ID_LENGTH, Request
 from .parts import read_parts
-from .rpc import INVALID_REQUEST, MAX_ID_LENGTH, Call, RpcError, is_id
+from .rpc import INVALID_REQUEST, Call, RpcError, is_id
 from .solace import Message
 from .topics import Topics, publishable
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import jsontext
+from ..tasks import MAX_ID_LENGTH
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -14,7 +15,6 @@ INTERNAL_ERROR = -32603
 TASK_NOT_FOUND = -32001
 TASK_NOT_CANCELABLE = -32002
 
-MAX_ID_LENGTH = 256
 _ID = re.compile(rb'"id"\s*:\s*"([\w.:-]{1,256})"')
 
 Id = str | int | None

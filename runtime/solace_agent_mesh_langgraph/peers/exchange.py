@@ -11,11 +11,11 @@ from weakref import WeakKeyDictionary
 from ..engine.activity import MAX_SHOWN, WITHHELD
 from ..engine.events import ModelResult, ToolCall, ToolResult
 from ..engine.run import Run, active_run
+from ..tasks import MAX_CALL_DEPTH
 from . import lineage
 from .call import Call, PeerError, Reply, digest, tool_name
 from .steps import position
 
-MAX_DEPTH = 10  # SAM's own limit, past which its agents stay silent
 # A quick peer is waited for in the task's slot, so that the limit still holds work back.
 PARK_AFTER_SECONDS = 0.5
 
@@ -44,9 +44,9 @@ async def exchange(call: Call) -> Reply:
 
 async def _within(run: Run, call: Call) -> Reply:
     call = _identified(call, run)
-    if call.depth > MAX_DEPTH:
+    if call.depth > MAX_CALL_DEPTH:
         raise PeerError(
-            f"{call.agent} was not called: agents have already called each other {MAX_DEPTH} "
+            f"{call.agent} was not called: agents have already called each other {MAX_CALL_DEPTH} "
             "levels deep. Look for a cycle."
         )
     if run.stop_reason or run.finished.done():
