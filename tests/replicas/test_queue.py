@@ -96,6 +96,17 @@ async def test_sigterm_hands_back_work_that_outlasts_the_grace_period(cluster, m
     assert (await history(mesh, running.context_id))[::3] == ["hold", "next"]
 
 
+async def test_work_handed_back_between_a_node_and_its_edge_is_not_cut_short(cluster, mesh):
+    a = await cluster.start("a", SAM_SHUTDOWN_GRACE_SECONDS=0)
+    asked = await mesh.send("ponder")
+    await cluster.holding(1)
+    assert a.stop() == 0
+    cluster.open_gate("b")
+    await cluster.start("b")
+    assert (await asked.ended()).text == "done by b"
+    assert await history(mesh, asked.context_id) == ["ponder", "first done", "done by b"]
+
+
 async def test_a_provisioned_queue_needs_no_right_to_create_one(postgres_server, tmp_path):
     queues = {"orders": ["shop/a2a/v1/agent/request/Tester"]}
     with BrokerProcess(queues=queues, forbid_queues="durable") as broker, Site(broker.url) as site:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Collection, Coroutine, Iterator, Sequ
 from typing import Any, Self, TypeVar
 
 from langchain_core.runnables import RunnableConfig
+from langgraph._internal._constants import ERROR
 from langgraph.checkpoint.base import (
     BaseCheckpointSaver,
     ChannelVersions,
@@ -13,6 +14,7 @@ from langgraph.checkpoint.base import (
     CheckpointMetadata,
     CheckpointTuple,
 )
+from langgraph.pregel._task_status import CONTROL_WRITES
 
 T = TypeVar("T")
 
@@ -81,6 +83,10 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
         task_path: str = "",
     ) -> None:
         self._begin_write()
+        if any(channel == ERROR for channel, _ in writes):
+            # A node that was stopped on its conditional edge has output but no successor. With
+            # that output stored, a later attempt would take it for finished, and end the graph.
+            writes = [write for write in writes if write[0] in CONTROL_WRITES]
         await self._call("put_writes", self._inward(config), writes, task_id, task_path)
 
     async def adelete_thread(self, thread_id: str) -> None:

@@ -74,8 +74,10 @@ def subgraph(*nodes):
     return builder.add_edge(START, nodes[0].__name__).compile()
 
 
-def route(state):
+async def route(state):
     word = state["messages"][-2].text.partition(" ")[0]
+    if word == "ponder":
+        await hold(state)
     return word if word in builder.nodes else "second"
 
 
