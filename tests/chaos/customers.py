@@ -1,0 +1,98 @@
+"""The callers, and the checks on what they and the journal saw."""
+
+import asyncio
+import json
+import time
+from collections import defaultdict, namedtuple
+
+ORDERS_EACH = 4
+STEPS = ("plan", "reserve", "approve", "ship")
+# A replica that wakes may start the step it was about to, before it learns that it has lost it.
+WAKING_SECONDS = 3
+
+Entry = namedtuple("Entry", "text step saw process time")
+
+
+class Wrong(Exception):
+    pass
+
+
+class Customers:
+    def __init__(self, mesh):
+        self.sent = []
+        self.problems = []
+        self.kept = {}  # each request's messages in its conversation's final history
+        self.last_reply_at = time.monotonic()
+        self._mesh = mesh
+
+    async def converse(self, name, delay):
+        """Orders that each need approval, then two notes at once, then a look at the history."""
+        await asyncio.sleep(delay)
+        try:
+            orders = [await self._order(name, f"{name}-order{n}") for n in range(ORDERS_EACH)]
+            notes = await asyncio.gather(*(self._note(name, f"{name}-note{n}") for n in range(2)))
+            history = json.loads((await self._ask(name, "history", "completed")).text)
+            if not any(self._tells(history, orders + each) for each in (notes, notes[::-1])):
+                raise Wrong(f"wrong history of {name}: {history}, for {orders + notes}")
+        except Wrong as wrong:
+            self.problems.append(str(wrong))
+
+    def check_replies(self):
+        for text, exchange in self.sent:
+            if not exchange.replies:
+                self.problems.append(f"lost: {text} ({exchange.task_id})")
+            elif any(reply != exchange.replies[0] for reply in exchange.replies):
+                self.problems.append(f"two outcomes of {text}: {exchange.replies}")
+
+    def check_journal(self, lines, freezes):
+        """Gives the number of steps that ran again because they were in progress."""
+        runs = defaultdict(list)
+        for entry in sorted((Entry(*json.loads(line)) for line in lines), key=lambda e: e.time):
+            runs[entry.text].append(entry)
+        for text, kept in self.kept.items():
+            reached = 0
+            for entry in runs[text]:
+                step = STEPS.index(entry.step)
+                # A step starts only once its predecessor is checkpointed, and so final.
+                if entry.saw != kept[step]:
+                    self.problems.append(f"a checkpointed step was replaced: {entry}, {kept}")
+                waking = (
+                    0 <= entry.time - at < WAKING_SECONDS for p, at in freezes if p == entry.process
+                )
+                if step < reached and not any(waking):
+                    self.problems.append(f"a checkpointed step ran again: {runs[text]}")
+                reached = max(reached, step)
+        return sum(len(runs[text]) - len(kept[1:]) for text, kept in self.kept.items())
+
+    async def _order(self, name, text):
+        question = await self._ask(name, text, "input-required")
+        if not question.text.endswith(f"Ship {text}?"):
+            raise Wrong(f"wrong question for {text}: {question.text}")
+        answer = f"signed-{text}"
+        shipped = await self._ask(name, answer, "completed")
+        return text, ["plan -", "reserve -", f"approve {answer}", "ship -"], shipped.text
+
+    async def _note(self, name, text):
+        return text, ["plan -", "reserve -"], (await self._ask(name, text, "completed")).text
+
+    async def _ask(self, name, text, state):
+        exchange = await self._mesh.send(text, context=name)
+        self.sent.append((text, exchange))
+        while not exchange.replies:
+            await asyncio.sleep(0.05)
+        self.last_reply_at = time.monotonic()
+        if "result" not in exchange.replies[0] or exchange.state != state:
+            raise Wrong(f"wrong outcome of {text}: {exchange.replies[0]}")
+        return exchange
+
+    def _tells(self, history, requests):
+        """Whether the history is exactly these requests, each ending as its caller was told."""
+        kept, rest = {}, history
+        for text, steps, reply in requests:
+            kept[text], rest = rest[: len(steps) + 1], rest[len(steps) + 1 :]
+            unmarked = [message.rsplit(" ", 1)[0] for message in kept[text]]
+            if unmarked != [text, *(f"{text} {step}" for step in steps)] or kept[text][-1] != reply:
+                return False
+        if not rest:
+            self.kept |= kept
+        return not rest

@@ -1,0 +1,38 @@
+import json
+import random
+
+from tests.chaos.customers import Customers
+from tests.chaos.faults import REPLICAS, Fault, draw_faults
+from tests.chaos.trial import run_trial
+
+
+async def test_nothing_is_lost_or_doubled_under_every_kind_of_fault():
+    found = await run_trial(120, draw_faults(random.Random(1), 10, interval=1.5), step_seconds=0.2)
+    assert found.problems == []
+    assert found.messages == 330
+    assert found.repeated_steps > 0, "the faults interrupted nothing"
+
+
+async def test_the_fault_test_notices_requests_that_are_acknowledged_early():
+    """What arrives while the database is away exists only on the queue."""
+    kills = [Fault(2.5, "kill", replica, 0) for replica in range(REPLICAS)]
+    faults = [Fault(0, "database", 1, 3), *kills]
+    found = await run_trial(20, faults, step_seconds=0, patience=4, acknowledge_early=True)
+    # Slow replicas could look the same, but these have never recorded the request.
+    lost = [problem.split("(")[1][:-1] for problem in found.problems if problem.startswith("lost")]
+    assert any(all(task_id not in log for log in found.logs) for task_id in lost)
+
+
+def test_the_journal_check_tells_a_step_in_progress_from_a_checkpointed_one():
+    def problems(*runs, freezes=()):
+        customers = Customers(None)
+        customers.kept = {"note": ["note", "planned", "reserved"]}
+        lines = [json.dumps(["note", *run, 7, at]) for at, run in enumerate(runs)]
+        customers.check_journal(lines, freezes)
+        return [problem.partition(":")[0] for problem in customers.problems]
+
+    plan, reserve = ("plan", "note"), ("reserve", "planned")
+    assert problems(plan, plan, reserve, reserve) == []
+    assert problems(plan, reserve, plan) == ["a checkpointed step ran again"]
+    assert problems(plan, reserve, plan, freezes=[(7, 1.5)]) == []
+    assert problems(plan, ("reserve", "other")) == ["a checkpointed step was replaced"]

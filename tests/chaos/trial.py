@@ -1,0 +1,67 @@
+"""One run of the fault test."""
+
+import asyncio
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.broker import BrokerProcess
+from tests.support.fixtures import Site
+from tests.support.postgres import PostgresServer
+
+from .customers import ORDERS_EACH, Customers
+from .faults import Fleet
+
+
+@dataclass
+class Findings:
+    problems: list[str]
+    messages: int
+    repeated_replies: int
+    repeated_steps: int
+    logs: list[str]
+
+
+async def run_trial(orders, faults, *, step_seconds=0.5, patience=60, acknowledge_early=False):
+    """A request is lost once the faults are over and no reply has come for `patience` seconds."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        BrokerProcess() as broker,
+        PostgresServer() as postgres,
+        Site(broker.url) as site,
+        Fleet(
+            site,
+            broker,
+            postgres,
+            {"FOLDER": folder, "STEP_SECONDS": step_seconds},
+            acknowledge_early=acknowledge_early,
+        ) as fleet,
+    ):
+        journal = Path(folder, "journal")
+        journal.touch()
+        await fleet.start()
+        async with site.caller() as mesh:
+            customers, count = Customers(mesh), orders // ORDERS_EACH
+            gap = max(fault.at for fault in faults) / count
+            talks = [
+                asyncio.create_task(customers.converse(f"c{n}", n * gap)) for n in range(count)
+            ]
+            await asyncio.gather(*map(fleet.inflict, faults))
+            customers.last_reply_at = time.monotonic()
+            while time.monotonic() < customers.last_reply_at + patience:
+                if not (await asyncio.wait(talks, timeout=0.5))[1]:
+                    break
+            for talk in talks:
+                if not talk.cancel():
+                    talk.result()
+            await fleet.stop()
+        customers.check_replies()
+        repeated_steps = customers.check_journal(journal.read_text().splitlines(), fleet.freezes)
+        return Findings(
+            problems=customers.problems + fleet.problems,
+            messages=len(customers.sent),
+            repeated_replies=sum(len(exchange.replies[1:]) for _, exchange in customers.sent),
+            repeated_steps=repeated_steps,
+            logs=[replica.log for replica in fleet.launched],
+        )
