@@ -99,6 +99,8 @@ class AgentApp:
                 await self._stop.wait()
         finally:
             await runtime.stop()
+            if not self._stop.is_set():  # its loop ended, as a test client's does
+                self._serving = None
 
 
 @contextmanager

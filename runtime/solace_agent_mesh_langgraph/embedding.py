@@ -4,14 +4,14 @@ import asyncio
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from .agent import Agent, build_agent
 from .environment import prepare_environment
 from .errors import SetupError
-from .process import run_to_end, serve_until_signalled, start_logs
+from .process import exit_if_a_node_lingers, run_to_end, serve_until_signalled, start_logs
 from .runtime import Runtime
 from .settings.config import Config
 from .settings.http import HttpSettings
@@ -50,13 +50,19 @@ def serve(
         )
         return agent, config
 
+    if asyncio._get_running_loop() or threading.current_thread() is not threading.main_thread():
+        raise RuntimeError(
+            "serve() takes over the main thread. Inside an event loop or another thread, use "
+            "create_app() for HTTP, or `await A2ALangchainServer(...).start()`."
+        )
     try:
         prepare_environment(Path())
         start_logs()
-        with asyncio.Runner() as runner:
-            run_to_end(runner.get_loop(), serve_until_signalled(load))
+        with closing(asyncio.new_event_loop()) as loop:
+            run_to_end(loop, serve_until_signalled(load))
     except SetupError as error:
         raise SystemExit(str(error)) from None
+    exit_if_a_node_lingers()
 
 
 def _given(**keywords: Any) -> dict[str, Any]:

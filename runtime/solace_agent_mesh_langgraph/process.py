@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from .agent import Agent, load_agent
 from .environment import env_str, prepare_environment
 from .errors import SetupError
 from .logs import configure_logs
-from .runtime import Runtime
+from .runtime import WORKER_NAME, Runtime
 from .settings.agent import AgentSettings
 from .settings.config import Config
 from .settings.service import MeshSettings, ProcessSettings
@@ -111,6 +112,15 @@ def _calm_the_collector() -> None:
     """By default it runs several times a request, and walks every imported module now and then."""
     gc.freeze()
     gc.set_threshold(GC_THRESHOLD)
+
+
+def exit_if_a_node_lingers() -> None:
+    """Call it once the loop is closed, which ends every idle worker thread."""
+    for thread in threading.enumerate():
+        if thread.name.startswith(WORKER_NAME):
+            thread.join(0.5)
+            if thread.is_alive():
+                _exit(0)
 
 
 def _exit(code: int) -> NoReturn:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # Sync nodes run in the loop's default executor, which has only a few threads unless told.
+WORKER_NAME = "graph-node"
 SPARE_THREADS = 32
 UNBOUNDED_THREADS = 1024
 
@@ -45,6 +46,11 @@ class Runtime:
 
     def __init__(self, agent: Agent, config: Config, *, hosted: bool = False) -> None:
         self.config, self._hosted = config, hosted
+        if config.storage.database_url and not agent.is_named:
+            raise SetupError(
+                "With SAM_DATABASE_URL the agent needs a name, or it would share conversations "
+                "with other unnamed agents. Give it a card, or use compile(name=...)."
+            )
         namespace = config.mesh.namespace
         store = make_store(config.storage, agent.name, namespace)
         self.engine = Engine(agent, store, config.engine, namespace)
@@ -99,7 +105,7 @@ class Runtime:
         threads = (self.config.engine.max_concurrent or UNBOUNDED_THREADS) + SPARE_THREADS
         if self._calls_peers:  # a sync node that waits for a peer lends its slot, not its thread
             threads += UNBOUNDED_THREADS
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads, "node"))
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads, WORKER_NAME))
         try:
             url = await self._listen()  # first in and last out, so that /healthz always answers
             await self.engine.store.open()

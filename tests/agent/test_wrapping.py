@@ -6,10 +6,16 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from a2a.types import Part
 from a2a_adapter import BaseA2AAdapter, CallableAdapter, N8nAdapter
+from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessageChunk
-from langchain_core.output_parsers import JsonOutputParser, StrOutputParser
+from langchain_core.output_parsers import (
+    CommaSeparatedListOutputParser,
+    JsonOutputParser,
+    StrOutputParser,
+)
 from langchain_core.prompts import ChatPromptTemplate, MessagesPlaceholder
-from langchain_core.runnables import RunnableLambda
+from langchain_core.runnables import RunnableLambda, RunnablePassthrough
+from langchain_core.runnables.history import RunnableWithMessageHistory
 from langchain_openai import ChatOpenAI
 
 from solace_agent_mesh_langgraph.agent import build_agent
@@ -218,3 +224,26 @@ async def test_an_adapter_hears_of_a_cancel():
     task.cancel()
     await asyncio.wait([task])
     assert canceled == ["context-1"]
+
+
+@pytest.mark.parametrize(
+    ("said", "parser"),
+    [("red, blue", CommaSeparatedListOutputParser()), ('["red", "blue"]', JsonOutputParser())],
+)
+async def test_a_parsed_list_is_whole(said, parser):
+    _, final = await run(FakeListChatModel(responses=[said]) | parser)
+    assert json.loads(final.text) == ["red", "blue"]
+
+
+async def test_a_chain_may_assign_some_of_its_prompts_variables():
+    retrieve = RunnablePassthrough.assign(context=lambda given: given["question"].upper())
+    prompt = ChatPromptTemplate.from_template("{context}: {question}")
+    _, final = await run(retrieve | prompt | (lambda value: value.messages[0].text))
+    assert final.text == "HI THERE: hi there"
+
+
+@pytest.mark.filterwarnings("ignore:.*RunnableWithMessageHistory")
+async def test_a_chain_with_a_history_of_its_own_is_refused():
+    chain = RunnableWithMessageHistory(FakeListChatModel(responses=["hi"]), lambda session_id: None)
+    with pytest.raises(SetupError, match="the chain inside"):
+        await build_agent(chain, None, "acme")

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from solace_agent_mesh_langgraph import serve
 from tests.support.broker import BrokerProcess, Relay, free_port
 from tests.support.exchange import until
 from tests.support.fixtures import Site
@@ -43,8 +44,11 @@ async def test_a_signal_lets_running_work_finish_and_tells_latecomers(site, mesh
     assert "WARNING" not in agent.log and "Traceback" not in agent.log
 
 
-async def test_work_that_outlasts_the_grace_and_the_backlog_are_told(site, mesh):
-    agent = site.start(SAM_SHUTDOWN_GRACE_SECONDS=0.2, SAM_MAX_CONCURRENT_REQUESTS=2)
+@pytest.mark.parametrize("command", [None, SERVE], ids=["run", "serve"])
+async def test_work_that_outlasts_the_grace_and_the_backlog_are_told(site, mesh, command):
+    agent = site.start(
+        command=command, SAM_SHUTDOWN_GRACE_SECONDS=0.2, SAM_MAX_CONCURRENT_REQUESTS=2
+    )
     tasks = [
         await (await mesh.send(f"{how} 100")).reached("sleeping") for how in ("sleep", "block")
     ]
@@ -142,3 +146,14 @@ def test_a_signal_ends_an_import_that_hangs(site, tmp_path):
     agent = site.process(None, directory=tmp_path).launch()
     agent.wait_for_log("hanging")
     assert agent.stop() == 0
+
+
+def test_an_unnamed_agent_may_not_share_a_database(site):
+    program = "import solace_agent_mesh_langgraph as sam; sam.serve(lambda text: text)"
+    database = f"postgresql://127.0.0.1:{free_port()}/none"
+    assert "needs a name" in failure_of(site, command=["-c", program], SAM_DATABASE_URL=database)
+
+
+async def test_serve_inside_a_loop_names_the_alternatives():
+    with pytest.raises(RuntimeError, match="create_app"):
+        serve(lambda text: text)

@@ -5,6 +5,7 @@ import re
 import httpx
 import pytest
 from fastapi import FastAPI
+from fastapi.testclient import TestClient
 
 from solace_agent_mesh_langgraph import create_app
 from tests.support.agent import AgentProcess
@@ -80,3 +81,8 @@ def test_a_bad_card_stops_the_server_with_its_reason():
     program = PREAMBLE + "uvicorn.run(create_app(graph, {'name': 'A'}), port=0)"
     agent = AgentProcess(AGENTS, command=["-c", program]).launch()
     assert agent.wait() != 0 and "description is missing" in agent.log
+
+
+def test_the_app_starts_again_on_each_new_loop():
+    client = TestClient(create_app(echo), "http://localhost", client=("127.0.0.1", 1))
+    assert [client.post("/", json=SEND).status_code for _ in range(2)] == [200, 200]

@@ -125,3 +125,10 @@ async def test_every_event_is_valid_for_the_sdk(caller, text):
     events = [json.loads(line[5:]) for line in response.text.splitlines() if line]
     kinds = [ParseDict(e["result"], v1.StreamResponse()).WhichOneof("payload") for e in events]
     assert (kinds[0], kinds[-1], events[0]["id"]) == ("task", "status_update", 7)
+
+
+async def test_a_question_answered_by_context_is_not_listed_as_open(caller):
+    context = (await caller.ask("ask")).context_id
+    await caller.ask("Lyon", context=context)
+    open_ones = {"contextId": context, "status": "TASK_STATE_INPUT_REQUIRED"}
+    assert (await caller.call("ListTasks", open_ones)).task["tasks"] == []

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 Card = dict[str, Any]
 
 _EXTENSIONS = "https://solace.com/a2a/extensions/"
+UNNAMED = "agent"  # also the name of the image's folder
 
 
 def read_card(card: Mapping[str, Any] | str | Path) -> Card:
@@ -32,7 +33,7 @@ def read_card(card: Mapping[str, Any] | str | Path) -> Card:
 def make_up_card(*sources: Mapping[str, Any]) -> Card:
     """Takes each field from the first source that has it."""
     known = {key: value for source in reversed(sources) for key, value in source.items() if value}
-    name = safe_name(known.get("name", "")) or "agent"
+    name = safe_name(known.get("name", "")) or UNNAMED
     return read_card({"description": f"The {_display_name(name)} agent.", **known, "name": name})
 
 

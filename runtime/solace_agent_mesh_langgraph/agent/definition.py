@@ -20,6 +20,7 @@ class Agent:
     output_mapper: Callable[[Any], Any] | None = None  # final state -> the answer
     # What a factory or an adapter holds open. `await resources.aclose()` at shutdown.
     resources: AsyncExitStack = field(default_factory=AsyncExitStack, compare=False, repr=False)
+    is_named: bool = True  # False if nothing gave it a name of its own
 
     @property
     def name(self) -> str:

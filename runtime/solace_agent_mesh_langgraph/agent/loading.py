@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import SetupError
 from ..settings.agent import AgentSettings
 from . import inspection
-from .card import complete_card, make_up_card, read_card
+from .card import UNNAMED, complete_card, make_up_card, read_card
 from .definition import Agent, Graph
 from .importing import add_to_path, import_object
 from .project import find_entry
@@ -112,6 +112,7 @@ class _Draft:
                     self.mappers.get("input"),
                     self.mappers.get("output"),
                     self.resources,
+                    is_named=source is not None or card["name"] != UNNAMED,
                 )
         await self.resources.aclose()
         raise SetupError(*self.problems)

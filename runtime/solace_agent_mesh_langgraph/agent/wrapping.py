@@ -9,7 +9,7 @@ from typing import Any
 from uuid import uuid4
 
 from langchain_core.messages import AIMessage, AIMessageChunk, AnyMessage, BaseMessage
-from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
+from langchain_core.runnables import Runnable, RunnableAssign, RunnableConfig, RunnableLambda
 from langgraph.constants import START, TAG_NOSTREAM
 from langgraph.graph import MessagesState, StateGraph
 from langgraph.graph.message import push_message
@@ -68,7 +68,11 @@ def is_required(parameter: inspect.Parameter) -> bool:
 
 
 def wrap_runnable(runnable: Runnable[Any, Any]) -> Graph:
+    from langchain_core.output_parsers import BaseCumulativeTransformOutputParser
+
     make_input = _input_maker(runnable)
+    last = getattr(runnable, "last", runnable)
+    repeats_itself = isinstance(last, BaseCumulativeTransformOutputParser)
 
     async def answer(messages: list[AnyMessage], config: RunnableConfig) -> AsyncIterator[object]:
         data: Any = None
@@ -77,7 +81,7 @@ def wrap_runnable(runnable: Runnable[Any, Any]) -> Graph:
                 yield chunk
             else:  # LangChain's rule: chunks add up if they can, else the last is the whole
                 try:
-                    data = data + chunk if not isinstance(chunk, list) else chunk
+                    data = chunk if repeats_itself else data + chunk
                 except TypeError:
                     data = chunk
         yield data
@@ -88,7 +92,17 @@ def wrap_runnable(runnable: Runnable[Any, Any]) -> Graph:
 def _input_maker(runnable: Runnable[Any, Any]) -> Callable[[list[AnyMessage]], object]:
     from langchain_core.language_models import BaseLanguageModel
 
+    if hasattr(runnable, "get_session_history"):
+        raise SetupError(
+            "The graph is a RunnableWithMessageHistory. Export the chain inside it instead: the "
+            "runtime remembers conversations, and fills its `history` placeholder."
+        )
     first: Any = runnable
+    steps = list(getattr(runnable, "steps", ()))
+    assigned: set[str] = set()
+    while len(steps) > 1 and isinstance(steps[0], RunnableAssign):  # as in a retrieval chain
+        assigned.update(steps.pop(0).mapper.steps__)
+        first = steps[0]
     while inner := getattr(first, "first", None) or getattr(first, "bound", None):
         first = inner
     if isinstance(getattr(first, "runnable", first), BaseLanguageModel):
@@ -96,7 +110,7 @@ def _input_maker(runnable: Runnable[Any, Any]) -> Callable[[list[AnyMessage]], o
     if not hasattr(first, "input_variables"):
         return _text
     variables = {*first.input_variables, *first.optional_variables}
-    text_keys = set(first.input_variables) - _HISTORY_KEYS - {"messages"}
+    text_keys = set(first.input_variables) - _HISTORY_KEYS - {"messages"} - assigned
     if len(text_keys) > 1 or not (text_keys or "messages" in variables):
         raise SetupError(
             f"The chain's prompt needs: {', '.join(sorted(text_keys)) or 'nothing'}. Leave it one "

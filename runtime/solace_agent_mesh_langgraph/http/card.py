@@ -10,7 +10,8 @@ from .versions import DIALECTS
 
 # The file's claims about addresses, logins and signatures would not be true of this card.
 _REPLACED = (
-    "additionalInterfaces security securitySchemes signatures supportsAuthenticatedExtendedCard"
+    "additionalInterfaces security securitySchemes signatures supportedInterfaces "
+    "supportsAuthenticatedExtendedCard"
 )
 
 

@@ -96,19 +96,17 @@ class Desk:
                 sent_at=time.time(),
             )
             reason = Content("The conversation went on in another task.")
-            await self._store.settle(closing, Outcome("canceled", reason))
+            if await self._store.settle(closing, Outcome("canceled", reason)):
+                self._notify(closing)
         return await self._turns(task_id)
 
     async def page(self, asked: ListTasks) -> tuple[list[list[Turn]], int]:
-        found, total = await self._store.tasks(
-            ORIGIN,
-            self._user,
-            context_id=asked.context_id,
-            state=asked.state,
-            changed_after=asked.changed_after,
-            offset=asked.offset,
-            limit=asked.page_size,
-        )
+        found, total = await self._last_turns(asked)
+        asking = [turn.request for turn in found if state_of(turn) == "input-required"]
+        if answered := [each for each in asking if not await self._engine.is_paused(each)]:
+            for request in answered:
+                await self.load(request.task_id)  # which ends it
+            found, total = await self._last_turns(asked)
         if asked.history_length or asked.with_artifacts:
             return [await self._turns(turn.request.task_id) for turn in found], total
         return [[turn] for turn in found], total
@@ -180,6 +178,17 @@ class Desk:
         if isinstance(depth, int | float) and depth > MAX_CALL_DEPTH:
             verdict = failure(f"Agents have called one another more than {MAX_CALL_DEPTH} deep.")
         return self._engine.submit(request, self._reporter(request), verdict)
+
+    async def _last_turns(self, asked: ListTasks) -> tuple[list[Turn], int]:
+        return await self._store.tasks(
+            ORIGIN,
+            self._user,
+            context_id=asked.context_id,
+            state=asked.state,
+            changed_after=asked.changed_after,
+            offset=asked.offset,
+            limit=asked.page_size,
+        )
 
     async def _turns(self, task_id: str) -> list[Turn]:
         if turns := [t for t in await self._store.turns(task_id) if self._is_ours(t.request)]:
