@@ -7,6 +7,8 @@ from pydantic_core import to_jsonable_python
 
 MAX_DEPTH = 64
 
+_compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
 
 class TooDeep(ValueError):
     def __init__(self) -> None:
@@ -33,7 +35,7 @@ def dump(value: Any, indent: int | None = None) -> str:
 
 
 def encode(value: Any) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+    return _compact(value).encode(errors="replace")
 
 
 def jsonable(value: Any) -> Any:

@@ -39,8 +39,8 @@ class Attachments:
             content = replace(content, files=[await self.save(file) for file in content.files])
         if _size(content, outcome) > MAX_REPLY_BYTES:
             content = await self._as_files(content)
-        if _size(content, outcome) > MAX_REPLY_BYTES:
-            raise TaskError("The agent's question is too large for a message on the mesh.")
+            if _size(content, outcome) > MAX_REPLY_BYTES:
+                raise TaskError("The agent's question is too large for a message on the mesh.")
         return replace(outcome, content=content)
 
     async def save(self, file: File) -> File:

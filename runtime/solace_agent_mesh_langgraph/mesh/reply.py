@@ -26,8 +26,8 @@ from .solace import Connection, PublishError
 
 log = logging.getLogger(__name__)
 
-# A task that ends sooner than this needs no sign of life before its reply.
-FIRST_UPDATE_SECONDS = 0.02
+# Most tasks send something of their own sooner, which saves a message.
+FIRST_UPDATE_SECONDS = 0.2
 RETRY_REFUSED_SECONDS = 300
 MAX_DELTA_LENGTH = 200_000
 _ECHOED = ("a2aUserConfig", "clientId", "userId", "traceId")
