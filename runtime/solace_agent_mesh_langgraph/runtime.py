@@ -5,12 +5,13 @@ import logging
 import sys
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, suppress
+from contextlib import AbstractContextManager, AsyncExitStack, nullcontext, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .agent.definition import Agent
 from .engine.engine import Engine
+from .engine.run import Run
 from .errors import SetupError
 from .files import make_artifacts
 from .logs import log_run
@@ -41,6 +42,12 @@ class Transport(Protocol):
     async def close(self) -> None: ...
 
 
+def _withdrawing(run: Run) -> AbstractContextManager[Any]:
+    """Looked up for each run, since a node may be the first to import the module."""
+    module = sys.modules.get(f"{__package__}.peers.open_questions")
+    return getattr(module, "withdrawing", nullcontext)(run)
+
+
 class Runtime:
     """Make it on the loop that will run it. If `hosted`, another server listens for its `app`."""
 
@@ -58,11 +65,8 @@ class Runtime:
         self._artifacts = make_artifacts(config.files, namespace)
         self.engine.services |= {"agent_name": agent.name, "artifacts": self._artifacts}
         self.engine.services["show_tool_data"] = config.engine.show_tool_data
-        self._calls_peers = f"{__package__}.peers" in sys.modules
-        if self._calls_peers:
-            from .peers.open_questions import withdrawing
-
-            self.engine.observers.append(withdrawing)
+        self.engine.services["draining"] = lambda: self.engine.draining
+        self.engine.observers.append(_withdrawing)
         self._transports: list[Transport] = []
         self._opened = AsyncExitStack()
         self._opened.push_async_callback(agent.resources.aclose)
@@ -103,8 +107,7 @@ class Runtime:
     async def start(self) -> None:
         self._warn_of_risky_settings()
         threads = (self.config.engine.max_concurrent or UNBOUNDED_THREADS) + SPARE_THREADS
-        if self._calls_peers:  # a sync node that waits for a peer lends its slot, not its thread
-            threads += UNBOUNDED_THREADS
+        threads += UNBOUNDED_THREADS  # a sync node that waits for a peer lends only its slot
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads, WORKER_NAME))
         try:
             url = await self._listen()  # first in and last out, so that /healthz always answers
@@ -169,7 +172,7 @@ class Runtime:
         self._keep_running(connection.failed())
         client = MeshClient(connection, self.config.mesh.namespace, self.engine.agent.name)
         self.engine.services["mesh"] = client.started
-        if self._calls_peers:  # so that it knows the cards by its first call
+        if f"{__package__}.peers" in sys.modules:  # so that it knows the cards by its first call
             with suppress(SetupError):  # which that call reports; one by URL needs no queue
                 await client.started()
         await self._add(MeshServer(self.engine, connection, self.config.mesh, self._artifacts))

@@ -84,7 +84,7 @@ class StockAgent:
         self._server = uvicorn.Server(config)
 
     async def _front(self, scope, receive, send):
-        if scope["method"] != "POST":
+        if scope["method"] != "POST" or not scope["path"].startswith("/rpc"):
             await self._app(scope, receive, send)
             return
         request = Request(scope, receive)

@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 
 from solace_agent_mesh_langgraph import agent_tools, ask_agent, handoff
 from solace_agent_mesh_langgraph.peers import File, PeerError
@@ -191,6 +191,53 @@ async def test_a_model_can_call_many_at_once_and_reads_a_failure(stock, run):
     failed, *answered = state["messages"][1:]
     assert (failed.status, failed.text) == ("error", f"{stock.url} ended as failed: out of cheese")
     assert [message.text for message in answered] == [f"heard {task}" for task in tasks[1:]]
+
+
+async def test_calls_side_by_side_have_contexts_of_their_own_and_keep_them(stock):
+    [tool] = agent_tools(stock.url)
+    calls = [{"name": tool.name, "args": {"task": t}, "id": t} for t in ("ask A", "ask B")]
+
+    async def both(state):
+        await asyncio.gather(*(ask_agent(stock.url, f"sleep 0.{n}") for n in (2, 3)))
+
+    graph = graph_of(ToolNode([tool]))
+    state = await graph.ainvoke({"messages": [AIMessage("", tool_calls=calls)]})
+    for _ in calls:
+        state = await graph.ainvoke(Command(resume={state["__interrupt__"][0].id: "yes"}))
+    await graph_of(both).ainvoke({"messages": []})
+
+    contexts = [message.context_id for message in stock.executor.heard]
+    asked, answered, gathered = (set(contexts[n : n + 2]) for n in (0, 2, 4))
+    assert (len(contexts), len(asked), len(gathered)) == (6, 2, 2)
+    assert answered == asked
+    assert len(asked & gathered) == 1  # the remembered one
+
+
+async def test_a_call_that_runs_again_alone_stays_one_off(stock):
+    async def first(state):
+        await ask_agent(stock.url, "sleep 0.5")
+
+    async def second(state):
+        await until(lambda: stock.posts)
+        await ask_agent(stock.url, "hello")
+        interrupt("Go on?")
+
+    builder = StateGraph(State).add_node(first).add_node(second)
+    graph = builder.add_edge(START, "first").add_edge(START, "second").compile(InMemorySaver())
+    for given in ({"messages": []}, Command(resume="yes")):
+        await graph.ainvoke(given, {"configurable": {"thread_id": "chat"}})
+
+    remembered, beside, again = (message.context_id for message in stock.executor.heard)
+    assert remembered not in (beside, again)
+
+
+async def test_a_list_is_not_taken_for_a_string_nor_a_string_for_a_list():
+    tools = agent_tools(["HR", "Billing"], "Weather")
+
+    assert [tool.name for tool in tools] == ["peer_HR", "peer_Billing", "peer_Weather"]
+    for name in ("data", "files"):
+        with pytest.raises(TypeError, match=f"{name} takes"):
+            await ask_agent("Weather", **{name: "abc"})
 
 
 def test_neither_client_loads_until_it_is_used():

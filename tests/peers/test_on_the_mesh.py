@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import signal
 from functools import partial
 from pathlib import Path
 
 import pytest
+from langchain_core.runnables import RunnableLambda
 
 from solace_agent_mesh_langgraph import ask_agent
 from tests.peers.stock import StockAgent
@@ -132,9 +134,10 @@ async def test_questions_reach_the_user_and_nothing_is_sent_twice(caller, openin
     assert sent == ["twice", "a", "b"]
 
 
-async def test_an_answer_goes_to_the_call_that_asked(caller):
+@pytest.mark.parametrize("remember", [True, False])
+async def test_an_answer_goes_to_the_call_that_asked(caller, remember):
     calls = [
-        {"agent": "Tester", "text": text, "ask_user": True, "remember": False}
+        {"agent": "Tester", "text": text, "ask_user": True, "remember": remember}
         for text in ("ask", "choose")
     ]
     chat = new_id()
@@ -144,6 +147,52 @@ async def test_an_answer_goes_to_the_call_that_asked(caller):
         exchange = await caller.ask("Lyon" if "city" in exchange.text else "large", context=chat)
 
     assert [reply["text"] for reply in json.loads(exchange.text)] == ['got "Lyon"', "large"]
+
+
+async def test_a_models_second_call_is_no_answer_to_its_first(caller):
+    calls = [("peer_Tester", {"task": task}) for task in ("ask", "hello")]
+    asked = await caller.ask(f"tools {json.dumps(calls)}")
+    results = await reply_to(caller, "Lyon", context=asked.context_id)
+
+    assert [text for _, text in results] == ['got "Lyon"', "echo: hello"]
+
+
+async def test_a_new_request_closes_the_open_question(caller):
+    chat = new_id()
+    asked, fresh, history = [
+        await reply_to(caller, order(text), context=chat) for text in ("confirm", "yes", "history")
+    ]
+
+    assert (asked["state"], fresh["text"]) == ("input-required", "echo: yes")
+    assert json.loads(history["text"]) == ["confirm", "yes", "echo: yes"]
+
+
+async def test_a_late_answer_settles_no_other_question(caller):
+    second, late, answered = await reply_to(caller, 'mix_up "Tester"')
+
+    assert (second["text"], late["state"]) == ("Which city?", "rejected")
+    assert answered["text"] == 'got "Lyon"'
+
+
+async def test_a_questions_files_are_named_and_come_with_the_reply(caller):
+    asked = await caller.ask(order("draft", agent="Caller", ask_user=True))
+    reply = await reply_to(caller, "yes", context=asked.context_id)
+
+    assert asked.text.endswith("not shown here: draft.txt")
+    assert reply["text"] == "sent: yes"
+    assert [(f["name"], f["content"]) for f in reply["files"]] == [("draft.txt", "Dear Bob")]
+
+
+async def test_a_late_import_withdraws_too_and_a_self_call_in_a_drain_fails_at_once(site):
+    lazy = site.start("lazy.py:graph", directory=CALLER)
+    with StockAgent() as stock:
+        async with site.caller("Caller") as caller:
+            await caller.cancel((await caller.ask(f"{stock.url} ask")).task_id)
+            await until(lambda: stock.executor.canceled)
+            exchange = await (await caller.send(f"{stock.url} sleep 1")).reached("thinking")
+            lazy.signal(signal.SIGTERM)
+
+            assert "Caller was not called: it is shutting down" in (await exchange.ended()).text
 
 
 async def test_a_question_that_was_withdrawn_does_not_swallow_the_next_message(caller):
@@ -225,7 +274,12 @@ async def test_a_served_graph_calls_a_stock_server_and_cancels_there(caller):
 
 async def test_our_own_runtime_is_called_over_http(site):
     port = free_port()
-    tester = site.process(SAM_TRANSPORTS="http", SAM_HTTP_PORT=port, SAM_HTTP_TOKEN="secret")
+    tester = site.process(
+        SAM_TRANSPORTS="http",
+        SAM_HTTP_PORT=port,
+        SAM_HTTP_TOKEN="secret",
+        SAM_PUBLIC_URL="http://127.0.0.1:1/agents/tester/",  # a proxy's, which we go round
+    )
     tester.ready = "speaks A2A"
     ask = partial(ask_agent, f"http://127.0.0.1:{port}", token="secret")
     with tester:
@@ -233,7 +287,10 @@ async def test_our_own_runtime_is_called_over_http(site):
         again = await ask("a", answering=asked)
         done = await ask("b", answering=again)
         steps = await ask("steps 0")
+        in_one_chat = RunnableLambda(ask).with_config(configurable={"thread_id": "chat"})
+        paused, fresh = [await in_one_chat.ainvoke(text) for text in ("confirm", "yes")]
 
+    assert (fresh.context_id, fresh.text) == (paused.context_id, "echo: yes")
     assert (spoken.text, steps.text) == ("012345678901", "second done")
     assert (filed.text, [file.content for file in filed.files]) == ("Here.", [b"a,b\n"])
     assert (failed.state, asked.state, asked.text) == ("failed", "input-required", "First?")

@@ -4,7 +4,20 @@ import re
 from dataclasses import replace
 
 from ..errors import TaskError
-from ..tasks import Request, Turn
+from ..tasks import Question, Request, Turn
+
+# In a message's metadata: the ids of the questions that it answers. With none, it is a new request.
+ANSWERS = "answersQuestions"
+
+
+def is_new(request: Request) -> bool:
+    return bool(request.metadata.get(ANSWERS) == [])
+
+
+def is_late(request: Request, waiting: list[Question]) -> bool:
+    """Whether it answers only questions that are no longer open."""
+    named = request.metadata.get(ANSWERS)
+    return bool(named) and isinstance(named, list) and all(q.id not in named for q in waiting)
 
 
 def place(request: Request, paused: list[Turn]) -> Request:
@@ -13,6 +26,8 @@ def place(request: Request, paused: list[Turn]) -> Request:
         asker = turn.request
         if asker.task_id in (request.task_id, request.metadata.get("resumes_task_id")):
             return replace(request, branch=asker.branch)
+    if is_new(request):
+        return replace(request, branch=request.turn_id)
     if len(waiting) < 2:
         return replace(request, branch=waiting[0].request.branch if waiting else request.turn_id)
     for turn in waiting:

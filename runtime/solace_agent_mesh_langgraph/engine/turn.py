@@ -25,6 +25,7 @@ from ..tasks import Content, Outcome, Question
 from . import inputs, outputs, shape
 from .activity import Activity
 from .current import Task, running_task
+from .delegation import is_late, is_new
 from .events import Status
 from .history import (
     added_since,
@@ -85,6 +86,11 @@ class GraphTurn:
             at_breakpoint = pending and pending[0].id == BREAKPOINT
             return ask(pending) if at_breakpoint else await self._execute(None)
         asked = await last_asked() if state and state.tasks and ENDED_AS not in marks else []
+        if is_late(self._request, asked or pending):
+            return Outcome("rejected", Content("That question is no longer open."))
+        if (asked or pending) and is_new(self._request):
+            await self._end_steps(self._saver, {TURN: "", ENDED_AS: "canceled"})
+            state, asked, pending = await self._state(self._saver), [], []
         if state and asked and not pending:
             # An earlier attempt's answer took effect. What it wrote is this turn's own work.
             state = await self._state(self._saver, state.config["configurable"]["checkpoint_id"])
@@ -95,7 +101,10 @@ class GraphTurn:
 
     async def close(self, saver: ThreadSaver, state: str) -> None:
         """Drops the steps and questions still open, so that the next turn starts afresh."""
-        saver.stamp = {TURN: self._request.turn_id, ENDED_AS: state}
+        await self._end_steps(saver, {TURN: self._request.turn_id, ENDED_AS: state})
+
+    async def _end_steps(self, saver: ThreadSaver, stamp: dict[str, str]) -> None:
+        saver.stamp = stamp
         await self._graph.aupdate_state(self._config_for(saver), None, as_node=END)
 
     async def _begin(

@@ -11,6 +11,7 @@ from ..settings.peers import PeerSettings
 from ..tasks import Content, File
 from .call import Call, Reply
 from .exchange import exchange
+from .floor import taking_the_floor
 from .open_questions import left_open
 from .steps import in_graph, own_step, recorded
 
@@ -46,7 +47,11 @@ async def ask_agent(
     Raises:
         PeerError: No reply came. A reply whose `state` is "failed" is returned, not raised.
     """
-    parts = [data] if isinstance(data, Mapping) else list(data)
+    if isinstance(data, str | bytes):
+        raise TypeError("data takes a dict or a list of dicts. Give a string as the text.")
+    if isinstance(files, File) or not all(isinstance(each, File) for each in files):
+        raise TypeError("files takes a list of File, from solace_agent_mesh_langgraph.peers.")
+    parts = list(data) if isinstance(data, Sequence) else [data]
     call = new_call(
         agent,
         Content(str(text), jsonable(parts), list(files)),
@@ -76,17 +81,29 @@ def new_call(
 
 
 async def converse(call: Call, ask_user: bool) -> Reply:
-    if not (ask_user and in_graph()):
+    if ask_user and in_graph():
+        return await own_step(call, lambda: _until_answered(call))
+    async with taking_the_floor(call) as call:
         return await exchange(call)
 
-    async def until_answered() -> Reply:
-        # The node runs again after each interrupt, and then finds its earlier replies recorded.
-        reply = await recorded(call, exchange)
+
+async def _until_answered(call: Call) -> Reply:
+    """The node runs again after each interrupt, and then finds its earlier replies recorded."""
+    async with taking_the_floor(call) as call:
+        reply, files = await recorded(call, exchange), []
         while reply.state == "input-required":
+            files += reply.files
             with left_open(call, reply):
-                answer = interrupt(f"{call.agent} asks: {reply.text}")
+                answer = interrupt(_question(reply))
             content = Content(answer) if isinstance(answer, str) else Content(data=[answer])
             reply = await recorded(replace(call, content=content, answering=reply), exchange)
-        return reply
+    earlier = [file for file in dict.fromkeys(files) if file not in reply.files]
+    return replace(reply, files=earlier + reply.files)
 
-    return await own_step(call, until_answered)
+
+def _question(reply: Reply) -> str:
+    """An interrupt cannot carry files."""
+    question = f"{reply.agent} asks: {reply.text}"
+    if names := ", ".join(file.name for file in reply.files):
+        return f"{question}\n\nIt attached files that are not shown here: {names}"
+    return question

@@ -35,6 +35,10 @@ async def send(call: Call, run: Run | None) -> Reply:
         raise PeerError(f"{call.agent} was not called: it is not in SAM_PEER_ALLOW_LIST.")
     run = _on_the_mesh(run, f"{call.agent} was not called")
     client, errand = await _client(run), _errand(call, run)
+    leaving = call.agent == run.services["agent_name"] and run.services["draining"]()
+    # A task that will be handed back loses nothing by waiting for another replica.
+    if leaving and not (run.caller.comes_back and client.directory.get(call.agent)):
+        raise PeerError(f"{call.agent} was not called: it is shutting down.")
 
     def on_event(event: Event) -> None:
         if isinstance(event, Status):
@@ -57,7 +61,7 @@ async def send(call: Call, run: Run | None) -> Reply:
         raise PeerError(str(error)) from None
     content = outcome.content
     files = [await _opened(file, run) for file in content.files]
-    ids = errand.task_id, errand.context_id
+    ids = errand.task_id, errand.context_id, [question.id for question in outcome.questions]
     return Reply(call.agent, outcome.state, content.text, content.data, files, *ids)
 
 
@@ -123,6 +127,7 @@ def _errand(call: Call, run: Run) -> Errand:
             "sessionBehavior": "PERSISTENT" if call.remember else "RUN_BASED",
             "parentTaskId": run.request.task_id,
             "function_call_id": call.tool_call_id,
+            **call.intent,
         },
         properties=properties,
     )

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import copy
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import httpx
@@ -22,6 +23,7 @@ from .retrying import attempts
 CANCEL_SECONDS = 2
 _CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 _PASSING_STATUSES = (408, 429, 502, 503, 504)
+_WRONG_PATH_STATUSES = (301, 307, 308, 404, 405)
 _FAULTS = (A2AError, httpx.HTTPError, httpx.InvalidURL, ParseError, ValueError, KeyError, TypeError)
 
 _SSL_CONTEXT = httpx.create_ssl_context()  # once, since reading the CAs is slow
@@ -53,28 +55,38 @@ async def _exchange(call: Call, run: Run | None) -> AsyncIterator["_Exchange"]:
 class _Exchange:
     def __init__(self, call: Call, run: Run | None, http: httpx.AsyncClient) -> None:
         self._call, self._run, self._http = call, run, http
-        self._client: Client | None = None
+        self._clients: list[Client] = []  # one for each path at which the agent may be
         self._task = RemoteTask()
 
     async def reply(self) -> Reply:
         try:
             while not self._task.settled:
                 # Each poll has its own retries, so that a long task survives many small faults.
-                await attempts(self._call.retries, _is_passing)(self._advance)
+                await attempts(self._call.retries, _is_passing)(self._reach, self._advance)
             return self._task.reply(self._call.agent)
         except BaseException:
             if not lineage.goes_on_elsewhere(self._run):
                 await self.cancel()
             raise
 
-    async def _advance(self) -> None:
-        self._client = self._client or await self._connect()
+    async def _reach(self, act: Callable[[Client], Awaitable[object]]) -> object:
+        self._clients = self._clients or await self._connect()
+        while len(self._clients) > 1 and not self._task.id:
+            try:
+                return await act(self._clients[0])
+            except _FAULTS as error:
+                if _status(error) not in _WRONG_PATH_STATUSES:
+                    raise
+                del self._clients[0]
+        return await act(self._clients[0])
+
+    async def _advance(self, client: Client) -> None:
         if self._task.id:  # the message has arrived, and is never sent again
             await asyncio.sleep(self._task.next_pause())
-            self._task.replace(await self._client.get_task(a2a.GetTaskRequest(id=self._task.id)))
+            self._task.replace(await client.get_task(a2a.GetTaskRequest(id=self._task.id)))
             return
         request = a2a.SendMessageRequest(message=message_of(self._call))
-        events: Any = self._client.send_message(request)
+        events: Any = client.send_message(request)
         async with contextlib.aclosing(events):
             async for event in events:
                 self._task.update(event)
@@ -86,16 +98,9 @@ class _Exchange:
         if not (self._task.id or self._task.settled):
             raise httpx.RemoteProtocolError("the stream ended with no task")
 
-    async def _connect(self) -> Client:
+    async def _connect(self) -> list[Client]:
         url = httpx.URL(self._call.target)
         card = await self._card(url)
-        # Cards often give an address that works only inside their container, and none may send
-        # our token to another host. So only the path is taken from it.
-        for interface in card.supported_interfaces:
-            if interface.url.startswith("http"):
-                named = httpx.URL(interface.url)
-                query = named.query or url.query or None
-                interface.url = str(url.copy_with(path=named.path, query=query))
         config = ClientConfig(
             httpx_client=self._http,
             supported_protocol_bindings=["JSONRPC", "HTTP+JSON"],
@@ -103,7 +108,7 @@ class _Exchange:
             # old question.
             polling=not card.capabilities.streaming and not self._call.answering,
         )
-        return ClientFactory(config).create(card)
+        return [ClientFactory(config).create(each) for each in _readdressed(card, url)]
 
     async def _card(self, url: httpx.URL) -> a2a.AgentCard:
         base = url.path.rstrip("/")
@@ -118,8 +123,34 @@ class _Exchange:
         if task_id and not self._task.settled:
             with contextlib.suppress(*_FAULTS, PeerError, TimeoutError):
                 async with asyncio.timeout(CANCEL_SECONDS):
-                    client = self._client or await self._connect()
-                    await client.cancel_task(a2a.CancelTaskRequest(id=task_id))
+                    request = a2a.CancelTaskRequest(id=task_id)
+                    await self._reach(lambda client: client.cancel_task(request))
+
+
+def _readdressed(card: a2a.AgentCard, given: httpx.URL) -> list[a2a.AgentCard]:
+    """The card with each address to try. None leaves the given host, which alone gets our token.
+
+    A card that names another host has the path of a proxy, or else the agent's true one.
+    """
+    base = given.path.partition("/.well-known/")[0].rstrip("/")
+    cards: list[a2a.AgentCard] = []
+    for path in (None,) if base.endswith(".json") else (base or "/", f"{base}/", None):
+        moved = copy.deepcopy(card)
+        for interface in moved.supported_interfaces:
+            if interface.url.startswith("http"):
+                named = httpx.URL(interface.url)
+                elsewhere = (named.scheme, named.netloc) != (given.scheme, given.netloc)
+                chosen = path if path and elsewhere else named.path
+                query = named.query or given.query or None
+                interface.url = str(given.copy_with(path=chosen, query=query))
+        if moved not in cards:
+            cards.append(moved)
+    return cards
+
+
+def _status(error: BaseException) -> int | None:
+    cause = _http_cause(error)
+    return cause.response.status_code if isinstance(cause, httpx.HTTPStatusError) else None
 
 
 def _http_cause(error: BaseException | None) -> httpx.HTTPError | None:

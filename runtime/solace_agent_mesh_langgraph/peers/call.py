@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from ..engine.delegation import ANSWERS
 from ..errors import TaskError
 from ..tasks import Content, File
 
@@ -25,6 +26,7 @@ class Reply:
     files: list[File] = field(default_factory=list)
     task_id: str | None = None
     context_id: str | None = None
+    question_ids: list[str] = field(default_factory=list, repr=False)
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values, which any checkpointer can store."""
@@ -64,7 +66,14 @@ class Call:
         files = [(f.name, f.uri, hashlib.sha256(f.content or b"").digest()) for f in self.files]
         answered = self.answering and self.answering.task_id
         said = self.content.text, self.content.data, files
-        return digest(self.target, said, self.remember, answered)
+        return digest(self.target, said, answered)
+
+    @property
+    def intent(self) -> dict[str, Any]:
+        """Metadata by which an agent on this runtime never takes it for another's answer."""
+        if self.answering is None:
+            return {ANSWERS: []}
+        return {ANSWERS: ids} if (ids := self.answering.question_ids) else {}
 
     @property
     def files(self) -> list[File]:

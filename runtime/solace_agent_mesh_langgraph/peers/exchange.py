@@ -104,16 +104,21 @@ def _identified(call: Call, run: Run | None) -> Call:
         sent = _sent.setdefault(run, Counter())
         sent[saying] += 1
         message_id = digest(saying, sent[saying])
-        conversation = digest(us, run.request.conversation)
+        conversation = digest(us, run.request.thread)
     else:
         message_id = uuid.uuid4().hex
         conversation = here.get("thread_id")  # type: ignore[assignment]
     # Never our own context: a call that comes back to this agent would wait for its caller's turn.
-    source = conversation if call.remember and conversation is not None else message_id
-    context_id = str(uuid.UUID(digest(str(source), call.agent)))
+    remembered, one_off = (
+        str(uuid.UUID(digest(str(source), call.agent))) for source in (conversation, message_id)
+    )
+    context_id: str | None = remembered if call.remember and conversation is not None else one_off
+    if call.answering:  # which goes the way that its question came
+        context_id = call.answering.context_id
     return replace(
         call,
         message_id=message_id,
-        context_id=call.answering.context_id if call.answering else context_id,
+        context_id=context_id,
+        remember=context_id == remembered,
         depth=lineage.depth(run) + 1,
     )

@@ -1,6 +1,6 @@
 """Cancels a peer's paused task when ours ends without the answer.
 
-No node runs when a paused task is canceled, and the peer would take our next message as one.
+No node runs when a paused task is canceled, so the peer would go on waiting.
 """
 
 import asyncio

@@ -24,7 +24,7 @@ def message_of(call: Call) -> a2a.Message:
         message_id=call.message_id,
         context_id=call.context_id,
         task_id=call.answering.task_id if call.answering else None,
-        metadata={"callDepth": call.depth},
+        metadata={"callDepth": call.depth, **call.intent},
     )
     content = call.content
     if content.text or not (content.data or content.files):

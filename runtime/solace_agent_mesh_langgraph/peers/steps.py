@@ -10,7 +10,7 @@ from langgraph.func import task
 
 from .call import Call, Reply
 
-Work = Callable[[], Awaitable[Reply]]
+Work = Callable[[], Awaitable[Any]]  # gives plain values, which any checkpointer can store
 
 
 def position() -> dict[str, Any]:
@@ -25,15 +25,28 @@ def in_graph() -> bool:
     return bool(position().get("checkpoint_ns"))
 
 
-async def own_step(call: Call, work: Work) -> Reply:
+async def own_step(call: Call, work: Callable[[], Awaitable[Reply]]) -> Reply:
     """Gives the call interrupts of its own, so that no answer goes to a call made beside it."""
-    return await (_start(_name("ask", call), work) or work())
+
+    async def plain() -> dict[str, Any]:
+        return (await work()).as_dict()
+
+    return Reply.from_dict(await step("ask", call, plain))
 
 
 async def recorded(call: Call, send: Callable[[Call], Awaitable[Reply]]) -> Reply:
     """Sends, unless an earlier run of this node has the reply."""
+
+    async def plain() -> dict[str, Any]:
+        return (await send(call)).as_dict()
+
     name = _name("send", call)
-    return await (_start(name, lambda: send(call)) or _in_sync_graph(name, lambda: send(call)))
+    return Reply.from_dict(await (_start(name, plain) or _in_sync_graph(name, plain)))
+
+
+async def step(verb: str, call: Call, work: Work) -> Any:
+    """A sync graph just does the work."""
+    return await (_start(_name(verb, call), work) or work())
 
 
 def _name(verb: str, call: Call) -> str:
@@ -41,31 +54,31 @@ def _name(verb: str, call: Call) -> str:
     return f"{verb}_agent_{call.fingerprint[:12]}"
 
 
-def _start(name: str, work: Work) -> Awaitable[Reply] | None:
-    async def step() -> dict[str, Any]:
-        return (await work()).as_dict()
+def _start(name: str, work: Work) -> Awaitable[Any] | None:
+    async def run() -> Any:
+        return await work()
 
-    async def result() -> Reply:
-        return Reply.from_dict(await future)
+    async def result() -> Any:
+        return await future
 
     try:
-        future: Any = task(step, name=name)()  # type: ignore[call-overload]
+        future: Any = task(run, name=name)()  # type: ignore[call-overload]
     except RuntimeError:  # under invoke() or stream(), LangGraph takes no async task
         return None
     # A sync node has a loop of its own.
     return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(result(), future.get_loop()))
 
 
-async def _in_sync_graph(name: str, work: Work) -> Reply:
+async def _in_sync_graph(name: str, work: Work) -> Any:
     """The work stays on this thread: nodes that wait for the graph's few threads can deadlock."""
-    outcome: Future[dict[str, Any]] = Future()
+    outcome: Future[Any] = Future()
     earlier = task(lambda: outcome.result(), name=name)()  # type: ignore[call-overload]
     if earlier.done():
-        return Reply.from_dict(earlier.result())
+        return earlier.result()
     try:
-        reply = await work()
+        result = await work()
     except BaseException as error:
         outcome.set_exception(error)
         raise
-    outcome.set_result(reply.as_dict())
-    return reply
+    outcome.set_result(result)
+    return result

@@ -1,7 +1,7 @@
 """`agent_tools()`: other agents as tools for a model."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -36,7 +36,7 @@ class AnyAgentArguments(TaskArguments):
 
 
 def agent_tools(
-    *agents: str | Mapping[str, str],
+    *agents: str | Iterable[str] | Mapping[str, str],
     remember: bool = True,
     ask_user: bool = True,
     timeout: float | None = None,
@@ -44,7 +44,7 @@ def agent_tools(
     token: str | None = None,
     headers: Mapping[str, str] | None = None,
 ) -> list[BaseTool]:
-    """One tool for each agent, given as a name, a URL, or a mapping of those to descriptions.
+    """One tool for each agent, given as a name, a URL, a list, or a mapping to descriptions.
 
     With no agents, the tools `list_agents` and `ask_agent` let the model choose among those on
     the mesh. The other arguments are those of `ask_agent`.
@@ -67,7 +67,8 @@ def agent_tools(
 
     described: dict[str, str] = {}
     for each in agents:
-        described |= {each: ""} if isinstance(each, str) else each
+        names = [each] if isinstance(each, str) else each
+        described |= each if isinstance(each, Mapping) else dict.fromkeys(names, "")
     if not agents:
         return _discovery_tools(ask)
     return [_agent_tool(ask, agent, description) for agent, description in described.items()]
@@ -136,7 +137,8 @@ def _attached(names: list[str]) -> list[File]:
 
 def _for_a_model(reply: Reply) -> str:
     if reply.state == "input-required":
-        return f"The agent asks: {reply.text}"
+        again = "To go on, give it the whole request again, with the answer in it."
+        reply = replace(reply, text=f"The agent asks: {reply.text}\n\n{again}")
     # Our own agents write their data out in the text already.
     data = [dump(value) for value in reply.data if dump(value, indent=2) not in reply.text]
     files = [f"File: {file.name} ({file.mime_type})" for file in reply.files]

@@ -8,6 +8,7 @@ from pathlib import Path
 from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
+from langgraph.types import interrupt
 
 from solace_agent_mesh_langgraph import agent_tools, ask_agent, current_task, handoff
 
@@ -74,6 +75,26 @@ async def shout(state):
 
 
 @command
+async def draft(state):
+    file = {"type": "text-plain", "text": "Dear Bob", "extras": {"filename": "draft.txt"}}
+    return {"messages": [AIMessage([file])]}
+
+
+@command
+async def approve(state):
+    return {"messages": [AIMessage(f"sent: {interrupt('Send the attached?')}")]}
+
+
+@command
+async def mix_up(state):
+    """Answers a question that a later request has closed, and then the open one."""
+    first = await ask_agent(arguments(state), "confirm")
+    second = await ask_agent(arguments(state), "ask")
+    late = await ask_agent(arguments(state), "yes", answering=first)
+    return report(second, late, await ask_agent(arguments(state), "Lyon", answering=second))
+
+
+@command
 async def tools(state):
     calls = [
         {"name": n, "args": a, "id": f"call-{n}-{i}"} for i, (n, a) in enumerate(arguments(state))
@@ -89,6 +110,7 @@ async def results(state):
 
 builder.add_node("use_tools", ToolNode(agent_tools("Tester", "EchoAgent") + agent_tools()))
 builder.add_node("handoff", handoff("Tester"))
+builder.add_edge("draft", "approve")
 builder.add_edge("tools", "use_tools").add_edge("use_tools", "results")
 
 
