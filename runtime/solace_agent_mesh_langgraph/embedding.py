@@ -8,6 +8,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import uvloop
+
 from .agent import Agent, build_agent
 from .environment import prepare_environment
 from .errors import SetupError
@@ -58,7 +60,7 @@ def serve(
     try:
         prepare_environment(Path())
         start_logs()
-        with closing(asyncio.new_event_loop()) as loop:
+        with closing(uvloop.new_event_loop()) as loop:
             run_to_end(loop, serve_until_signalled(load))
     except SetupError as error:
         raise SystemExit(str(error)) from None

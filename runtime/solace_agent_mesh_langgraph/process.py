@@ -13,6 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+import uvloop
+
 from .agent import Agent, load_agent
 from .environment import env_str, prepare_environment
 from .errors import SetupError
@@ -57,7 +59,7 @@ def run_directory(directory: Path | None) -> NoReturn:
 
     start_logs()
     try:
-        run_to_end(asyncio.new_event_loop(), serve_until_signalled(load_directory))
+        run_to_end(uvloop.new_event_loop(), serve_until_signalled(load_directory))
     except SetupError as error:
         for problem in error.problems:
             log.error("%s", problem)

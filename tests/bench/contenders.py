@@ -39,6 +39,7 @@ class Result:
     cpu_ms: float  # of the server, for each request
     per_second: float
     first_token_ms: float
+    machine_busy: float  # per cent of all cores
 
 
 @dataclass
@@ -48,11 +49,12 @@ class Contender:
     launched_at: float
 
     async def measure(self, load):
+        psutil.cpu_percent()
         cpu, began = self._cpu(), time.perf_counter()
         firsts = await self.apply(load)
         elapsed = time.perf_counter() - began
         cpu_ms = (self._cpu() - cpu) * 1000 / load.count
-        return Result(cpu_ms, load.count / elapsed, median(firsts) * 1000)
+        return Result(cpu_ms, load.count / elapsed, median(firsts) * 1000, psutil.cpu_percent())
 
     @property
     def memory_mib(self):
@@ -101,7 +103,11 @@ async def bare(graph, *database):
 class TimingCaller(MeshCaller):
     """Wakes on each message rather than by polling, which would blur the times."""
 
+    listening = True
+
     def _on_message(self, message):
+        if not self.listening:  # killing one replica makes the others repeat its last replies
+            return
         exchange = self._exchanges[message.topic.rpartition("/")[2]]
         super()._on_message(message)
         if b'"text"' in message.payload:
@@ -144,6 +150,7 @@ async def mesh(broker_url, graph, replicas=1, **env):
                 instances.add(card.properties["instance_id"])
             yield Contender(pids, lambda load: _concurrently(load, asker), launched_at)
         finally:
+            caller.listening = False
             for agent in agents:
                 agent.kill()
 

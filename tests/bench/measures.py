@@ -146,6 +146,8 @@ async def replicas(lab):
             group = await stack.enter_async_context(mesh(lab.broker, "wait", count, **settings))
             pairs.append((group, Load(200 * count, 20 * count)))
         one, two, four = await medians(lab, "per_second", *pairs)
+        busy = [(await group.measure(load)).machine_busy for group, load in (pairs[2], pairs[0])]
     for count, rate in ((2, two), (4, four)):
         name = f"Waits a second on {count} replicas, against {count}x one"
         yield Row(name, rate, one * count, "/s", 0.9, at_least=True)
+    yield Row("The whole machine's CPU on 4 replicas, against one", *busy, "%")

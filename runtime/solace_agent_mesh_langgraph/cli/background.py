@@ -8,6 +8,8 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
+import uvloop
+
 T = TypeVar("T")
 
 CLOSE_SECONDS = 5
@@ -15,7 +17,7 @@ CLOSE_SECONDS = 5
 
 class Background:
     def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
+        self.loop = uvloop.new_event_loop()  # as in production
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self.loop)
