@@ -33,7 +33,7 @@ async def main(lab, names, chart):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--only", nargs="+", choices=list(MEASURES), default=list(MEASURES))
-parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--chart", type=Path, help="where to write an SVG chart")
 options = parser.parse_args()
 with BrokerProcess() as broker, PostgresServer() as postgres:

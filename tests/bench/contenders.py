@@ -110,8 +110,8 @@ class TimingCaller(MeshCaller):
             return
         exchange = self._exchanges[message.topic.rpartition("/")[2]]
         super()._on_message(message)
-        if b'"text"' in message.payload:
-            vars(exchange).setdefault("first_text_at", time.perf_counter())
+        if not hasattr(exchange, "first_text_at") and exchange.deltas:
+            exchange.first_text_at = time.perf_counter()
         if exchange.replies:
             del self._exchanges[message.topic.rpartition("/")[2]]
             _done(exchange).set()

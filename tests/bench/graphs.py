@@ -5,6 +5,8 @@ import asyncio
 from langchain_core.messages import AIMessage, AIMessageChunk
 from langgraph.graph import START, MessagesState, StateGraph
 
+TOKEN_SECONDS = 0.005
+
 
 def one_node(node):
     return StateGraph(MessagesState).add_node("node", node).add_edge(START, "node")
@@ -15,12 +17,15 @@ async def _echo(state):
     return {"messages": [AIMessage(content if isinstance(content, str) else content[0]["text"])]}
 
 
-async def _wait(state):
-    await asyncio.sleep(0.2)
-    return await _echo(state)
+def _after(seconds):
+    async def wait(state):
+        await asyncio.sleep(seconds)
+        return await _echo(state)
+
+    return wait
 
 
-echo, wait = one_node(_echo), one_node(_wait)
+echo, wait, long_wait = one_node(_echo), one_node(_after(0.2)), one_node(_after(1))
 
 
 def tokens():
@@ -36,7 +41,7 @@ def tokens():
 
         async def _astream(self, messages, *_, **__):
             for _ in range(int(messages[-1].text)):
-                await asyncio.sleep(0.005)
+                await asyncio.sleep(TOKEN_SECONDS)
                 yield ChatGenerationChunk(message=AIMessageChunk("tok "))
 
     model = Model()

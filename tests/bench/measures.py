@@ -8,6 +8,7 @@ from statistics import median
 
 from . import contenders
 from .contenders import Load, bare, mesh
+from .graphs import TOKEN_SECONDS
 
 MEASURES = {}
 
@@ -35,13 +36,19 @@ def measure(function):
     return function
 
 
-async def medians(lab, field, *pairs):
+async def rounds_of(count, *pairs):
     """`pairs` are (contender, load). A first round warms each up and is not counted."""
-    rounds = [
-        [getattr(await contender.measure(load), field) for contender, load in pairs]
-        for _ in range(lab.rounds + 1)
-    ]
-    return [median(column) for column in zip(*rounds[1:], strict=True)]
+    rounds = [[await each.measure(load) for each, load in pairs] for _ in range(count + 1)]
+    return rounds[1:]
+
+
+def medians_of(rounds, field):
+    columns = zip(*rounds, strict=True)
+    return [median(getattr(result, field) for result in column) for column in columns]
+
+
+async def medians(lab, field, *pairs):
+    return medians_of(await rounds_of(lab.rounds, *pairs), field)
 
 
 def durable(lab):
@@ -82,6 +89,7 @@ async def first_token(lab):
     load = speech(200, 3, 1)
     async with mesh(lab.broker, "tokens") as ours, bare("tokens") as other:
         times = await medians(lab, "first_token_ms", (ours, load), (other, load))
+    assert min(times) > TOKEN_SECONDS * 1000, "something was timed that came before the token"
     yield Row("First token over the mesh, against the bare graph", *times, "ms", 2)
 
 
@@ -139,15 +147,18 @@ async def stored(lab):
 
 @measure
 async def replicas(lab):
-    async with AsyncExitStack() as stack:
-        pairs = []
-        for count in (1, 2, 4):
-            settings = durable(lab) | {"SAM_MAX_CONCURRENT_REQUESTS": 10}
-            group = await stack.enter_async_context(mesh(lab.broker, "wait", count, **settings))
-            pairs.append((group, Load(200 * count, 20 * count)))
-        one, two, four = await medians(lab, "per_second", *pairs)
-        busy = [(await group.measure(load)).machine_busy for group, load in (pairs[2], pairs[0])]
-    for count, rate in ((2, two), (4, four)):
-        name = f"Waits a second on {count} replicas, against {count}x one"
-        yield Row(name, rate, one * count, "/s", 0.9, at_least=True)
-    yield Row("The whole machine's CPU on 4 replicas, against one", *busy, "%")
+    """The longer wait leaves the machine idle enough to show what replicas cost each other."""
+    for graph, seconds, each, target in [("wait", 0.2, 200, 0.9), ("long_wait", 1, 40, None)]:
+        async with AsyncExitStack() as stack:
+            pairs = []
+            for count in (1, 2, 4):
+                settings = durable(lab) | {"SAM_MAX_CONCURRENT_REQUESTS": 10}
+                group = await stack.enter_async_context(mesh(lab.broker, graph, count, **settings))
+                pairs.append((group, Load(each * count, 20 * count)))
+            results = await rounds_of(lab.rounds, *pairs)
+        one, two, four = medians_of(results, "per_second")
+        for count, rate in ((2, two), (4, four)):
+            name = f"Waits of {seconds} s on {count} replicas, against {count}x one"
+            yield Row(name, rate, one * count, "/s", target, at_least=True)
+        alone, _, crowded = medians_of(results, "machine_busy")
+        yield Row("The whole machine's CPU on those 4, against one", crowded, alone, "%")

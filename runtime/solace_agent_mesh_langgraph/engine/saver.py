@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import inspect
 from collections.abc import AsyncIterator, Collection, Coroutine, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
@@ -88,6 +89,9 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
             # that output stored, a later attempt would take it for finished, and end the graph.
             writes = [write for write in writes if write[0] in CONTROL_WRITES]
         await self._call("put_writes", self._inward(config), writes, task_id, task_path)
+
+    # LangGraph inspects this method on every run.
+    aput_writes.__signature__ = inspect.signature(aput_writes)  # type: ignore[attr-defined]
 
     async def adelete_thread(self, thread_id: str) -> None:
         self._begin_write()
