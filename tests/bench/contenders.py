@@ -32,6 +32,7 @@ class Load:
     text: str = "hello"
     answer: str = "hello"
     file_bytes: int = 0
+    ramp_seconds: float = 0  # over which the callers join
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Result:
     per_second: float
     first_token_ms: float
     machine_busy: float  # per cent of all cores
+    stolen: float  # the part of that which a virtual machine's host took
 
 
 @dataclass
@@ -49,12 +51,14 @@ class Contender:
     launched_at: float
 
     async def measure(self, load):
-        psutil.cpu_percent()
+        psutil.cpu_times_percent()
         cpu, began = self._cpu(), time.perf_counter()
         firsts = await self.apply(load)
         elapsed = time.perf_counter() - began
         cpu_ms = (self._cpu() - cpu) * 1000 / load.count
-        return Result(cpu_ms, load.count / elapsed, median(firsts) * 1000, psutil.cpu_percent())
+        machine = psutil.cpu_times_percent()
+        shares = 100 - machine.idle, getattr(machine, "steal", 0)
+        return Result(cpu_ms, load.count / elapsed, median(firsts) * 1000, *shares)
 
     @property
     def memory_mib(self):
@@ -67,11 +71,12 @@ class Contender:
 async def _concurrently(load, make_asker):
     due = iter(range(load.count))
 
-    async def work():
+    async def work(number):
+        await asyncio.sleep(load.ramp_seconds * number / load.in_flight)
         async with make_asker() as ask:
             return [await ask(load) for _ in due]
 
-    workers = await asyncio.gather(*(work() for _ in range(load.in_flight)))
+    workers = await asyncio.gather(*map(work, range(load.in_flight)))
     return [each for worker in workers for each in worker]
 
 

@@ -1,6 +1,7 @@
 """Each measure sets two things side by side, in interleaved rounds, and yields their medians."""
 
 import asyncio
+import math
 import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
@@ -24,7 +25,7 @@ class Row:
 
     @property
     def ratio(self):
-        return self.ours / self.other
+        return self.ours / self.other if self.other else math.nan
 
     @property
     def met(self):
@@ -154,11 +155,13 @@ async def replicas(lab):
             for count in (1, 2, 4):
                 settings = durable(lab) | {"SAM_MAX_CONCURRENT_REQUESTS": 10}
                 group = await stack.enter_async_context(mesh(lab.broker, graph, count, **settings))
-                pairs.append((group, Load(each * count, 20 * count)))
+                # Callers that all start at once stay in step, and fight for the CPU in waves.
+                pairs.append((group, Load(each * count, 20 * count, ramp_seconds=2 * seconds)))
             results = await rounds_of(lab.rounds, *pairs)
         one, two, four = medians_of(results, "per_second")
         for count, rate in ((2, two), (4, four)):
             name = f"Waits of {seconds} s on {count} replicas, against {count}x one"
             yield Row(name, rate, one * count, "/s", target, at_least=True)
-        alone, _, crowded = medians_of(results, "machine_busy")
-        yield Row("The whole machine's CPU on those 4, against one", crowded, alone, "%")
+        for field, name in [("machine_busy", "The machine's load"), ("stolen", "Its host's part")]:
+            alone, _, crowded = medians_of(results, field)
+            yield Row(f"{name} on those 4, against one", crowded, alone, "%")
