@@ -6,6 +6,8 @@ from langchain_core.messages import AIMessage, AIMessageChunk
 from langgraph.graph import START, MessagesState, StateGraph
 
 TOKEN_SECONDS = 0.005
+WAIT_SECONDS = 0.2
+LONG_WAIT_SECONDS = 1
 
 
 def one_node(node):
@@ -25,7 +27,9 @@ def _after(seconds):
     return wait
 
 
-echo, wait, long_wait = one_node(_echo), one_node(_after(0.2)), one_node(_after(1))
+echo = one_node(_echo)
+wait = one_node(_after(WAIT_SECONDS))
+long_wait = one_node(_after(LONG_WAIT_SECONDS))
 
 
 def tokens():

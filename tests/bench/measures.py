@@ -9,7 +9,7 @@ from statistics import median
 
 from . import contenders
 from .contenders import Load, bare, mesh
-from .graphs import TOKEN_SECONDS
+from .graphs import LONG_WAIT_SECONDS, TOKEN_SECONDS, WAIT_SECONDS
 
 MEASURES = {}
 
@@ -149,7 +149,10 @@ async def stored(lab):
 @measure
 async def replicas(lab):
     """The longer wait leaves the machine idle enough to show what replicas cost each other."""
-    for graph, seconds, each, target in [("wait", 0.2, 200, 0.9), ("long_wait", 1, 40, None)]:
+    for graph, seconds, each, target in [
+        ("wait", WAIT_SECONDS, 200, 0.9),
+        ("long_wait", LONG_WAIT_SECONDS, 40, None),
+    ]:
         async with AsyncExitStack() as stack:
             pairs = []
             for count in (1, 2, 4):
