@@ -16,7 +16,7 @@ from .errors import SetupError
 from .files import make_artifacts
 from .logs import log_run
 from .settings.config import Config
-from .storage import make_store
+from .storage import make_storage
 from .telemetry.tracing import tracing_observers
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Runtime:
                 "with other unnamed agents. Give it a card, or use compile(name=...)."
             )
         namespace = config.mesh.namespace
-        store = make_store(config.storage, agent.name, namespace)
+        store = make_storage(config.storage, agent.name, namespace)
         self.engine = Engine(agent, store, config.engine, namespace)
         self.engine.observers += [log_run, *tracing_observers(agent.name)]
         self._artifacts = make_artifacts(config.files, namespace)

@@ -102,7 +102,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Turn:
+class TurnRecord:
     """The stored record of a request."""
 
     request: Request

@@ -20,7 +20,7 @@ from solace_agent_mesh_langgraph.engine.caller import Caller
 from solace_agent_mesh_langgraph.engine.engine import Engine
 from solace_agent_mesh_langgraph.engine.events import Delta
 from solace_agent_mesh_langgraph.settings.service import EngineSettings, StorageSettings
-from solace_agent_mesh_langgraph.storage import make_store
+from solace_agent_mesh_langgraph.storage import make_storage
 from solace_agent_mesh_langgraph.tasks import Content, File, Request
 
 
@@ -35,7 +35,7 @@ class Listener(Caller):
 async def converse(graph, *messages):
     """Gives each turn's data, or else its text, having checked that the text streamed once."""
     agent = await build_agent(graph, {"name": "A", "description": "d"}, "ns")
-    store = make_store(StorageSettings(), "A", "ns")
+    store = make_storage(StorageSettings(), "A", "ns")
     engine, answers = Engine(agent, store, EngineSettings(show_errors=True), "ns"), []
     for number, said in enumerate(messages):
         content = {str: Content(said), dict: Content(data=[said]), Content: said}[type(said)]

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from solace_agent_mesh_langgraph.settings.service import StorageSettings
-from solace_agent_mesh_langgraph.storage import make_store
+from solace_agent_mesh_langgraph.storage import make_storage
 from tests.storage.tools import query
 
 
@@ -21,7 +21,7 @@ async def open_store():
     stores = []
 
     async def open_store(url=None, agent="Agent", namespace="acme", **settings):
-        store = make_store(StorageSettings(database_url=url, **settings), agent, namespace)
+        store = make_storage(StorageSettings(database_url=url, **settings), agent, namespace)
         stores.append(store)
         await store.open()
         return store

@@ -7,7 +7,7 @@ import pytest
 
 from solace_agent_mesh_langgraph.errors import TaskError
 from solace_agent_mesh_langgraph.storage.contract import LeaseLost
-from solace_agent_mesh_langgraph.tasks import Content, File, Outcome, Question, Turn, Usage
+from solace_agent_mesh_langgraph.tasks import Content, File, Outcome, Question, TurnRecord, Usage
 from tests.storage.tools import config, outcome, request, saved, until, write
 
 AWKWARD_TEXT = "nul\0 lone\ud800 pair\ud83d\ude00 😀 '; -- %s $1 \\ /"
@@ -21,9 +21,9 @@ AWKWARD_DATA = [
 async def test_a_repeat_of_a_finished_request_gets_its_outcome(store):
     message, ending = request(), outcome()
     lease = await store.claim(message)
-    assert lease.turn == Turn(message, None, 1)
+    assert lease.turn == TurnRecord(message, None, 1)
     await lease.finish(ending)
-    assert await store.claim(message) == Turn(message, ending, 1)
+    assert await store.claim(message) == TurnRecord(message, ending, 1)
     assert not lease.stopped.done()
 
 
@@ -50,10 +50,10 @@ async def test_a_released_turn_goes_first_and_its_attempt_is_not_counted(store):
     assert await store.abandoned(10) == [earlier]
     assert not await store.settle(earlier, outcome("canceled"))
     lease = await store.claim(later)
-    assert lease.turn == Turn(earlier, None, 1)
+    assert lease.turn == TurnRecord(earlier, None, 1)
     assert await store.abandoned(10) == []
     await lease.finish(outcome())
-    assert (await store.claim(later)).turn == Turn(later, None, 1)
+    assert (await store.claim(later)).turn == TurnRecord(later, None, 1)
 
 
 async def test_abandoned_turns_come_oldest_first(store):
@@ -102,13 +102,13 @@ async def test_settle_ends_only_a_turn_that_never_ran(store):
     for message in (waiting, new):
         assert await store.settle(message, ending)
         assert not await store.settle(message, ending)
-        assert await store.claim(message) == Turn(message, ending, 0)
+        assert await store.claim(message) == TurnRecord(message, ending, 0)
 
 
 async def test_cancel_reaches_the_holder_or_the_next_claim(store):
     lease, waiting = await store.claim(request()), request()
     await store.accept(waiting)
-    await store.cancel(Turn(waiting))
+    await store.cancel(TurnRecord(waiting))
     assert not lease.stopped.done()
     await store.cancel(lease.turn)
     assert lease.stopped.result() == "canceled"
@@ -159,7 +159,7 @@ async def test_turns_of_a_task_come_oldest_first(store):
     messages = [request(task="t"), request(task="t", user_id="bob", origin="http")]
     for message in (*messages, request()):
         await store.accept(message)
-    assert await store.turns("t") == [Turn(message) for message in messages]
+    assert await store.turns("t") == [TurnRecord(message) for message in messages]
     assert await store.turns("unknown") == []
 
 
@@ -234,7 +234,7 @@ async def test_awkward_values_come_back_exactly(store):
     ending = Outcome("failed", content, [question], {text: Usage(1, 2, 3)})
     await (await store.claim(message)).finish(ending)
     [turn] = await store.turns(message.task_id)
-    assert repr(turn) == repr(Turn(message, ending, 1))
+    assert repr(turn) == repr(TurnRecord(message, ending, 1))
     assert turn.request.content.files == turn.outcome.content.files == files
     assert (await store.tasks(text, text, context_id=text))[1] == 1
 

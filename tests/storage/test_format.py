@@ -11,7 +11,15 @@ from langgraph.types import Command
 from solace_agent_mesh_langgraph.errors import TaskError
 from solace_agent_mesh_langgraph.storage import codec
 from solace_agent_mesh_langgraph.storage.postgres import schema
-from solace_agent_mesh_langgraph.tasks import Content, File, Outcome, Question, Request, Turn, Usage
+from solace_agent_mesh_langgraph.tasks import (
+    Content,
+    File,
+    Outcome,
+    Question,
+    Request,
+    TurnRecord,
+    Usage,
+)
 from tests.storage.tools import ask, chain, note, query, request, run_turn
 
 CONTENT = Content(
@@ -70,7 +78,7 @@ async def test_a_database_of_format_1_resumes(url, open_store, monkeypatch):
         await (await open_store(url)).close()
     query(url, Path(__file__).with_name("format_1.sql").read_text("utf-8"))
     store = await open_store(url, retention_days=0)
-    assert await store.paused("ann/chat") == [Turn(REQUEST, OUTCOME, 1)]
-    assert await store.claim(REQUEST) == Turn(REQUEST, OUTCOME, 1)
+    assert await store.paused("ann/chat") == [TurnRecord(REQUEST, OUTCOME, 1)]
+    assert await store.claim(REQUEST) == TurnRecord(REQUEST, OUTCOME, 1)
     state = await run_turn(store, chain(note, ask), Command(resume="yes"), request(branch="b"))
     assert state["log"] == ["hi", "noted", "yes"]

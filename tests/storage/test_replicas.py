@@ -12,7 +12,7 @@ from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.types import Command
 
 from solace_agent_mesh_langgraph.storage.contract import LeaseLost
-from solace_agent_mesh_langgraph.tasks import Turn
+from solace_agent_mesh_langgraph.tasks import TurnRecord
 from tests.storage.relay import Relay
 from tests.storage.tools import (
     TABLES,
@@ -34,12 +34,13 @@ from tests.support.postgres import PgBouncer
 WRITER = """
 import asyncio, sys
 from solace_agent_mesh_langgraph.settings.service import StorageSettings
-from solace_agent_mesh_langgraph.storage import make_store
+from solace_agent_mesh_langgraph.storage import make_storage
 from solace_agent_mesh_langgraph.storage.contract import LeaseLost
 from tests.storage.tools import request, write
 
 async def main():
-    store = make_store(StorageSettings(database_url=sys.argv[1], lease_seconds=1), "Agent", "acme")
+    settings = StorageSettings(database_url=sys.argv[1], lease_seconds=1)
+    store = make_storage(settings, "Agent", "acme")
     await store.open()
     await store.accept(request("other", "accepted"))
     lease = await store.claim(request("chat", "held"))
@@ -73,7 +74,7 @@ async def test_a_killed_replicas_turns_are_taken_up(url, open_store, writer):
     writer.kill()
     abandoned = await until(lambda: store.abandoned(10))
     assert [message.task_id for message in abandoned] == ["accepted", "held"]
-    assert (await store.claim(request())).turn == Turn(abandoned[1], None, 2)
+    assert (await store.claim(request())).turn == TurnRecord(abandoned[1], None, 2)
 
 
 async def test_a_frozen_replica_cannot_overwrite_its_successor(url, open_store, writer):
@@ -211,7 +212,7 @@ async def test_a_lost_reply_does_nothing_twice(url, open_store):
         await losing(b"sam_put_checkpoint", write(lease))
         await losing(b"sam_finish", lease.finish(ending))
         assert await losing(b"sam_settle", store.settle(request(), ending))
-        assert await store.claim(message) == Turn(message, ending, 1)
+        assert await store.claim(message) == TurnRecord(message, ending, 1)
         await store.close()
 
 

@@ -80,8 +80,8 @@ async def test_an_isolation_level_that_would_break_leases_is_refused(url, open_s
 def test_memory_storage_does_not_load_the_database_driver():
     program = """
 import sys
-from solace_agent_mesh_langgraph.storage import StorageSettings, make_store
-make_store(StorageSettings(), "Agent", "acme")
+from solace_agent_mesh_langgraph.storage import StorageSettings, make_storage
+make_storage(StorageSettings(), "Agent", "acme")
 assert "psycopg" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from ..errors import TaskError
-from ..tasks import Question, Request, Turn
+from ..tasks import Question, Request, TurnRecord
 
 # In a message's metadata: the ids of the questions that it answers. With none, it is a new request.
 ANSWERS = "answersQuestions"
@@ -20,7 +20,7 @@ def is_late(request: Request, waiting: list[Question]) -> bool:
     return bool(named) and isinstance(named, list) and all(q.id not in named for q in waiting)
 
 
-def place(request: Request, paused: list[Turn]) -> Request:
+def place(request: Request, paused: list[TurnRecord]) -> Request:
     waiting = [turn for turn in paused if _may_answer(request, turn)]
     for turn in waiting:
         asker = turn.request
@@ -42,7 +42,7 @@ def place(request: Request, paused: list[Turn]) -> Request:
     )
 
 
-def _may_answer(request: Request, turn: Turn) -> bool:
+def _may_answer(request: Request, turn: TurnRecord) -> bool:
     asker = turn.request
     if turn.outcome is None or asker.delegator != request.delegator:
         return False
@@ -51,5 +51,5 @@ def _may_answer(request: Request, turn: Turn) -> bool:
     return not (same_parent and request.sent_at < turn.outcome.ended_at)
 
 
-def _reference(turn: Turn) -> str:
+def _reference(turn: TurnRecord) -> str:
     return f"ref-{str(turn.request.branch)[:6]}"

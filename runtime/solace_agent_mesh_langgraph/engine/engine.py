@@ -12,8 +12,8 @@ from typing import Any
 from ..agent.definition import Agent
 from ..errors import TaskError
 from ..settings.service import EngineSettings
-from ..storage.contract import Lease, LeaseLost, Store
-from ..tasks import Content, Outcome, Request, Turn
+from ..storage.contract import Lease, LeaseLost, TaskStorage
+from ..tasks import Content, Outcome, Request, TurnRecord
 from .caller import Caller
 from .delegation import place
 from .run import Run, Stopped
@@ -29,7 +29,9 @@ WIND_DOWN_SECONDS = 3  # after the grace period, for telling callers
 
 
 class Engine:
-    def __init__(self, agent: Agent, store: Store, settings: EngineSettings, scope: str) -> None:
+    def __init__(
+        self, agent: Agent, store: TaskStorage, settings: EngineSettings, scope: str
+    ) -> None:
         self.agent, self.store, self.settings = agent, store, settings
         self.slots = Slots(settings.max_concurrent)
         self.draining = False
@@ -177,7 +179,7 @@ class Engine:
                     return outcome
                 if run.stop_reason == "shutdown":
                     return await self._stored_outcome(run)
-                await self.store.cancel(Turn(run.request))
+                await self.store.cancel(TurnRecord(run.request))
                 run.stop_reason = None  # whoever holds the turn ends it
 
     async def _wait_and_run(self, run: Run) -> Outcome | None:
@@ -186,12 +188,12 @@ class Engine:
             async with run.interruptible():
                 await held.enter_async_context(self.slots.thread(run.request.thread))
                 claim = await self._claim(run, held)
-            if isinstance(claim, Turn):
+            if isinstance(claim, TurnRecord):
                 run.repeated = True
                 return claim.outcome
             return await self._runner.run(run, claim)
 
-    async def _claim(self, run: Run, held: AsyncExitStack) -> Lease | Turn:
+    async def _claim(self, run: Run, held: AsyncExitStack) -> Lease | TurnRecord:
         pause, apart = 0.02, False
         while True:
             if not run.request.withdraws:
@@ -201,7 +203,7 @@ class Engine:
                 run.give_slot_back()
                 with self.slots.waiting():
                     await asyncio.sleep(pause := min(pause * 1.5, 0.25))
-            elif isinstance(claim, Turn):
+            elif isinstance(claim, TurnRecord):
                 return claim
             elif 1 < claim.turn.attempts == self.settings.max_attempts and not apart:
                 # One at a time, or a request that kills replicas would fail all that ran beside it.

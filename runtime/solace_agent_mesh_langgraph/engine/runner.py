@@ -10,7 +10,7 @@ from langgraph.types import Durability
 from ..agent.definition import Agent
 from ..errors import TaskError
 from ..settings.service import EngineSettings
-from ..storage.contract import Lease, LeaseLost, Store
+from ..storage.contract import Lease, LeaseLost, TaskStorage
 from ..tasks import Content, Outcome, Question, Request, key_segment
 from .events import Began
 from .run import Run, Stopped, active_run
@@ -34,7 +34,9 @@ def stopped(reason: str | None) -> Outcome:
 
 
 class Runner:
-    def __init__(self, agent: Agent, store: Store, settings: EngineSettings, scope: str) -> None:
+    def __init__(
+        self, agent: Agent, store: TaskStorage, settings: EngineSettings, scope: str
+    ) -> None:
         self._agent, self._store, self._settings = agent, store, settings
         own = agent.graph.checkpointer
         self._own = own if isinstance(own, BaseCheckpointSaver) else None

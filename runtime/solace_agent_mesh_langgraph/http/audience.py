@@ -6,9 +6,11 @@ from contextlib import contextmanager
 
 from ..engine.caller import Caller
 from ..engine.events import Began, Delta, Event, Status
-from ..tasks import Outcome, Request, Turn
+from ..tasks import Outcome, Request, TurnRecord
 
-News = Began | Delta | Status | Turn | None  # a turn that has ended; None when the agent closes
+News = (
+    Began | Delta | Status | TurnRecord | None
+)  # a turn that has ended; None when the agent closes
 
 
 class Audience:
@@ -76,5 +78,5 @@ class Reporter(Caller):
         return outcome
 
     async def deliver(self, outcome: Outcome, *, repeated: bool) -> None:
-        self._audience.tell(self._request.task_id, Turn(self._request, outcome))
+        self._audience.tell(self._request.task_id, TurnRecord(self._request, outcome))
         self._on_outcome(self._request)  # even if repeated: a retry may have missed the first

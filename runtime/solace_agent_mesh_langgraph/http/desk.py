@@ -16,7 +16,7 @@ from ..engine.engine import Engine
 from ..engine.run import Run
 from ..engine.runner import failure
 from ..settings.http import HttpSettings
-from ..tasks import MAX_CALL_DEPTH, Content, Outcome, Request, Turn
+from ..tasks import MAX_CALL_DEPTH, Content, Outcome, Request, TurnRecord
 from .audience import Audience, News, Reporter
 from .calls import Busy, ListTasks, Send
 from .dialect import state_of
@@ -30,7 +30,7 @@ CLOSE_SECONDS = 2
 Result = TypeVar("Result")
 
 
-def is_over(turn: Turn) -> bool:
+def is_over(turn: TurnRecord) -> bool:
     return turn.outcome is not None and turn.outcome.state != "input-required"
 
 
@@ -65,7 +65,7 @@ class Desk:
             chore.cancel()
         await self.webhooks.close()
 
-    async def send(self, send: Send, trace: dict[str, str]) -> tuple[list[Turn], Run | None]:
+    async def send(self, send: Send, trace: dict[str, str]) -> tuple[list[TurnRecord], Run | None]:
         """Gives the task as it stands, and the run that will end the message's turn, if any."""
         turns = await self.load(send.task_id) if send.task_id else []
         route = {"streams": send.streaming or not send.blocking, "trace": trace}
@@ -74,14 +74,14 @@ class Desk:
         elif (request := next_request(send, route, turns)) is turns[-1].request:
             return turns, self.run_of(request)
         if run := self.run_of(request):
-            return [*turns, Turn(run.request, run.outcome, run.attempt)], run
+            return [*turns, TurnRecord(run.request, run.outcome, run.attempt)], run
         self._check_room()
         self._admitting += 1
         # Once it may be in storage it has to reach the engine, whether or not the caller waits.
         run = await asyncio.shield(self._spawn(self._admit(request, send)))
-        return [*turns, Turn(request)], run
+        return [*turns, TurnRecord(request)], run
 
-    async def load(self, task_id: str) -> list[Turn]:
+    async def load(self, task_id: str) -> list[TurnRecord]:
         turns = await self._turns(task_id)
         last = turns[-1]
         if state_of(last) != "input-required" or await self._engine.is_paused(last.request):
@@ -100,7 +100,7 @@ class Desk:
                 self._notify(closing)
         return await self._turns(task_id)
 
-    async def page(self, asked: ListTasks) -> tuple[list[list[Turn]], int]:
+    async def page(self, asked: ListTasks) -> tuple[list[list[TurnRecord]], int]:
         found, total = await self._last_turns(asked)
         asking = [turn.request for turn in found if state_of(turn) == "input-required"]
         if answered := [each for each in asking if not await self._engine.is_paused(each)]:
@@ -111,7 +111,7 @@ class Desk:
             return [await self._turns(turn.request.task_id) for turn in found], total
         return [[turn] for turn in found], total
 
-    async def cancel(self, task_id: str) -> list[Turn]:
+    async def cancel(self, task_id: str) -> list[TurnRecord]:
         turns = await self.load(task_id)
         if not is_over(turns[-1]):
             with self.audience.seat(task_id) as seat:
@@ -126,7 +126,7 @@ class Desk:
                 return turns
         raise TaskNotCancelableError(f"The task has already ended as {state_of(turns[-1])}.")
 
-    async def follow(self, seat: asyncio.Queue[News], last: Turn) -> AsyncIterator[News]:
+    async def follow(self, seat: asyncio.Queue[News], last: TurnRecord) -> AsyncIterator[News]:
         """The news up to the next ending after `last`. None means only that time is passing."""
         task_id = last.request.task_id
         known = last.request.turn_id if last.outcome else None
@@ -140,7 +140,7 @@ class Desk:
                 news = None
                 if not self._engine.runs(task_id) and self.ready:
                     news = (await self.load(task_id))[-1]
-            if not isinstance(news, Turn):
+            if not isinstance(news, TurnRecord):
                 yield news
             elif news.outcome and news.request.turn_id != known:
                 yield news
@@ -154,7 +154,7 @@ class Desk:
             for news in run.caller.so_far():
                 seat.put_nowait(news)
         if run.outcome:
-            seat.put_nowait(Turn(run.request, run.outcome))
+            seat.put_nowait(TurnRecord(run.request, run.outcome))
 
     def run_of(self, request: Request) -> Run | None:
         runs = self._engine.runs(request.task_id)
@@ -179,7 +179,7 @@ class Desk:
             verdict = failure(f"Agents have called one another more than {MAX_CALL_DEPTH} deep.")
         return self._engine.submit(request, self._reporter(request), verdict)
 
-    async def _last_turns(self, asked: ListTasks) -> tuple[list[Turn], int]:
+    async def _last_turns(self, asked: ListTasks) -> tuple[list[TurnRecord], int]:
         return await self._store.tasks(
             ORIGIN,
             self._user,
@@ -190,7 +190,7 @@ class Desk:
             limit=asked.page_size,
         )
 
-    async def _turns(self, task_id: str) -> list[Turn]:
+    async def _turns(self, task_id: str) -> list[TurnRecord]:
         if turns := [t for t in await self._store.turns(task_id) if self._is_ours(t.request)]:
             return turns
         raise TaskNotFoundError("Task not found.")

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from ..tasks import Content, File, Outcome, Request, Turn
+from ..tasks import Content, File, Outcome, Request, TurnRecord
 from .calls import Call, Json, Webhook
 
 # The artifact that holds the answer's text. Each turn that streams writes it afresh.
 ANSWER = "answer"
 
 
-def state_of(turn: Turn) -> str:
+def state_of(turn: TurnRecord) -> str:
     if turn.outcome:
         return turn.outcome.state
     return "working" if turn.attempts else "submitted"
@@ -61,7 +61,7 @@ class Dialect(ABC):
     @abstractmethod
     def webhooks(self, written: list[Json]) -> Any: ...
 
-    def task(self, turns: list[Turn], history_length: int | None) -> Json:
+    def task(self, turns: list[TurnRecord], history_length: int | None) -> Json:
         last = turns[-1]
         task = {
             **self.kind("task"),
@@ -88,7 +88,7 @@ class Dialect(ABC):
         artifact = _artifact(ANSWER, ANSWER, self.text_part(text))
         return self._artifact_update(request, artifact, append=append, last=last)
 
-    def ending(self, turn: Turn, streamed: str) -> Iterator[Json]:
+    def ending(self, turn: TurnRecord, streamed: str) -> Iterator[Json]:
         """Brings a caller who has seen `streamed` to the task as it is stored."""
         if turn.outcome and (text := _answer(turn.outcome)):
             goes_on = bool(streamed) and text.startswith(streamed)
@@ -98,10 +98,10 @@ class Dialect(ABC):
             yield self._artifact_update(turn.request, artifact, append=False, last=True)
         yield self.final_status(turn)
 
-    def final_status(self, turn: Turn) -> Json:
+    def final_status(self, turn: TurnRecord) -> Json:
         return self._status_update(turn.request, self._status(turn), final=True)
 
-    def _status(self, turn: Turn) -> Json:
+    def _status(self, turn: TurnRecord) -> Json:
         outcome = turn.outcome
         status: Json = {
             "state": self.enum("TASK_STATE", state_of(turn)),
@@ -118,7 +118,7 @@ class Dialect(ABC):
         content = Content(outcome.content.text, data)
         return self._message(request, "agent", f"{request.turn_id}-reply", content)
 
-    def _attachments(self, turn: Turn) -> Iterator[Json]:
+    def _attachments(self, turn: TurnRecord) -> Iterator[Json]:
         if turn.outcome:
             content, prefix = turn.outcome.content, turn.request.turn_id
             for number, value in enumerate(content.data):
@@ -126,7 +126,7 @@ class Dialect(ABC):
             for number, file in enumerate(content.files):
                 yield _artifact(f"{prefix}-file-{number}", file.name, self.file_part(file))
 
-    def _history(self, turns: list[Turn]) -> Iterator[Json]:
+    def _history(self, turns: list[TurnRecord]) -> Iterator[Json]:
         for turn in turns:
             request = turn.request
             if not request.withdraws:

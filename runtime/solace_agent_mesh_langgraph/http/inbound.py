@@ -10,15 +10,15 @@ from a2a.utils.errors import InvalidParamsError, UnsupportedOperationError
 
 from ..engine.delegation import place
 from ..errors import TaskError
-from ..storage.contract import Store
-from ..tasks import Request, Turn
+from ..storage.contract import TaskStorage
+from ..tasks import Request, TurnRecord
 from .calls import Json, Send, require
 from .dialect import message_id_of, state_of
 
 ORIGIN = "http"
 
 
-async def first_request(send: Send, route: Json, user: str, store: Store) -> Request:
+async def first_request(send: Send, route: Json, user: str, store: TaskStorage) -> Request:
     """The ids follow from the message, so that a retry is the same task on any replica."""
     content = send.content
     files = [(file.name, file.uri, len(file.content or b"")) for file in content.files]
@@ -47,7 +47,7 @@ async def first_request(send: Send, route: Json, user: str, store: Store) -> Req
         raise InvalidParamsError(str(error)) from None
 
 
-def next_request(send: Send, route: Json, turns: list[Turn]) -> Request:
+def next_request(send: Send, route: Json, turns: list[TurnRecord]) -> Request:
     """The last turn's own request, if the task has had this message before."""
     last = turns[-1].request
     require(send.context_id in ("", last.context_id), "the task is in another context")

@@ -10,7 +10,7 @@ from a2a.utils.errors import TaskNotFoundError, UnsupportedOperationError
 
 from ..engine.events import Began, Delta, Status
 from ..engine.run import Run
-from ..tasks import Turn
+from ..tasks import TurnRecord
 from . import calls
 from .audience import News
 from .calls import Busy, Call, Json
@@ -48,7 +48,7 @@ class Methods:
                 return self._dialect.task(await self._desk.cancel(call.task_id), 0)
             return await self._webhook(call)
 
-    async def _take(self, send: calls.Send, trace: Json) -> tuple[list[Turn], Run | None]:
+    async def _take(self, send: calls.Send, trace: Json) -> tuple[list[TurnRecord], Run | None]:
         if send.webhook:
             self._desk.webhooks.check(send.webhook)
         async with _in_time():
@@ -59,11 +59,11 @@ class Methods:
         task_id = turns[-1].request.task_id
         if send.blocking and run:
             await asyncio.wait([run.finished])
-            turns[-1] = Turn(run.request, run.outcome, run.attempt)
+            turns[-1] = TurnRecord(run.request, run.outcome, run.attempt)
         elif send.blocking and not turns[-1].outcome:
             with self._desk.audience.seat(task_id) as seat:
                 async for news in self._desk.follow(seat, turns[-1]):
-                    if isinstance(news, Turn):
+                    if isinstance(news, TurnRecord):
                         turns[-1] = news
         if run and run.repeated and self._desk.ready:  # the task may have had turns since
             async with _in_time():
@@ -98,7 +98,7 @@ class Methods:
             async for update in self._updates(seat, last):
                 yield update
 
-    async def _updates(self, seat: asyncio.Queue[News], last: Turn) -> Stream:
+    async def _updates(self, seat: asyncio.Queue[News], last: TurnRecord) -> Stream:
         dialect, request = self._dialect, last.request
         streamed: list[str] = []
         alive_at = time.monotonic()
@@ -111,7 +111,7 @@ class Methods:
                 case Delta(text):
                     yield dialect.chunk(request, text, append=bool(streamed))
                     streamed.append(text)
-                case Turn():
+                case TurnRecord():
                     for update in dialect.ending(news, "".join(streamed)):
                         yield update
                 case None if time.monotonic() - alive_at > KEEP_ALIVE_SECONDS:

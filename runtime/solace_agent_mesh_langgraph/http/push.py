@@ -13,8 +13,8 @@ from a2a.utils.errors import PushNotificationNotSupportedError
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from .. import jsontext
-from ..storage.contract import Store
-from ..tasks import MAX_ID_LENGTH, Content, Outcome, Request, Turn
+from ..storage.contract import TaskStorage
+from ..tasks import MAX_ID_LENGTH, Content, Outcome, Request, TurnRecord
 from .calls import Webhook, require
 from .versions import DIALECTS
 
@@ -32,7 +32,7 @@ class Webhooks:
     So every replica sees a task's webhooks, and they expire and are erased with it.
     """
 
-    def __init__(self, store: Store, hosts: tuple[str, ...]) -> None:
+    def __init__(self, store: TaskStorage, hosts: tuple[str, ...]) -> None:
         self.enabled = bool(hosts)
         self._store, self._hosts = store, hosts
 
@@ -68,7 +68,9 @@ class Webhooks:
         if webhook_id in await self.of(task):
             await self._record(task, {"id": webhook_id})
 
-    async def notify(self, task: Request, load: Callable[[str], Awaitable[list[Turn]]]) -> None:
+    async def notify(
+        self, task: Request, load: Callable[[str], Awaitable[list[TurnRecord]]]
+    ) -> None:
         if webhooks := [each for each in (await self.of(task)).values() if self._allows(each.url)]:
             turns = await load(task.task_id)
             ids = [turn.request.turn_id for turn in turns]
@@ -84,7 +86,7 @@ class Webhooks:
         """It follows no redirect, which could lead away from the allowed hosts."""
         return httpx.AsyncClient(timeout=10, follow_redirects=False)
 
-    async def _post(self, webhook: Webhook, turns: list[Turn]) -> None:
+    async def _post(self, webhook: Webhook, turns: list[TurnRecord]) -> None:
         dialect = DIALECTS[webhook.version]
         body = jsontext.encode(dialect.event("task", dialect.task(turns, 0)))
         headers = {"Content-Type": "application/json"}
@@ -115,7 +117,7 @@ class Webhooks:
         names = (host, f"{host}:{port}")
         return any(fnmatchcase(name, pattern) for name in names for pattern in self._hosts)
 
-    async def _changes(self, task: Request) -> list[Turn]:
+    async def _changes(self, task: Request) -> list[TurnRecord]:
         found = await self._store.turns(_key(task))
         return [each for each in found if each.request.origin == ORIGIN]
 
@@ -136,7 +138,7 @@ def _key(task: Request) -> str:
     return f"webhooks of {task.task_id}"
 
 
-def _replay(changes: list[Turn]) -> dict[str, Webhook]:
+def _replay(changes: list[TurnRecord]) -> dict[str, Webhook]:
     latest = {each.request.route["id"]: each.request.route for each in changes}
     return {name: Webhook(**fields) for name, fields in latest.items() if "url" in fields}
 

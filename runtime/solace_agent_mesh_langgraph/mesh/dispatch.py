@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 
 from ..engine.runner import failure, stopped
-from ..tasks import MAX_CALL_DEPTH, Outcome, Request, Turn
+from ..tasks import MAX_CALL_DEPTH, Outcome, Request, TurnRecord
 from . import forms, rpc
 from .cancels import Cancels, may_touch
 from .inbound import ORIGIN, read_request, reply_topic, user_of, whole_number
@@ -138,15 +138,15 @@ class Dispatcher:
         task = Shapes(self._engine.agent.name, turn.request).snapshot(turn)
         self._answer(message, rpc.response(call.id, task))
 
-    async def _latest(self, task_id: str, message: Message) -> Turn | None:
+    async def _latest(self, task_id: str, message: Message) -> TurnRecord | None:
         user = user_of(message.properties)
         for run in self._engine.runs(task_id):
             if run.request.origin == ORIGIN and run.request.user_id == user:
-                return Turn(run.request, run.outcome, run.attempt)
+                return TurnRecord(run.request, run.outcome, run.attempt)
         turns = [t for t in await self._turns(task_id, message) if t.request.user_id == user]
         return turns[-1] if turns else None
 
-    async def _turns(self, task_id: str, message: Message) -> list[Turn]:
+    async def _turns(self, task_id: str, message: Message) -> list[TurnRecord]:
         turns = await self._engine.store.turns(task_id)
         return [turn for turn in turns if may_touch(message.properties, turn.request)]
 
@@ -160,5 +160,5 @@ class Dispatcher:
         message.ack()
 
 
-def _open(turn: Turn | None) -> bool:
+def _open(turn: TurnRecord | None) -> bool:
     return turn is not None and (turn.outcome is None or turn.outcome.state == "input-required")

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ..files import version_of
-from ..tasks import File, Outcome, Request, Turn
+from ..tasks import File, Outcome, Request, TurnRecord
 from .guillemets import defuse
 from .parts import Json, data_part, file_part, text_part
 from .signals import token_usage
@@ -54,7 +54,7 @@ class Shapes:
             ]
         return self._task(status, metadata)
 
-    def snapshot(self, turn: Turn) -> Json:
+    def snapshot(self, turn: TurnRecord) -> Json:
         if turn.outcome:
             return self.task(turn.outcome)
         return self._task({"state": "working" if turn.attempts else "submitted"}, {})

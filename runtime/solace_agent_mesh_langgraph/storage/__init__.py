@@ -2,16 +2,16 @@
 
 from ..settings.service import StorageSettings
 from ..tasks import key_segment
-from .contract import Store
-from .memory.store import MemoryStore
+from .contract import TaskStorage
+from .memory.tasks import MemoryStorage
 
 
-def make_store(settings: StorageSettings, agent_name: str, namespace: str) -> Store:
+def make_storage(settings: StorageSettings, agent_name: str, namespace: str) -> TaskStorage:
     """The store for one agent of one namespace, not yet opened."""
     agent = f"{key_segment(namespace.strip('/'))}/{key_segment(agent_name)}"
     if settings.database_url is None:
-        return MemoryStore(settings, agent)
+        return MemoryStorage(settings, agent)
 
-    from .postgres.store import PostgresStore
+    from .postgres.tasks import PostgresStorage
 
-    return PostgresStore(settings.database_url.get_secret_value(), settings, agent)
+    return PostgresStorage(settings.database_url.get_secret_value(), settings, agent)

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from ..errors import TaskError
-from ..tasks import Content, File, Outcome, Question, Request, Turn, Usage
+from ..tasks import Content, File, Outcome, Question, Request, TurnRecord, Usage
 
 FORMAT = 1
 
@@ -80,8 +80,10 @@ def decode_outcome(data: bytes) -> Outcome:
     )
 
 
-def decode_turn(request: bytes, outcome: bytes | None, attempts: int) -> Turn:
-    return Turn(decode_request(request), decode_outcome(outcome) if outcome else None, attempts)
+def decode_turn(request: bytes, outcome: bytes | None, attempts: int) -> TurnRecord:
+    return TurnRecord(
+        decode_request(request), decode_outcome(outcome) if outcome else None, attempts
+    )
 
 
 class _Writer:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from ..tasks import Outcome, Request, Turn
+from ..tasks import Outcome, Request, TurnRecord
 
 
 class LeaseLost(Exception):
@@ -16,7 +16,7 @@ class Lease(Protocol):
     """The sole right to run one turn on its thread. It ends with `finish` or `release`."""
 
     @property
-    def turn(self) -> Turn:
+    def turn(self) -> TurnRecord:
         """The record, with this attempt counted."""
 
     @property
@@ -28,7 +28,7 @@ class Lease(Protocol):
 
     @property
     def stopped(self) -> asyncio.Future[str]:
-        """Resolves to "canceled" once `Store.cancel` names the turn, or "lost" on a takeover."""
+        """Resolves to "canceled" once someone cancels the turn, or "lost" on a takeover."""
 
     async def finish(self, outcome: Outcome) -> None:
         """Stores the outcome and frees the thread, or raises `LeaseLost`.
@@ -42,7 +42,7 @@ class Lease(Protocol):
         """Leaves the turn unfinished for any replica to take up. The attempt is not counted."""
 
 
-class Store(Protocol):
+class TaskStorage(Protocol):
     """While the database is away, calls wait for it; callers set their own deadlines."""
 
     @property
@@ -60,7 +60,7 @@ class Store(Protocol):
     async def accept(self, request: Request) -> None:
         """Records a request that no queue would deliver again. A repeat changes nothing."""
 
-    async def claim(self, request: Request) -> Lease | Turn | None:
+    async def claim(self, request: Request) -> Lease | TurnRecord | None:
         """Tries once to begin or resume the turn, recording the request if it is new.
 
         Gives the turn if it already has an outcome, and None while a live replica holds the
@@ -74,16 +74,16 @@ class Store(Protocol):
         False, and nothing changes, if the turn has begun or has an outcome.
         """
 
-    async def cancel(self, turn: Turn) -> None:
+    async def cancel(self, turn: TurnRecord) -> None:
         """Asks that an unfinished turn be stopped, by whoever holds it now or claims it later."""
 
     async def abandoned(self, limit: int) -> list[Request]:
         """Unfinished turns that no live replica holds or has accepted, oldest first."""
 
-    async def turns(self, task_id: str) -> list[Turn]:
+    async def turns(self, task_id: str) -> list[TurnRecord]:
         """The turns of every task with this id, of any user and origin, oldest first."""
 
-    async def paused(self, conversation: str) -> list[Turn]:
+    async def paused(self, conversation: str) -> list[TurnRecord]:
         """The turns that left a thread of the conversation waiting for input, oldest first.
 
         A thread stops waiting when its next turn finishes. `settle` leaves it waiting.
@@ -99,7 +99,7 @@ class Store(Protocol):
         changed_after: float | None = None,
         offset: int = 0,
         limit: int = 50,
-    ) -> tuple[list[Turn], int]:
+    ) -> tuple[list[TurnRecord], int]:
         """A page of tasks as their last turns, most recently changed first, and their total.
 
         A turn with no outcome is "submitted" while its `attempts` are 0, then "working". A turn

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from itertools import count
 
-from ...tasks import Request, Turn
+from ...tasks import Request, TurnRecord
 from ..codec import decode_turn, encode_request
 from .saver import Checkpoints
 
@@ -55,7 +55,7 @@ class Record:
     accepted: bool = False
     canceled: bool = False
 
-    def turn(self) -> Turn:
+    def turn(self) -> TurnRecord:
         return decode_turn(self.request, self.outcome, self.attempts)
 
     def size(self) -> int:

@@ -4,7 +4,7 @@ import asyncio
 from functools import cache
 from typing import Any
 
-from ...tasks import Outcome, Turn
+from ...tasks import Outcome, TurnRecord
 from ..codec import encode_outcome
 from ..contract import LeaseLost
 from .database import Closed, Database
@@ -19,7 +19,7 @@ class PostgresLease:
         replica: Replica,
         token: int,
         agent: str,
-        turn: Turn,
+        turn: TurnRecord,
         *,
         is_empty: bool,
     ) -> None:

@@ -4,7 +4,7 @@ import asyncio
 from itertools import islice
 
 from ...settings.service import StorageSettings
-from ...tasks import Outcome, Request, Turn, conversation_key
+from ...tasks import Outcome, Request, TurnRecord, conversation_key
 from ..codec import decode_request, encode_outcome
 from ..contract import Lease, LeaseLost
 from ..retention import start_retention
@@ -12,7 +12,7 @@ from .records import Record, Records, Thread
 from .saver import MemorySaver
 
 
-class MemoryStore:
+class MemoryStorage:
     durable = False
     ready = True
 
@@ -37,7 +37,7 @@ class MemoryStore:
         if request.turn_id not in self._records.turns:
             self._records.add(request).accepted = True
 
-    async def claim(self, request: Request) -> Lease | Turn | None:
+    async def claim(self, request: Request) -> Lease | TurnRecord | None:
         known = self._records.turns.get(request.turn_id)
         if known and known.outcome:
             return known.turn()
@@ -53,7 +53,7 @@ class MemoryStore:
         record.state, record.accepted = "working", False
         if record is not asked or known:
             request = decode_request(record.request)
-        turn = Turn(request, attempts=record.attempts)
+        turn = TurnRecord(request, attempts=record.attempts)
         return MemoryLease(self._records, self._leases, thread, record, turn)
 
     async def settle(self, request: Request, outcome: Outcome) -> bool:
@@ -65,7 +65,7 @@ class MemoryStore:
         self._records.file(record)
         return True
 
-    async def cancel(self, turn: Turn) -> None:
+    async def cancel(self, turn: TurnRecord) -> None:
         if record := self._records.unfinished.get(turn.request.turn_id):
             record.canceled = True
             if lease := self._leases.get(record):
@@ -79,10 +79,10 @@ class MemoryStore:
         )
         return [decode_request(record.request) for record in islice(unheld, limit)]
 
-    async def turns(self, task_id: str) -> list[Turn]:
+    async def turns(self, task_id: str) -> list[TurnRecord]:
         return [record.turn() for record in self._records.by_task.get(task_id, {}).values()]
 
-    async def paused(self, conversation: str) -> list[Turn]:
+    async def paused(self, conversation: str) -> list[TurnRecord]:
         found = self._records.conversations.get(conversation)
         return [record.turn() for record in found.paused.values()] if found else []
 
@@ -96,7 +96,7 @@ class MemoryStore:
         changed_after: float | None = None,
         offset: int = 0,
         limit: int = 50,
-    ) -> tuple[list[Turn], int]:
+    ) -> tuple[list[TurnRecord], int]:
         if context_id is None:
             conversations = self._records.by_user.get(user_id, set())
         else:
@@ -137,7 +137,7 @@ class MemoryLease:
         leases: "dict[Record, MemoryLease]",
         thread: Thread,
         record: Record,
-        turn: Turn,
+        turn: TurnRecord,
     ) -> None:
         self._records, self._leases, self._thread, self._record = records, leases, thread, record
         self.turn = turn

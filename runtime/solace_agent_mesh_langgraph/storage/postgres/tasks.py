@@ -5,7 +5,7 @@ import json
 import uuid
 
 from ...settings.service import StorageSettings
-from ...tasks import Outcome, Request, Turn, conversation_key, key_segment
+from ...tasks import Outcome, Request, TurnRecord, conversation_key, key_segment
 from ..codec import decode_request, decode_turn, encode_outcome, encode_request
 from ..contract import Lease, LeaseLost
 from ..retention import start_retention
@@ -47,7 +47,7 @@ _TASKS = """
     ORDER BY page.changed_at DESC, page.number DESC"""
 
 
-class PostgresStore:
+class PostgresStorage:
     durable = True
 
     def __init__(self, url: str, settings: StorageSettings, agent: str) -> None:
@@ -83,7 +83,7 @@ class PostgresStore:
         record = self._record(request)
         await self._database.run("SELECT FROM sam_record($1, $2, $3)", *record, self._replica.id)
 
-    async def claim(self, request: Request) -> Lease | Turn | None:
+    async def claim(self, request: Request) -> Lease | TurnRecord | None:
         record = self._record(request)
         token = self._replica.new_token()
         claimed = None
@@ -105,7 +105,7 @@ class PostgresStore:
         )
         return bool(settled)
 
-    async def cancel(self, turn: Turn) -> None:
+    async def cancel(self, turn: TurnRecord) -> None:
         holders = await self._database.run(
             """UPDATE sam_turns t SET canceled = true WHERE turn = $1 AND outcome IS NULL
             RETURNING (SELECT token FROM sam_leases l
@@ -120,10 +120,10 @@ class PostgresStore:
         rows = await self._database.run(_ABANDONED, self._agent, self._replica.id, limit)
         return [decode_request(request) for (request,) in rows]
 
-    async def turns(self, task_id: str) -> list[Turn]:
+    async def turns(self, task_id: str) -> list[TurnRecord]:
         return await self._turns("task = $1", self._key(key_segment(task_id)))
 
-    async def paused(self, conversation: str) -> list[Turn]:
+    async def paused(self, conversation: str) -> list[TurnRecord]:
         return await self._turns("conversation = $1 AND paused", self._key(conversation))
 
     async def tasks(
@@ -136,7 +136,7 @@ class PostgresStore:
         changed_after: float | None = None,
         offset: int = 0,
         limit: int = 50,
-    ) -> tuple[list[Turn], int]:
+    ) -> tuple[list[TurnRecord], int]:
         rows = await self._database.run(
             _TASKS,
             self._caller(origin, user_id),
@@ -161,7 +161,7 @@ class PostgresStore:
 
     async def _claim(
         self, request: Request, record: tuple[str, bytes], token: int
-    ) -> PostgresLease | Turn | None:
+    ) -> PostgresLease | TurnRecord | None:
         [(result, key, same_request, attempts, canceled, is_empty)] = await self._database.run(
             "SELECT * FROM sam_claim($1, $2, $3, $4)", *record, self._replica.id, token
         )
@@ -175,7 +175,7 @@ class PostgresStore:
             if result == "ended":
                 return stored[0] if stored[0].outcome else None
             request = stored[0].request
-        turn = Turn(request, attempts=attempts)
+        turn = TurnRecord(request, attempts=attempts)
         lease = PostgresLease(
             self._database, self._replica, token, self._agent, turn, is_empty=is_empty
         )
@@ -183,7 +183,7 @@ class PostgresStore:
             lease.stop("canceled")
         return lease
 
-    async def _turns(self, condition: str, key: str) -> list[Turn]:
+    async def _turns(self, condition: str, key: str) -> list[TurnRecord]:
         rows = await self._database.run(f"{_TURNS} WHERE {condition} ORDER BY number", key)
         return [decode_turn(*row) for row in rows]
 
