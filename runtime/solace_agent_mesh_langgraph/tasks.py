@@ -110,6 +110,26 @@ class TurnRecord:
     attempts: int = 0  # 0 until it first runs
 
 
+@dataclass(frozen=True)
+class PushConfig:
+    """Where to post a task's outcomes, and how to log in there."""
+
+    id: str
+    url: str = field(repr=False)
+    token: str = field(repr=False)
+    scheme: str
+    credentials: str = field(repr=False)
+    version: str  # of A2A, in which its notifications are written
+
+
+@dataclass(frozen=True)
+class PeerContext:
+    """The conversation that another agent of the mesh keeps because this one called it."""
+
+    agent: str
+    context_id: str
+
+
 def conversation_key(user_id: str, context_id: str) -> str:
     return f"{key_segment(user_id)}/{key_segment(context_id)}"
 

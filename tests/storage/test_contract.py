@@ -7,7 +7,16 @@ import pytest
 
 from solace_agent_mesh_langgraph.errors import TaskError
 from solace_agent_mesh_langgraph.storage.contract import LeaseLost
-from solace_agent_mesh_langgraph.tasks import Content, File, Outcome, Question, TurnRecord, Usage
+from solace_agent_mesh_langgraph.tasks import (
+    Content,
+    File,
+    Outcome,
+    PeerContext,
+    PushConfig,
+    Question,
+    TurnRecord,
+    Usage,
+)
 from tests.storage.tools import config, outcome, request, saved, until, write
 
 AWKWARD_TEXT = "nul\0 lone\ud800 pair\ud83d\ude00 😀 '; -- %s $1 \\ /"
@@ -203,9 +212,42 @@ async def test_erase_removes_a_conversation_and_stops_its_running_turn(store):
     assert await saved(store, request("chat2"))
 
 
-async def test_retention_keeps_paused_and_unfinished_conversations(either_url, open_store):
+def push_config(name, url="https://example.com/hook"):
+    return PushConfig(name, url, "token", "Bearer", "secret", "1.0")
+
+
+async def test_push_configs_belong_to_one_task_of_one_user(store):
+    task = request(task=AWKWARD_TEXT)
+    for config_id in (AWKWARD_TEXT, "gone", "a"):
+        await store.set_push_config(task, push_config(config_id))
+    changed = push_config(AWKWARD_TEXT, "https://example.com/other")
+    await store.set_push_config(task, changed)
+    for _ in range(2):
+        await store.delete_push_config(task, "gone")
+    found = await store.push_configs(request(task=task.task_id))
+    assert list(found.items()) == [(AWKWARD_TEXT, changed), ("a", push_config("a"))]
+    assert await store.push_configs(request()) == {}
+    assert await store.push_configs(replace(task, user_id="bob")) == {}
+    assert await store.turns(task.task_id) == []
+    await store.erase(task.conversation)
+    assert await store.push_configs(task) == {}
+
+
+async def test_erase_gives_the_peer_contexts_once(store):
+    peers = [PeerContext("Zed", AWKWARD_TEXT), PeerContext("Abe", "c")]
+    for peer in peers * 2:
+        await store.add_peer_context(request(branch="b"), peer)
+    await store.add_peer_context(request(user_id="bob"), PeerContext("Other", "c"))
+    assert await store.erase("ann/chat") == peers
+    assert await store.erase("ann/chat") == []
+
+
+async def test_retention_keeps_only_unfinished_conversations(either_url, open_store):
     store = await open_store(either_url, retention_days=0.2 / 86400)
     paused, busy, old = request("paused"), request("busy"), request("old")
+    never_sent = request("never sent")
+    await store.set_push_config(never_sent, push_config("a"))
+    await store.add_peer_context(old, PeerContext("Peer", "c"))
     await (await store.claim(paused)).finish(outcome("input-required"))
     await store.accept(request("busy"))
     for message in (busy, old):
@@ -215,7 +257,10 @@ async def test_retention_keeps_paused_and_unfinished_conversations(either_url, o
         return not await store.turns(old.task_id)
 
     await until(is_gone)
-    assert await store.turns(paused.task_id) and await store.turns(busy.task_id)
+    assert await store.turns(busy.task_id)
+    assert await store.turns(paused.task_id) == await store.paused(paused.conversation) == []
+    assert await store.push_configs(never_sent) == {}
+    assert await store.erase(old.conversation) == []
 
 
 async def test_awkward_values_come_back_exactly(store):

@@ -1,6 +1,6 @@
 """The stored format: what format 1 wrote, every later release must read."""
 
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 
 import pytest
@@ -15,12 +15,13 @@ from solace_agent_mesh_langgraph.tasks import (
     Content,
     File,
     Outcome,
+    PushConfig,
     Question,
     Request,
     TurnRecord,
     Usage,
 )
-from tests.storage.tools import ask, chain, note, query, request, run_turn
+from tests.storage.tools import ask, chain, note, outcome, query, request, run_turn
 
 CONTENT = Content(
     "héllo\0", [{"$": 2**70}, (float("inf"),)], [File("a.bin", "x/y", b"\0\xff", "u")]
@@ -82,3 +83,26 @@ async def test_a_database_of_format_1_resumes(url, open_store, monkeypatch):
     assert await store.claim(REQUEST) == TurnRecord(REQUEST, OUTCOME, 1)
     state = await run_turn(store, chain(note, ask), Command(resume="yes"), request(branch="b"))
     assert state["log"] == ["hi", "noted", "yes"]
+
+
+async def test_push_settings_that_were_stored_as_turns_are_moved(url, open_store, monkeypatch):
+    awkward = 'nul\0 lone\ud800 \\ "},"delegator":"","url":"é'
+    task = request(task=awkward * 8)
+    kept, dropped, late = (PushConfig(awkward + n, awkward, "", "", "", "1.0") for n in "123")
+
+    async def change(store, route):
+        turn = request(task=f"webhooks of {task.task_id}", origin="webhook", route=route)
+        await store.settle(turn, outcome())
+
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "VERSION", 1)
+        old = await open_store(url, retention_days=0)
+    for route in (asdict(kept) | {"url": "x"}, asdict(dropped), asdict(kept), {"id": dropped.id}):
+        await change(old, route)
+    store = await open_store(url)
+    assert await store.push_configs(task) == {kept.id: kept}
+    assert query(url, "SELECT FROM sam_turns") == []
+    await change(old, asdict(late))
+    assert list((await store.push_configs(task)).values()) == [kept, late]
+    await store.delete_push_config(task, late.id)
+    assert query(url, "SELECT FROM sam_turns") == []

@@ -12,7 +12,7 @@ from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.types import Command
 
 from solace_agent_mesh_langgraph.storage.contract import LeaseLost
-from solace_agent_mesh_langgraph.tasks import TurnRecord
+from solace_agent_mesh_langgraph.tasks import PeerContext, TurnRecord
 from tests.storage.relay import Relay
 from tests.storage.tools import (
     TABLES,
@@ -213,6 +213,9 @@ async def test_a_lost_reply_does_nothing_twice(url, open_store):
         await losing(b"sam_finish", lease.finish(ending))
         assert await losing(b"sam_settle", store.settle(request(), ending))
         assert await store.claim(message) == TurnRecord(message, ending, 1)
+        peer = PeerContext("Peer", "c")
+        await losing(b"sam_add_peer_context", store.add_peer_context(message, peer))
+        assert await losing(b"sam_erase", store.erase(message.conversation)) == [peer]
         await store.close()
 
 
@@ -255,17 +258,14 @@ async def test_replicas_start_and_work_through_pgbouncer(url, open_store):
         await asyncio.gather(*(store.close() for store in stores))
 
 
-async def test_retention_empties_every_table_and_a_paused_turn_resumes(url, open_store):
-    store, paused = await open_store(url, retention_days=0), request("paused")
-    await run_turn(store, chain(ask), {"log": []}, paused)
-    kept = row_counts(url)
+async def test_retention_empties_every_table(url, open_store):
+    store = await open_store(url, retention_days=0)
+    await run_turn(store, chain(ask), {"log": []}, request("paused"))
+    await store.add_peer_context(request(), PeerContext("Peer", "c"))
     await run_turn(store, chain(note), {"log": []})
     for n in range(250):
         await store.settle(request(str(n)), outcome("rejected"))
     await asyncio.gather(*(open_store(url, retention_days=0.1 / 86400) for _ in range(2)))
-    await until(lambda: row_counts(url) == kept)
-    state = await run_turn(store, chain(ask), Command(resume="yes"), request("paused"))
-    assert state["log"] == ["yes"]
     await until(lambda: row_counts(url) == dict.fromkeys(TABLES, 0))
 
 

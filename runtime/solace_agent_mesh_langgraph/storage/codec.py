@@ -5,10 +5,21 @@ Stored records outlive releases: docs/storage.md describes the format, and it on
 
 import json
 import math
+from dataclasses import asdict
 from typing import Any
 
 from ..errors import TaskError
-from ..tasks import Content, File, Outcome, Question, Request, TurnRecord, Usage
+from ..tasks import (
+    Content,
+    File,
+    Outcome,
+    PeerContext,
+    PushConfig,
+    Question,
+    Request,
+    TurnRecord,
+    Usage,
+)
 
 FORMAT = 1
 
@@ -86,6 +97,22 @@ def decode_turn(request: bytes, outcome: bytes | None, attempts: int) -> TurnRec
     )
 
 
+def encode_id(text: str) -> bytes:
+    return _encode_json(text)
+
+
+def encode_fields(record: PushConfig | PeerContext) -> bytes:
+    return _encode_json(asdict(record))
+
+
+def decode_fields(data: bytes) -> Any:
+    return json.loads(data.decode("utf-8", "surrogatepass"))
+
+
+def _encode_json(value: Any) -> bytes:
+    return _to_json(value).encode("utf-8", "surrogatepass")
+
+
 class _Writer:
     """Builds one record: JSON, then any raw bytes, which so need no base64."""
 
@@ -94,7 +121,7 @@ class _Writer:
         self._attached = 0
 
     def close(self, **fields: Any) -> bytes:
-        text = _to_json({"format": FORMAT, **fields}).encode("utf-8", "surrogatepass")
+        text = _encode_json({"format": FORMAT, **fields})
         return b"".join([text, b"\0", *self._attachments]) if self._attachments else text
 
     def content(self, content: Content) -> dict[str, Any]:

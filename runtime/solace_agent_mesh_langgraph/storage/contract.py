@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from ..tasks import Outcome, Request, TurnRecord
+from ..tasks import Outcome, PeerContext, PushConfig, Request, TurnRecord
 
 
 class LeaseLost(Exception):
@@ -110,5 +110,16 @@ class TaskStorage(Protocol):
     def reader(self, conversation: str) -> tuple[BaseCheckpointSaver[Any], str]:
         """A checkpointer and thread id that read the conversation's own thread with no lease."""
 
-    async def erase(self, conversation: str) -> None:
-        """Deletes the conversation's turns and checkpoints, those of its branches included."""
+    async def push_configs(self, task: Request) -> dict[str, PushConfig]:
+        """The task's push settings by id, oldest first. `task` is any request to it."""
+
+    async def set_push_config(self, task: Request, config: PushConfig) -> None:
+        """Adds a setting, or replaces the one with its id. The task need not be recorded yet."""
+
+    async def delete_push_config(self, task: Request, config_id: str) -> None: ...
+
+    async def add_peer_context(self, request: Request, peer: PeerContext) -> None:
+        """Notes that a peer has a copy of the request's conversation. A repeat changes nothing."""
+
+    async def erase(self, conversation: str) -> list[PeerContext]:
+        """Deletes all of the conversation, branches included. Gives the copies that peers have."""

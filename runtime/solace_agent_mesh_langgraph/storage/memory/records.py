@@ -6,8 +6,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from itertools import count
 
-from ...tasks import Request, TurnRecord
-from ..codec import decode_turn, encode_request
+from ...tasks import PeerContext, PushConfig, Request, TurnRecord
+from ..codec import decode_turn, encode_fields, encode_request
 from .saver import Checkpoints
 
 logger = logging.getLogger(__name__)
@@ -16,6 +16,7 @@ TURNS_PER_CONVERSATION = 1000
 # What Python spends on objects and indexes around the encoded records, in bytes.
 _PER_CONVERSATION = 1500
 _PER_TURN = 900
+_PER_SETTING = 500
 
 
 @dataclass(slots=True, eq=False)
@@ -34,6 +35,8 @@ class Conversation:
     unfinished: set["Record"] = field(default_factory=set)
     finished: OrderedDict["Record", None] = field(default_factory=OrderedDict)
     paused: dict[str, "Record"] = field(default_factory=dict)  # by thread
+    push_configs: dict[str, dict[str, PushConfig]] = field(default_factory=dict)  # by task
+    peers: dict[PeerContext, None] = field(default_factory=dict)
     turns_size: int = 0
     size: int = 0
     used_at: float = 0
@@ -78,14 +81,7 @@ class Records:
 
     def add(self, request: Request) -> Record:
         encoded = encode_request(request)
-        key = request.conversation
-        conversation = self.conversations.get(key)
-        if conversation is None:
-            conversation = self.conversations[key] = Conversation(key, request.user_id)
-            self.by_user.setdefault(request.user_id, set()).add(conversation)
-            self.grow(conversation, _PER_CONVERSATION + len(key) + len(request.user_id))
-        self._idle.pop(key, None)
-        self._paused.pop(key, None)
+        conversation = self._use(request)
         record = Record(
             request.turn_id,
             request.task_id,
@@ -100,6 +96,21 @@ class Records:
         conversation.unfinished.add(record)
         return record
 
+    def set_push_configs(self, task: Request, configs: dict[str, PushConfig]) -> None:
+        conversation = self._use(task)
+        self._drop_push_configs(conversation, task.task_id)
+        if configs:
+            conversation.push_configs[task.task_id] = configs
+        self.grow(conversation, sum(map(_setting_size, configs.values())))
+        self._make_room(conversation)
+
+    def add_peer_context(self, request: Request, peer: PeerContext) -> None:
+        conversation = self._use(request)
+        if peer not in conversation.peers:
+            conversation.peers[peer] = None
+            self.grow(conversation, _setting_size(peer))
+        self._make_room(conversation)
+
     def grow(self, conversation: Conversation, size: int) -> None:
         conversation.size += size
         self.size += size
@@ -113,18 +124,13 @@ class Records:
         conversation.turns_size += record.size()
         self.grow(conversation, record.size())
         self._trim(conversation)
-        if not conversation.unfinished:
-            conversation.used_at = time.time()
-            (self._paused if conversation.paused else self._idle)[conversation.key] = conversation
-            if conversation.size > self._limit:  # dropping all the others would not make it fit
-                self._evict(conversation)
-        while self.size > self._limit and (queue := self._idle or self._paused):
-            self._evict(next(iter(queue.values())))
+        self._make_room(conversation)
 
     async def expire(self, seconds: float) -> None:
         cutoff = time.time() - seconds
-        while self._idle and (oldest := next(iter(self._idle.values()))).used_at < cutoff:
-            self.remove(oldest)
+        for queue in (self._idle, self._paused):
+            while queue and (oldest := next(iter(queue.values()))).used_at < cutoff:
+                self.remove(oldest)
 
     def remove(self, conversation: Conversation) -> None:
         for record in (*conversation.finished, *conversation.unfinished):
@@ -139,6 +145,31 @@ class Records:
         if not self.by_user[conversation.user_id]:
             del self.by_user[conversation.user_id]
         self.size -= conversation.size
+
+    def _use(self, request: Request) -> Conversation:
+        """The request's conversation, which nothing removes until `_make_room` is called for it."""
+        key = request.conversation
+        conversation = self.conversations.get(key)
+        if conversation is None:
+            conversation = self.conversations[key] = Conversation(key, request.user_id)
+            self.by_user.setdefault(request.user_id, set()).add(conversation)
+            self.grow(conversation, _PER_CONVERSATION + len(key) + len(request.user_id))
+        self._idle.pop(key, None)
+        self._paused.pop(key, None)
+        return conversation
+
+    def _make_room(self, conversation: Conversation) -> None:
+        if not conversation.unfinished:
+            conversation.used_at = time.time()
+            (self._paused if conversation.paused else self._idle)[conversation.key] = conversation
+            if conversation.size > self._limit:  # dropping all the others would not make it fit
+                self._evict(conversation)
+        while self.size > self._limit and (queue := self._idle or self._paused):
+            self._evict(next(iter(queue.values())))
+
+    def _drop_push_configs(self, conversation: Conversation, task_id: str) -> None:
+        configs = conversation.push_configs.pop(task_id, {})
+        self.grow(conversation, -sum(map(_setting_size, configs.values())))
 
     def _trim(self, conversation: Conversation) -> None:
         """Forgets an endless conversation's oldest turns. Its graph state stays whole."""
@@ -157,6 +188,8 @@ class Records:
             self._forget(oldest)
             conversation.turns_size -= oldest.size()
             self.grow(conversation, -oldest.size())
+            if oldest.task_id not in self.by_task:
+                self._drop_push_configs(conversation, oldest.task_id)
 
     def _forget(self, record: Record) -> None:
         del self.turns[record.turn_id]
@@ -173,3 +206,7 @@ class Records:
                 "Raise SAM_MEMORY_LIMIT_MB, or set SAM_DATABASE_URL to keep them all."
             )
         self.remove(conversation)
+
+
+def _setting_size(setting: PushConfig | PeerContext) -> int:
+    return _PER_SETTING + len(encode_fields(setting))

@@ -4,7 +4,7 @@ import asyncio
 from itertools import islice
 
 from ...settings.service import StorageSettings
-from ...tasks import Outcome, Request, TurnRecord, conversation_key
+from ...tasks import Outcome, PeerContext, PushConfig, Request, TurnRecord, conversation_key
 from ..codec import decode_request, encode_outcome
 from ..contract import Lease, LeaseLost
 from ..retention import start_retention
@@ -122,12 +122,31 @@ class MemoryStorage:
         thread = (found and found.threads.get(conversation)) or Thread(conversation)
         return MemorySaver(thread.checkpoints, _read_only), thread.id
 
-    async def erase(self, conversation: str) -> None:
-        if found := self._records.conversations.get(conversation):
-            for record in found.unfinished:
-                if lease := self._leases.pop(record, None):
-                    lease.stop("lost")
-            self._records.remove(found)
+    async def push_configs(self, task: Request) -> dict[str, PushConfig]:
+        found = self._records.conversations.get(task.conversation)
+        return dict(found.push_configs.get(task.task_id, {})) if found else {}
+
+    async def set_push_config(self, task: Request, config: PushConfig) -> None:
+        configs = await self.push_configs(task) | {config.id: config}
+        self._records.set_push_configs(task, configs)
+
+    async def delete_push_config(self, task: Request, config_id: str) -> None:
+        configs = await self.push_configs(task)
+        if configs.pop(config_id, None):
+            self._records.set_push_configs(task, configs)
+
+    async def add_peer_context(self, request: Request, peer: PeerContext) -> None:
+        self._records.add_peer_context(request, peer)
+
+    async def erase(self, conversation: str) -> list[PeerContext]:
+        found = self._records.conversations.get(conversation)
+        if found is None:
+            return []
+        for record in found.unfinished:
+            if lease := self._leases.pop(record, None):
+                lease.stop("lost")
+        self._records.remove(found)
+        return list(found.peers)
 
 
 class MemoryLease:

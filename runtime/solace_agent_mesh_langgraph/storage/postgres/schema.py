@@ -13,7 +13,7 @@ from psycopg import errors, sql
 from ...errors import SetupError
 from .database import Database, describe, is_transient
 
-VERSION = 1
+VERSION = 2
 STARTUP_WAIT_SECONDS = 10.0
 
 _MIGRATION_LOCK = 0x53414D5F4C47
@@ -55,10 +55,10 @@ async def _check_isolation(database: Database) -> None:
 
 
 async def _migrate(database: Database) -> None:
-    ours = await _version(database, "sam_migrations")
-    if ours > VERSION:
+    required = await _version(database, "sam_migrations")
+    if required > VERSION:
         raise SetupError(
-            f"SAM_DATABASE_URL: the database has schema version {ours}, and this release knows "
+            f"SAM_DATABASE_URL: the database has schema version {required}, and this release knows "
             f"only up to {VERSION}. Upgrade the agent, or give it a database of its own."
         )
     theirs = await _version(database, "checkpoint_migrations")
@@ -68,9 +68,13 @@ async def _migrate(database: Database) -> None:
         for version, statement in enumerate(CHECKPOINT_MIGRATIONS)
         if version > theirs
     ]
-    for version in range(max(ours, 0) + 1, VERSION + 1):
+    ours = max(0, required, await _version(database, "sam_compatible_migrations"))
+    for version in range(ours + 1, VERSION + 1):
         script = files(__package__).joinpath(f"migrations/{version}.sql").read_text("utf-8")
-        steps.append(_step("sam_migrations", version, script))
+        # A release refuses to start on a version in `sam_migrations` that it does not know. In a
+        # rolling update or a rollback it must start, so versions that it can work with go apart.
+        table = "sam_migrations" if version == 1 else "sam_compatible_migrations"
+        steps.append(_step(table, version, script))
     if steps:
         # One message is one transaction, which the server ends with no more help from us.
         script = f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK});{''.join(steps)}"

@@ -5,8 +5,24 @@ import json
 import uuid
 
 from ...settings.service import StorageSettings
-from ...tasks import Outcome, Request, TurnRecord, conversation_key, key_segment
-from ..codec import decode_request, decode_turn, encode_outcome, encode_request
+from ...tasks import (
+    Outcome,
+    PeerContext,
+    PushConfig,
+    Request,
+    TurnRecord,
+    conversation_key,
+    key_segment,
+)
+from ..codec import (
+    decode_fields,
+    decode_request,
+    decode_turn,
+    encode_fields,
+    encode_id,
+    encode_outcome,
+    encode_request,
+)
 from ..contract import Lease, LeaseLost
 from ..retention import start_retention
 from .database import Database, connection_options
@@ -156,8 +172,45 @@ class PostgresStorage:
 
         return PostgresSaver(self._database, thread_id, refuse, is_empty=False), thread_id
 
-    async def erase(self, conversation: str) -> None:
-        await self._database.run("SELECT sam_erase($1)", self._key(conversation))
+    async def push_configs(self, task: Request) -> dict[str, PushConfig]:
+        rows = await self._database.run(
+            """SELECT config FROM sam_push_configs
+            WHERE conversation = $1 AND task = sha256($2) ORDER BY number""",
+            self._key(task.conversation),
+            encode_id(task.task_id),
+        )
+        configs = (PushConfig(**decode_fields(config)) for (config,) in rows)
+        return {config.id: config for config in configs}
+
+    async def set_push_config(self, task: Request, config: PushConfig) -> None:
+        await self._set_push_config(task, config.id, encode_fields(config))
+
+    async def delete_push_config(self, task: Request, config_id: str) -> None:
+        await self._set_push_config(task, config_id, None)
+
+    async def add_peer_context(self, request: Request, peer: PeerContext) -> None:
+        arguments = self._agent, self._key(request.conversation), encode_fields(peer)
+        await self._database.run("SELECT sam_add_peer_context($1, $2, $3)", *arguments)
+
+    async def erase(self, conversation: str) -> list[PeerContext]:
+        key = self._key(conversation)
+        while True:
+            # Read first: if the erasing statement gave them, they would be lost with its reply.
+            peers = await self._database.run(
+                "SELECT peer FROM sam_peer_contexts WHERE conversation = $1 ORDER BY number", key
+            )
+            if await self._database.run("SELECT sam_erase($1, $2)", key, len(peers)) == [(True,)]:
+                return [PeerContext(**decode_fields(peer)) for (peer,) in peers]
+
+    async def _set_push_config(self, task: Request, config_id: str, config: bytes | None) -> None:
+        await self._database.run(
+            "SELECT sam_set_push_config($1, $2, $3, $4, $5)",
+            self._agent,
+            self._key(task.conversation),
+            encode_id(task.task_id),
+            encode_id(config_id),
+            config,
+        )
 
     async def _claim(
         self, request: Request, record: tuple[str, bytes], token: int
@@ -189,7 +242,8 @@ class PostgresStorage:
 
     async def _expire(self, seconds: float) -> None:
         arguments = self._agent, seconds, _RETENTION_BATCH
-        while await self._database.run("SELECT sam_expire($1, $2, $3)", *arguments) != [(0,)]:
+        statement = "SELECT sam_expire_conversations($1, $2, $3)"
+        while await self._database.run(statement, *arguments) != [(0,)]:
             pass
 
     def _record(self, request: Request) -> tuple[str, bytes]:
