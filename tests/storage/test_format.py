@@ -101,8 +101,8 @@ async def test_push_settings_that_were_stored_as_turns_are_moved(url, open_store
         await change(old, route)
     store = await open_store(url)
     assert await store.push_configs(task) == {kept.id: kept}
-    assert query(url, "SELECT FROM sam_turns") == []
+    assert query(url, "SELECT turn FROM sam_turns") == []
     await change(old, asdict(late))
     assert list((await store.push_configs(task)).values()) == [kept, late]
     await store.delete_push_config(task, late.id)
-    assert query(url, "SELECT FROM sam_turns") == []
+    assert query(url, "SELECT turn FROM sam_turns") == []
