@@ -7,6 +7,8 @@ from typing import Any
 
 from langgraph.pregel import Pregel
 
+from .project import Project
+
 Graph = Pregel[Any, Any, Any, Any]
 
 
@@ -21,6 +23,7 @@ class Agent:
     # What a factory or an adapter holds open. `await resources.aclose()` at shutdown.
     resources: AsyncExitStack = field(default_factory=AsyncExitStack, compare=False, repr=False)
     is_named: bool = True  # False if nothing gave it a name of its own
+    project: Project = field(default_factory=Project)  # empty for a graph given as an object
 
     @property
     def name(self) -> str:

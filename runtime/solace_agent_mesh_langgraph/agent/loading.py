@@ -8,12 +8,15 @@ from typing import Any
 
 from ..errors import SetupError
 from ..settings.agent import AgentSettings
+from ..settings.http import HttpSettings
+from ..settings.service import ProcessSettings
 from . import inspection
 from .card import UNNAMED, complete_card, make_up_card, read_card
 from .definition import Agent, Graph
 from .importing import add_to_path, import_object
-from .project import find_entry
+from .project import Project, read_project
 from .resolving import resolve
+from .unused_keys import log_unused_keys
 from .user_code import off_loop
 
 Mapper = Callable[[Any], Any]
@@ -27,8 +30,12 @@ async def load_agent(settings: AgentSettings, namespace: str) -> Agent:
         raise SetupError(f"{directory} is not a folder. Name the agent's folder, or set AGENT_DIR.")
     draft = _Draft(settings.input_key)
     with draft.gathering():
-        entry = find_entry(directory, settings.graph)
-        for folder in entry.folders:
+        draft.project = project = read_project(directory)
+        log_unused_keys(project)
+        with draft.gathering():
+            _check_auth(project)
+        entry = project.choose_graph(settings.graph)
+        for folder in project.import_folders:
             add_to_path(folder)
         source = await off_loop(partial(import_object, entry.reference, directory, "AGENT_GRAPH"))
         await draft.set_graph(source)
@@ -66,9 +73,20 @@ async def build_agent(
     return await draft.finish(card, namespace)
 
 
+def _check_auth(project: Project) -> None:
+    """The project's own handlers do not run, so a token must keep strangers out in their place."""
+    serves_http = project.auth and "http" in ProcessSettings.from_env().transports
+    if serves_http and not HttpSettings.from_env().token:
+        raise SetupError(
+            'langgraph.json declares "auth", whose handlers do not run here, so HTTP would be '
+            "open to callers that they refuse. Set SAM_HTTP_TOKEN, or SAM_TRANSPORTS=solace."
+        )
+
+
 class _Draft:
     def __init__(self, input_key: str | None) -> None:
         self.input_key = input_key
+        self.project = Project()
         self.graph: Graph | None = None
         self.mappers: dict[str, Mapper | None] = {}  # None: named, but it failed to load
         self.known: list[Mapping[str, Any]] = []  # fields for a made-up card, the best first
@@ -113,6 +131,7 @@ class _Draft:
                     self.mappers.get("output"),
                     self.resources,
                     is_named=source is not None or card["name"] != UNNAMED,
+                    project=self.project,
                 )
         await self.resources.aclose()
         raise SetupError(*self.problems)

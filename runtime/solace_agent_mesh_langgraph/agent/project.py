@@ -1,54 +1,117 @@
-"""Finds which graph a folder offers."""
+"""Reads langgraph.json, the file in which LangGraph's own tools describe a project."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from ..errors import SetupError
 from .json_file import read_object
 
+FILE_NAME = "langgraph.json"
 DEFAULT_GRAPH = "agent.py:graph"
+
+_SHAPES: dict[str, tuple[type | tuple[type, ...], str]] = {
+    "graphs": (dict, f'an object, such as {{"agent": "./{DEFAULT_GRAPH}"}}'),
+    "dependencies": (list, 'a list, such as ["."]'),
+    "env": ((str, dict), 'a path, such as ".env", or an object of variables'),
+    "store": (dict, 'an object, with "index" or "ttl"'),
+    "auth": (dict, 'an object, such as {"path": "./auth.py:auth"}'),
+}
+
+
+class StoreConfig(TypedDict, total=False):
+    index: dict[str, Any] | None  # dims, embed, fields
+    ttl: dict[str, Any] | None  # default_ttl, refresh_on_read, sweep_interval_minutes
+
+
+class AuthConfig(TypedDict, total=False):
+    path: str
+    openapi: dict[str, Any]
+    cache: dict[str, Any]
+    disable_studio_auth: bool
 
 
 @dataclass(frozen=True)
-class Entry:
-    reference: str
+class GraphEntry:
+    reference: str  # file.py:name or module:name
     name: str = ""
     description: str = ""
-    folders: tuple[Path, ...] = ()  # local dependencies, to import from
 
 
-def find_entry(directory: Path, choice: str | None) -> Entry:
-    """`choice` is AGENT_GRAPH: a reference, a file, or the name of a graph in langgraph.json."""
-    if choice and choice.endswith(".py"):
-        choice += ":graph"
-    if choice and ":" in choice:
-        return Entry(choice)
-    path = directory / "langgraph.json"
-    entries = _read_entries(path) if path.is_file() else []
-    if not entries:
-        return Entry(choice or DEFAULT_GRAPH)
-    for entry in entries:
-        is_default = len(entries) == 1 or entry.reference.removeprefix("./") == DEFAULT_GRAPH
-        if entry.name == choice or (is_default and not choice):
-            return entry
-    names = ", ".join(entry.name for entry in entries)
-    raise SetupError(f"{path} lists these graphs: {names}. Set AGENT_GRAPH to one of them.")
+@dataclass(frozen=True)
+class Project:
+    """A folder and its langgraph.json. Without that file, every other field is empty."""
+
+    directory: Path = Path()  # which the paths in the file are relative to
+    graphs: tuple[GraphEntry, ...] = ()
+    dependencies: tuple[str, ...] = ()
+    env: Path | Mapping[str, str] | None = field(default=None, repr=False)
+    store: StoreConfig | None = None
+    auth: AuthConfig | None = None
+    other_keys: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def import_folders(self) -> list[Path]:
+        """The local dependencies, which import without being installed."""
+        local = [self.directory / item for item in self.dependencies if item.startswith(".")]
+        return [folder for base in local for folder in (base, base / "src") if folder.is_dir()]
+
+    def choose_graph(self, choice: str | None) -> GraphEntry:
+        """`choice` is AGENT_GRAPH: a reference, a file, or the name of one of `graphs`."""
+        if choice and choice.endswith(".py"):
+            choice += ":graph"
+        if not self.graphs or (choice and ":" in choice):
+            return GraphEntry(choice or DEFAULT_GRAPH)
+        for graph in self.graphs:
+            is_default = (
+                len(self.graphs) == 1 or graph.reference.removeprefix("./") == DEFAULT_GRAPH
+            )
+            if graph.name == choice or (is_default and not choice):
+                return graph
+        names = ", ".join(graph.name for graph in self.graphs)
+        raise SetupError(
+            f"{self.directory / FILE_NAME} lists these graphs: {names}. "
+            "Set AGENT_GRAPH to one of them."
+        )
 
 
-def _read_entries(path: Path) -> list[Entry]:
-    project = read_object(path)
-    graphs, dependencies = project.get("graphs") or {}, project.get("dependencies") or []
-    if not isinstance(graphs, dict) or not isinstance(dependencies, list):
-        raise SetupError(f'{path}: "graphs" must be an object, and "dependencies" a list.')
-    local = [path.parent / item for item in map(str, dependencies) if item.startswith(".")]
-    folders = tuple(folder for base in local for folder in (base, base / "src") if folder.is_dir())
+def read_project(directory: Path) -> Project:
+    path = directory / FILE_NAME
+    if not path.is_file():
+        return Project(directory)
+    # An empty value asks for nothing, and templates are full of them.
+    keys = {key: value for key, value in read_object(path).items() if value}
+    if problems := [
+        f'{path}: "{key}" must be {wanted}.'
+        for key, (kind, wanted) in _SHAPES.items()
+        if key in keys and not isinstance(keys[key], kind)
+    ]:
+        raise SetupError(*problems)
+    return Project(
+        directory,
+        graphs=tuple(_graph(path, *item) for item in keys.get("graphs", {}).items()),
+        dependencies=tuple(map(str, keys.get("dependencies", ()))),
+        env=_env(path, keys.get("env")),
+        store=cast(StoreConfig | None, keys.get("store")),
+        auth=cast(AuthConfig | None, keys.get("auth")),
+        other_keys={key: value for key, value in keys.items() if key not in _SHAPES},
+    )
 
-    def entry(name: str, graph: Any) -> Entry:
-        details = graph if isinstance(graph, dict) else {"path": graph}
-        reference = details.get("path")
-        if not isinstance(reference, str) or ":" not in reference:
-            raise SetupError(f'{path}: give graphs.{name} a path such as "./{DEFAULT_GRAPH}".')
-        return Entry(reference, name, str(details.get("description") or ""), folders)
 
-    return [entry(name, graph) for name, graph in graphs.items()]
+def _graph(path: Path, name: str, written: Any) -> GraphEntry:
+    details = written if isinstance(written, dict) else {"path": written}
+    reference = details.get("path")
+    if not isinstance(reference, str) or ":" not in reference:
+        raise SetupError(f'{path}: give graphs.{name} a path such as "./{DEFAULT_GRAPH}".')
+    return GraphEntry(reference, name, str(details.get("description") or ""))
+
+
+def _env(path: Path, written: str | dict[str, Any] | None) -> Path | dict[str, str] | None:
+    if not isinstance(written, dict):
+        return path.parent / written if written else None
+    variables = {name: str(value) for name, value in written.items() if value is not None}
+    for name, text in variables.items():
+        if not name or "=" in name or "\0" in name + text or isinstance(written[name], dict | list):
+            raise SetupError(f'{path}: env.{name} is no variable. Write it as "NAME": "text".')
+    return variables

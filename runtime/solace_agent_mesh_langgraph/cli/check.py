@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import sys
 from pathlib import Path
 
@@ -19,16 +20,19 @@ def check(directory: Path | None) -> None:
 
     It imports the agent in DIR, but connects to no broker or database. Exits 1 on a problem.
     """
+    from ..agent import unused_keys
     from ..process import start_logs
 
     prepare_environment(directory or Path(env_str("AGENT_DIR", ".")))
     start_logs()
+    logging.getLogger(unused_keys.__name__).disabled = True  # the summary says the same
     with contextlib.redirect_stdout(sys.stderr):
         summary = asyncio.run(_summary(directory))
     click.echo(summary)
 
 
 async def _summary(directory: Path | None) -> str:
+    from ..agent.unused_keys import notes, warnings
     from ..files import make_artifacts
     from ..process import load
     from ..settings.files import FileSettings
@@ -60,5 +64,7 @@ async def _summary(directory: Path | None) -> str:
         "storage": "Postgres" if config.storage.database_url else "memory",
         "files": config.files.directory or config.files.bucket or "inline, with no store",
     }
-    lines = (f"  {name:11} {value}" for name, value in facts.items())
+    lines = [f"  {name:11} {value}" for name, value in facts.items()]
+    if remarks := [*warnings(agent.project), *notes(agent.project)]:
+        lines += ["About langgraph.json:", *(f"  {remark}" for remark in remarks)]
     return "\n".join((f"{agent.name} has no problems.", *lines))

@@ -1,0 +1,87 @@
+"""Says which parts of langgraph.json have no effect here, so that none is ignored in silence."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from difflib import get_close_matches
+from importlib.metadata import distributions
+from pathlib import Path
+
+from .project import FILE_NAME, AuthConfig, Project, StoreConfig
+
+logger = logging.getLogger(__name__)
+
+# Keys that change how LangGraph's Agent Server behaves, and what happens here instead.
+_SERVER_KEYS = {
+    "checkpointer": "Checkpoints go to SAM_DATABASE_URL or to memory, and expire by this "
+    "runtime's own settings.",
+    "encryption": "What the agent stores is not encrypted. Encrypt the database's disk.",
+    "http": "Its routes, middleware and CORS rules are not served. To have routes of your own, "
+    "mount create_app() in your app.",
+    "priority": "Requests run in the order of their arrival.",
+    "ui": "Generative UI components are not served.",
+    "ui_config": "Generative UI components are not served.",
+    "webhooks": "Callers can ask for A2A push notifications: see SAM_PUSH_ALLOW_LIST.",
+}
+# Keys that only tell `langgraph build` how to make its image.
+_BUILD_KEYS = (
+    "_INTERNAL_docker_tag api_version base_image dockerfile_lines image_distro keep_pkg_tools "
+    "node_version package pip_config_file pip_installer project_root python_version source"
+).split()
+_KNOWN = ["$schema", "auth", "dependencies", "env", "graphs", "store", *_SERVER_KEYS, *_BUILD_KEYS]
+
+
+def log_unused_keys(project: Project) -> None:
+    for warning in warnings(project):
+        logger.warning("%s: %s", FILE_NAME, warning)
+    for note in notes(project):
+        logger.info("%s: %s", FILE_NAME, note)
+
+
+def warnings(project: Project) -> Iterator[str]:
+    """What makes the agent behave otherwise than its author expects."""
+    for key in project.other_keys:
+        if key in _SERVER_KEYS:
+            yield f'"{key}" is not used. {_SERVER_KEYS[key]}'
+        elif key not in _KNOWN:
+            guesses = get_close_matches(key, _KNOWN, n=1)
+            yield f'"{key}" is not a known key.' + "".join(f' Is it "{g}"?' for g in guesses)
+    if project.auth:
+        yield '"auth" is not used. Its handlers do not run, so HTTP needs SAM_HTTP_TOKEN.'
+    for section, written, kind in (
+        ("store", project.store, StoreConfig),
+        ("auth", project.auth, AuthConfig),
+    ):
+        for key in written or {}:
+            if key not in kind.__annotations__:
+                yield f'"{section}.{key}" is not a known key.'
+    if missing := _missing_dependencies(project):
+        yield f'"dependencies" lists what is not installed or not there: {", ".join(missing)}.'
+
+
+def notes(project: Project) -> Iterator[str]:
+    """What is normal in an image that was built from a Dockerfile."""
+    if keys := [f'"{key}"' for key in project.other_keys if key in _BUILD_KEYS]:
+        yield f"Only `langgraph build` uses {', '.join(keys)}. Here the Dockerfile decides."
+    running = f"{sys.version_info.major}.{sys.version_info.minor}"
+    wanted = str(project.other_keys.get("python_version", running))
+    if not wanted.startswith(running):
+        yield f'"python_version" is {wanted}, and this is Python {running}.'
+    if isinstance(project.env, Path) and not project.env.is_file():
+        yield f'"env" names {project.env}, which is absent. Variables come from the environment.'
+
+
+def _missing_dependencies(project: Project) -> list[str]:
+    """Leaves out a URL, which does not tell the name of its package."""
+    missing = []
+    for item in project.dependencies:
+        if item.startswith("."):
+            found = (project.directory / item).exists()
+        elif package := re.match(r"[\w.-]+(?=$|[\s\[<>=!~@])", item):
+            found = ";" in item or any(distributions(name=package[0]))  # ";" starts a condition
+        else:
+            continue
+        if not found:
+            missing.append(item)
+    return missing

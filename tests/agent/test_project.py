@@ -1,0 +1,92 @@
+import json
+import logging
+
+import pytest
+
+from solace_agent_mesh_langgraph.errors import SetupError
+from tests.cli.commands import command
+
+ECHO = "def graph(text): return text"
+AUTH = {"path": "./auth.py:auth"}
+
+
+def project(**keys):
+    return {
+        "agent.py": ECHO,
+        "langgraph.json": json.dumps({"graphs": {"echo": "./agent.py:graph"}, **keys}),
+    }
+
+
+@pytest.mark.parametrize("graph", [None, "agent.py:graph"])
+async def test_the_agent_carries_its_project_however_the_graph_is_chosen(load, graph):
+    store = {"index": {"dims": 3, "embed": "./embed.py:embed"}, "ttl": {"default_ttl": 5}}
+    found = (await load(project(store=store, auth=AUTH), graph=graph)).project
+    assert (found.store, found.auth) == (store, AUTH)
+    assert [(entry.name, entry.reference) for entry in found.graphs] == [
+        ("echo", "./agent.py:graph")
+    ]
+
+
+async def test_a_project_that_is_honoured_in_full_logs_nothing(load, caplog):
+    caplog.set_level(logging.INFO)
+    keys = {"$schema": "x", "dockerfile_lines": [], "http": None, "store": {"ttl": {}}}
+    await load(project(dependencies=[".", "langchain_openai>=0.1", "git+https://x/y"], **keys))
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize(
+    ("keys", "level", "says"),
+    [
+        *(
+            ({key: {"path": "x"}}, "WARNING", f'"{key}" is not used')
+            for key in "auth checkpointer encryption http priority ui ui_config webhooks".split()
+        ),
+        ({"stores": {"ttl": {}}}, "WARNING", 'not a known key. Is it "store"?'),
+        ({"store": {"indx": {}}}, "WARNING", '"store.indx" is not a known key'),
+        ({"dependencies": ["./gone", "absent[x]>1"]}, "WARNING", "./gone, absent[x]>1."),
+        ({"image_distro": "wolfi", "source": {"kind": "uv"}}, "INFO", '"image_distro", "source"'),
+        ({"python_version": "3.9"}, "INFO", "is 3.9, and this is Python 3.1"),
+        ({"env": "prod.env"}, "INFO", "prod.env, which is absent"),
+    ],
+)
+async def test_a_key_without_effect_is_reported_at_start(load, caplog, keys, level, says):
+    caplog.set_level(logging.INFO)
+    await load(project(**keys))
+    assert [record.levelname for record in caplog.records if says in record.message] == [level]
+
+
+def test_check_reports_it_too(tmp_path):
+    for name, text in project(http={"app": "./app.py:app"}, image_distro="wolfi").items():
+        (tmp_path / name).write_text(text)
+    checked = command("check", tmp_path)
+    assert (checked.returncode, checked.stderr) == (0, "")
+    assert '"http" is not used' in checked.stdout
+    assert '"image_distro"' in checked.stdout
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"graphs": ["a"]}, '"graphs" must be an object'),
+        ({"dependencies": "."}, '"dependencies" must be a list'),
+        ({"env": 7}, '"env" must be a path'),
+        ({"env": {"A=B": "c"}}, "env.A=B is no variable"),
+        ({"env": {"A": ["b"]}}, "env.A is no variable"),
+        ({"auth": "./auth.py:auth"}, '"auth" must be an object'),
+    ],
+)
+async def test_a_key_of_the_wrong_shape_is_named(load, keys, message):
+    with pytest.raises(SetupError, match=message):
+        await load(project(**keys))
+
+
+@pytest.mark.parametrize("anonymous", ["true", "false"])
+async def test_an_agent_that_declares_auth_serves_http_only_with_a_token(
+    load, monkeypatch, anonymous
+):
+    monkeypatch.setenv("SAM_TRANSPORTS", "solace,http")
+    monkeypatch.setenv("SAM_HTTP_ALLOW_ANONYMOUS", anonymous)
+    with pytest.raises(SetupError, match="Set SAM_HTTP_TOKEN"):
+        await load(project(auth=AUTH))
+    monkeypatch.setenv("SAM_HTTP_TOKEN", "a-long-test-token")
+    assert (await load(project(auth=AUTH))).name == "echo"
