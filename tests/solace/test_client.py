@@ -58,7 +58,7 @@ print((mapping.CCSMP_SESSION_PROP_MAPPING, constants, [sizeof(each) for each in 
         for event in events:
             assert constants[f"SOLCLIENT_{kind}_EVENT_{event.name}"] == event
     ours = (native.Callbacks, native.Callbacks, native.Dispatch, native.EventInfo, native.ErrorInfo)
-    assert sizes == [ctypes.sizeof(each) for each in (*ours, message.Field)]
+    assert sizes == [ctypes.sizeof(each) for each in (*ours, native.Field)]
     for code, member in message._MEMBERS.items():
         assert types[f"SOLCLIENT_{member.upper()}"] == code
 
@@ -115,10 +115,10 @@ values = st.recursive(scalars | text, lambda inner: st.lists(inner) | st.diction
 @given(st.dictionaries(names, values, max_size=4), st.binary())
 def test_any_properties_come_back_as_they_went_in(properties, payload):
     handle = ctypes.c_void_p()
-    native.check(native.quick.solClient_msg_alloc(ctypes.byref(handle)))
+    native.check(native.message_api.solClient_msg_alloc(ctypes.byref(handle)))
     message.write_message(handle, "t", payload, properties)
     copy = message.read_message(handle, message.read_payload(handle))
-    native.quick.solClient_msg_free(ctypes.byref(handle))
+    native.message_api.solClient_msg_free(ctypes.byref(handle))
     assert repr((copy.payload, copy.properties)) == repr((payload, properties))
 
 

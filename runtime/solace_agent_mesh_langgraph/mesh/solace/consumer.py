@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_uint64, c_void_p
+from ctypes import c_uint64, c_void_p
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from ...errors import SetupError
 from . import native
 from .message import Message, read_message, read_payload
-from .native import ClientError, FlowEvent, api, check, quick, strings
+from .native import ClientError, FlowEvent, api, check, message_api, strings
 from .session import Session, sized
 
 log = logging.getLogger(__name__)
@@ -152,7 +152,7 @@ class _Flow:
             flags = native.WAIT_FOR_PROVISION | native.IGNORE_EXISTING
             check(
                 api.solClient_session_endpointProvision(
-                    strings(endpoint), self.session.handle, flags, None, None, None
+                    strings(endpoint), self.session.handle, flags, None, None, 0
                 )
             )
             self._bind(queue)
@@ -190,7 +190,7 @@ class _Flow:
             await self.session.call(self._destroy)
 
     def _destroy(self) -> None:
-        api.solClient_flow_destroy(byref(self.handle))
+        api.solClient_flow_destroy(self.handle)
 
     def _ack(self, number: c_uint64) -> None:
         if self.is_open:
@@ -209,7 +209,7 @@ class _Flow:
             api.solClient_session_createFlow(
                 strings(properties),
                 self.session.handle,
-                byref(self.handle),
+                self.handle,
                 *sized(self._callbacks),
             )
         )
@@ -221,7 +221,7 @@ class _Flow:
     def _message(self, address: int) -> None:
         source, number = c_void_p(address), c_uint64()
         message = read_message(source, read_payload(source))
-        quick.solClient_msg_getMsgId(source, byref(number))
+        message_api.solClient_msg_getMsgId(source, number)
         message.settle = partial(self._ack, number)
         self.session.inbox.put(self._on_message, message)
 

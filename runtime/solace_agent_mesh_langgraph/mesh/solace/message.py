@@ -3,49 +3,21 @@
 import ctypes
 import logging
 from collections.abc import Callable, Mapping
-from ctypes import byref, c_char_p, c_double, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import c_char_p, c_int64, c_size_t, c_uint32, c_void_p
 from dataclasses import dataclass, field
 from typing import Any
 
-from .native import END_OF_STREAM, OK, ClientError, Destination, check, quick
+from .native import END_OF_STREAM, NUMBERS, OK, ClientError, Destination, Field, check, message_api
 
 log = logging.getLogger(__name__)
 
 MAX_DEPTH = 32
 DESTINATION_SIZE = c_size_t(ctypes.sizeof(Destination))
-
-# In the order of the client's type codes.
-_NUMBERS: dict[str, Any] = {
-    "bool": ctypes.c_bool,
-    "uint8": ctypes.c_uint8,
-    "int8": ctypes.c_int8,
-    "uint16": ctypes.c_uint16,
-    "int16": ctypes.c_int16,
-    "uint32": c_uint32,
-    "int32": ctypes.c_int32,
-    "uint64": c_uint64,
-    "int64": c_int64,
-}
-CHAR, STRING, BYTES, FLOAT, DOUBLE, MAP, STREAM, NULL, DESTINATION = range(9, 18)
-_MEMBERS = dict(enumerate(_NUMBERS)) | {FLOAT: "float", DOUBLE: "double"}
-
-
-class _Value(ctypes.Union):
-    _fields_ = (
-        *_NUMBERS.items(),
-        ("float", ctypes.c_float),
-        ("double", c_double),
-        ("string", c_char_p),
-        ("pointer", c_void_p),
-        ("destination", Destination),
-    )
-
-
-class Field(ctypes.Structure):
-    _fields_ = (("type", ctypes.c_int), ("length", c_uint32), ("value", _Value))
-
-
 _FIELD_SIZE = c_size_t(ctypes.sizeof(Field))
+_FIRST_MAP_BYTES = c_uint32(1024)  # The client grows a map as needed.
+
+CHAR, STRING, BYTES, FLOAT, DOUBLE, MAP, STREAM, NULL, DESTINATION = range(9, 18)
+_MEMBERS = dict(enumerate(NUMBERS)) | {FLOAT: "float", DOUBLE: "double"}
 
 
 @dataclass(slots=True, eq=False)
@@ -67,22 +39,22 @@ class Message:
 
 def read_payload(source: c_void_p) -> bytes:
     text, start, size = c_char_p(), c_void_p(), c_uint32()
-    if quick.solClient_msg_getBinaryAttachmentPtr(source, byref(start), byref(size)) != OK:
+    if message_api.solClient_msg_getBinaryAttachmentPtr(source, start, size) != OK:
         # Where JMS puts text.
-        quick.solClient_msg_getXmlPtr(source, byref(start), byref(size))
-    elif quick.solClient_msg_getBinaryAttachmentString(source, byref(text)) == OK:
+        message_api.solClient_msg_getXmlPtr(source, start, size)
+    elif message_api.solClient_msg_getBinaryAttachmentString(source, text) == OK:
         return text.value or b""
     return ctypes.string_at(start, size.value)
 
 
 def read_message(source: c_void_p, payload: bytes) -> Message:
     destination, stamp, container = Destination(), c_int64(), c_void_p()
-    quick.solClient_msg_getDestination(source, byref(destination), DESTINATION_SIZE)
+    message_api.solClient_msg_getDestination(source, destination, DESTINATION_SIZE)
     message = Message(_text(destination.name), payload)
-    message.redelivered = quick.solClient_msg_isRedelivered(source)
-    if quick.solClient_msg_getSenderTimestamp(source, byref(stamp)) == OK:
+    message.redelivered = message_api.solClient_msg_isRedelivered(source)
+    if message_api.solClient_msg_getSenderTimestamp(source, stamp) == OK:
         message.sent_at = stamp.value / 1000
-    if quick.solClient_msg_getUserPropertyMap(source, byref(container)) == OK:
+    if message_api.solClient_msg_getUserPropertyMap(source, container) == OK:
         try:
             # One by one, so that a request with a bad property may still say where to reply.
             _read_into(message.properties, container, MAX_DEPTH)
@@ -96,11 +68,11 @@ def read_message(source: c_void_p, payload: bytes) -> Message:
 def _read_into(target: Any, container: c_void_p, depth: int) -> Any:
     """Fills a dict from a map or a list from a stream. What lies deeper than `depth` is None."""
     item, name = Field(), c_char_p()
-    arguments = container, byref(item), _FIELD_SIZE, byref(name)
+    arguments = container, item, _FIELD_SIZE, name
     union, is_map = item.value, isinstance(target, dict)
     value: Any
     try:
-        while (result := quick.solClient_container_getNextField(*arguments)) != END_OF_STREAM:
+        while (result := message_api.solClient_container_getNextField(*arguments)) != END_OF_STREAM:
             check(result)
             kind = item.type
             if kind == STRING:
@@ -122,7 +94,7 @@ def _read_into(target: Any, container: c_void_p, depth: int) -> Any:
             elif name.value:  # The client could not send an empty name back.
                 target[_text(name.value)] = value
     finally:
-        quick.solClient_container_closeMapStream(byref(container))
+        message_api.solClient_container_closeMapStream(container)
     return target
 
 
@@ -135,48 +107,50 @@ def write_message(
 ) -> None:
     """Raises `ValueError` or `ClientError` for what a message cannot hold."""
     destination = Destination(0, _c_string(topic))
-    check(quick.solClient_msg_setDestination(target, byref(destination), DESTINATION_SIZE))
+    check(message_api.solClient_msg_setDestination(target, destination, DESTINATION_SIZE))
     if payload:
-        check(quick.solClient_msg_setBinaryAttachment(target, payload, len(payload)))
+        check(message_api.solClient_msg_setBinaryAttachment(target, payload, len(payload)))
     if properties:
         container = c_void_p()
-        check(quick.solClient_msg_createUserPropertyMap(target, byref(container), 1024))
+        check(message_api.solClient_msg_createUserPropertyMap(target, container, _FIRST_MAP_BYTES))
         _write_all(container, properties, MAX_DEPTH)
 
 
 def _write_all(container: c_void_p, values: Any, depth: int) -> None:
     if depth < 0:
         raise ValueError(f"properties are nested more than {MAX_DEPTH} deep")
-    if isinstance(values, list | tuple):
+    if isinstance(values, (list, tuple)):
         for value in values:
             _write(container, None, value, depth)
     else:
         for name, value in values.items():
             _write(container, _c_string(str(name)), value, depth)
-    check(quick.solClient_container_closeMapStream(byref(container)))
+    check(message_api.solClient_container_closeMapStream(container))
 
 
 def _write(container: c_void_p, name: bytes | None, value: Any, depth: int) -> None:
     if isinstance(value, str):
-        check(quick.solClient_container_addString(container, _c_string(value), name))
+        check(message_api.solClient_container_addString(container, _c_string(value), name))
     elif value is None:
-        check(quick.solClient_container_addNull(container, name))
+        check(message_api.solClient_container_addNull(container, name))
     elif isinstance(value, bool):
-        check(quick.solClient_container_addBoolean(container, value, name))
+        check(message_api.solClient_container_addBoolean(container, value, name))
     elif isinstance(value, int) and -(2**63) <= value < 2**63:
-        check(quick.solClient_container_addInt64(container, c_int64(value), name))
+        check(message_api.solClient_container_addInt64(container, value, name))
     elif isinstance(value, int) and 0 < value < 2**64:
-        check(quick.solClient_container_addUint64(container, c_uint64(value), name))
+        check(message_api.solClient_container_addUint64(container, value, name))
     elif isinstance(value, float):
-        check(quick.solClient_container_addDouble(container, c_double(value), name))
-    elif isinstance(value, dict | Mapping):
-        check(quick.solClient_container_openSubMap(container, byref(inner := c_void_p()), name))
+        check(message_api.solClient_container_addDouble(container, value, name))
+    elif isinstance(value, (dict, Mapping)):
+        check(message_api.solClient_container_openSubMap(container, inner := c_void_p(), name))
         _write_all(inner, value, depth - 1)
-    elif isinstance(value, list | tuple):
-        check(quick.solClient_container_openSubStream(container, byref(inner := c_void_p()), name))
+    elif isinstance(value, (list, tuple)):
+        check(message_api.solClient_container_openSubStream(container, inner := c_void_p(), name))
         _write_all(inner, value, depth - 1)
-    elif isinstance(value, bytes | bytearray):
-        check(quick.solClient_container_addByteArray(container, bytes(value), len(value), name))
+    elif isinstance(value, (bytes, bytearray)):
+        check(
+            message_api.solClient_container_addByteArray(container, bytes(value), len(value), name)
+        )
     else:
         raise ValueError(f"a property cannot hold this {type(value).__name__}")
 

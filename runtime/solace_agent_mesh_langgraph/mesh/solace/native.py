@@ -12,9 +12,23 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from ctypes import POINTER, Structure, c_char_p, c_int, c_void_p
+from ctypes import (
+    POINTER,
+    Structure,
+    c_bool,
+    c_char_p,
+    c_double,
+    c_int,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from ...errors import SetupError
@@ -51,6 +65,37 @@ class Destination(Structure):
     _fields_ = (("type", c_int), ("name", c_char_p))
 
 
+# In the order of the client's type codes.
+NUMBERS: dict[str, Any] = {
+    "bool": ctypes.c_bool,
+    "uint8": ctypes.c_uint8,
+    "int8": ctypes.c_int8,
+    "uint16": ctypes.c_uint16,
+    "int16": ctypes.c_int16,
+    "uint32": c_uint32,
+    "int32": ctypes.c_int32,
+    "uint64": c_uint64,
+    "int64": c_int64,
+}
+
+
+class _Value(ctypes.Union):
+    _fields_ = (
+        *NUMBERS.items(),
+        ("float", ctypes.c_float),
+        ("double", c_double),
+        ("string", c_char_p),
+        ("pointer", c_void_p),
+        ("destination", Destination),
+    )
+
+
+class Field(Structure):
+    """One value of a map or a stream."""
+
+    _fields_ = (("type", c_int), ("length", c_uint32), ("value", _Value))
+
+
 class EventInfo(Structure):
     """A flow's event ends before `correlation`."""
 
@@ -77,6 +122,9 @@ class Callbacks(Structure):
     )
 
 
+ContextHooks = c_void_p * 3  # for a context without a thread of its own; ours stay empty
+
+
 class Dispatch(Structure):
     _fields_ = (("type", c_int), ("on_message", OnMessage), ("user", c_void_p), ("rfu", c_void_p))
 
@@ -85,8 +133,8 @@ class ClientError(Exception):
     """The calling thread's last error, such as `LOGIN_FAILURE` with the broker's own words."""
 
     def __init__(self) -> None:
-        info = quick.solClient_getLastErrorInfo().contents
-        code: str = quick.solClient_subCodeToString(info.subcode).decode()
+        info = message_api.solClient_getLastErrorInfo().contents
+        code: str = message_api.solClient_subCodeToString(info.subcode).decode()
         self.code = code.removeprefix("SOLCLIENT_SUBCODE_")
         text = " ".join(info.text.decode(errors="replace").split())
         # The client quotes a value that it refuses, and the login of a proxy.
@@ -137,14 +185,93 @@ def _library() -> str:
     raise SetupError("The Solace client is missing. Run: pip install solace-pubsubplus")
 
 
-# Calls through `api` release the GIL, as all must that wait or take the client's locks.
-# Calls through `quick` keep it, which is much cheaper. They only touch a message's memory.
-api = ctypes.CDLL(_library())
-quick = ctypes.PyDLL(api._name)
-api.solClient_session_isCapable.restype = ctypes.c_bool
-quick.solClient_getLastErrorInfo.restype = POINTER(ErrorInfo)
-quick.solClient_subCodeToString.restype = c_char_p
-quick.solClient_msg_isRedelivered.restype = ctypes.c_bool
+def _declare(library: ctypes.CDLL, signatures: Mapping[str, tuple[Any, ...]]) -> SimpleNamespace:
+    """The library's functions that have a signature, given as (result, *arguments).
+
+    For a `POINTER(T)`, pass the `T` itself: ctypes takes that faster than a `byref`.
+    """
+    functions = SimpleNamespace()
+    for name, (result, *arguments) in signatures.items():
+        function = library[f"solClient_{name}"]
+        function.restype, function.argtypes = result, arguments
+        setattr(functions, function.__name__, function)
+    return functions
+
+
+_Handle = c_void_p  # of a context, a session, a flow, a message or a container
+_HandleRef = POINTER(_Handle)
+_Properties = POINTER(c_char_p)  # see `strings`
+_Tag = c_void_p  # comes back in the event that answers a call
+
+# These calls release the GIL, because they wait or take locks that the client's thread holds
+# while it calls back into Python.
+api = _declare(
+    ctypes.CDLL(_library()),
+    {
+        "initialize": (c_int, c_int, _Properties),
+        "context_create": (c_int, _Properties, _HandleRef, POINTER(ContextHooks), c_size_t),
+        "context_destroy": (c_int, _HandleRef),
+        "session_create": (c_int, _Properties, _Handle, _HandleRef, POINTER(Callbacks), c_size_t),
+        "session_connect": (c_int, _Handle),
+        "session_disconnect": (c_int, _Handle),
+        "session_destroy": (c_int, _HandleRef),
+        "session_isCapable": (c_bool, _Handle, c_char_p),
+        "session_modifyProperties": (c_int, _Handle, _Properties),
+        "session_sendMsg": (c_int, _Handle, _Handle),
+        "session_topicSubscribeWithDispatch": (
+            (c_int, _Handle, c_uint32, c_char_p, POINTER(Dispatch), _Tag)
+        ),
+        "session_endpointProvision": (
+            (c_int, _Properties, _Handle, c_uint32, _Tag, c_char_p, c_size_t)
+        ),
+        "session_endpointTopicSubscribe": (c_int, _Properties, _Handle, c_uint32, c_char_p, _Tag),
+        "session_createFlow": (
+            (c_int, _Properties, _Handle, _HandleRef, POINTER(Callbacks), c_size_t)
+        ),
+        "flow_destroy": (c_int, _HandleRef),
+        "flow_getDestination": (c_int, _Handle, POINTER(Destination), c_size_t),
+        "flow_sendAck": (c_int, _Handle, c_uint64),
+        "flow_setMaxUnacked": (c_int, _Handle, c_int32),
+        "flow_start": (c_int, _Handle),
+        "flow_stop": (c_int, _Handle),
+    },
+)
+
+# These calls keep the GIL, which is much cheaper. They only touch memory that the caller owns.
+message_api = _declare(
+    ctypes.PyDLL(_library()),
+    {
+        "getLastErrorInfo": (POINTER(ErrorInfo),),
+        "subCodeToString": (c_char_p, c_int),
+        "msg_alloc": (c_int, _HandleRef),
+        "msg_free": (c_int, _HandleRef),
+        "msg_getBinaryAttachmentPtr": (c_int, _Handle, POINTER(c_void_p), POINTER(c_uint32)),
+        "msg_getBinaryAttachmentString": (c_int, _Handle, POINTER(c_char_p)),
+        "msg_getXmlPtr": (c_int, _Handle, POINTER(c_void_p), POINTER(c_uint32)),
+        "msg_getDestination": (c_int, _Handle, POINTER(Destination), c_size_t),
+        "msg_getMsgId": (c_int, _Handle, POINTER(c_uint64)),
+        "msg_getSenderTimestamp": (c_int, _Handle, POINTER(c_int64)),
+        "msg_getUserPropertyMap": (c_int, _Handle, _HandleRef),
+        "msg_isRedelivered": (c_bool, _Handle),
+        "msg_createUserPropertyMap": (c_int, _Handle, _HandleRef, c_uint32),
+        "msg_setAckImmediately": (c_int, _Handle, c_bool),
+        "msg_setBinaryAttachment": (c_int, _Handle, c_char_p, c_uint32),
+        "msg_setCorrelationTagPtr": (c_int, _Handle, _Tag, c_uint32),
+        "msg_setDeliveryMode": (c_int, _Handle, c_uint32),
+        "msg_setDestination": (c_int, _Handle, POINTER(Destination), c_size_t),
+        "container_getNextField": (c_int, _Handle, POINTER(Field), c_size_t, POINTER(c_char_p)),
+        "container_addBoolean": (c_int, _Handle, c_bool, c_char_p),
+        "container_addByteArray": (c_int, _Handle, c_char_p, c_uint32, c_char_p),
+        "container_addDouble": (c_int, _Handle, c_double, c_char_p),
+        "container_addInt64": (c_int, _Handle, c_int64, c_char_p),
+        "container_addNull": (c_int, _Handle, c_char_p),
+        "container_addString": (c_int, _Handle, c_char_p, c_char_p),
+        "container_addUint64": (c_int, _Handle, c_uint64, c_char_p),
+        "container_openSubMap": (c_int, _Handle, _HandleRef, c_char_p),
+        "container_openSubStream": (c_int, _Handle, _HandleRef, c_char_p),
+        "container_closeMapStream": (c_int, _HandleRef),
+    },
+)
 
 # Log level 0: the client would write to stderr what its errors and events tell us anyway.
 _kerberos = os.environ.get("SOLCLIENT_GLOBAL_PROP_GSS_KRB_LIB")

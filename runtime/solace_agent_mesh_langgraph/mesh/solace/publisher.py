@@ -6,13 +6,13 @@ import logging
 import time
 from collections import deque
 from collections.abc import Mapping
-from ctypes import byref, c_void_p
+from ctypes import c_void_p
 from dataclasses import dataclass
 from typing import Any
 
 from . import native
 from .message import write_message
-from .native import ClientError, api, check, quick
+from .native import ClientError, api, check, message_api
 
 log = logging.getLogger(__name__)
 
@@ -142,14 +142,14 @@ def _transmit(session: c_void_p, message: Outgoing) -> bool:
     """False if the client cannot take the message now."""
     handle = c_void_p()
     try:
-        check(quick.solClient_msg_alloc(byref(handle)))
+        check(message_api.solClient_msg_alloc(handle))
         write_message(handle, message.topic, message.payload, message.properties)
         if message.number:
-            quick.solClient_msg_setDeliveryMode(handle, native.PERSISTENT)
-            quick.solClient_msg_setCorrelationTagPtr(handle, c_void_p(message.number), 0)
+            message_api.solClient_msg_setDeliveryMode(handle, native.PERSISTENT)
+            message_api.solClient_msg_setCorrelationTagPtr(handle, message.number, 0)
         if message.receipt:
             # A broker may otherwise hold the receipt back for a second, to batch it.
-            quick.solClient_msg_setAckImmediately(handle, True)
+            message_api.solClient_msg_setAckImmediately(handle, True)
         result = api.solClient_session_sendMsg(session, handle)
         if result in (native.WOULD_BLOCK, native.NOT_READY):
             return False
@@ -161,7 +161,7 @@ def _transmit(session: c_void_p, message: Outgoing) -> bool:
     except ValueError as error:
         raise PublishError(str(error), permanent=True) from None
     finally:
-        quick.solClient_msg_free(byref(handle))
+        message_api.solClient_msg_free(handle)
     return True
 
 

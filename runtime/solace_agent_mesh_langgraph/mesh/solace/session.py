@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from ctypes import byref, c_size_t, c_void_p, sizeof
+from ctypes import c_void_p, sizeof
 from typing import Any
 
 from . import native
@@ -89,12 +89,12 @@ class Session:
         """The outcome arrives as an event."""
         if not self.is_open:
             return
-        own_thread, no_hooks = strings({"CONTEXT_CREATE_THREAD": "1"}), (c_void_p * 3)()
-        check(api.solClient_context_create(own_thread, byref(self._context), *sized(no_hooks)))
+        own_thread, no_hooks = strings({"CONTEXT_CREATE_THREAD": "1"}), native.ContextHooks()
+        check(api.solClient_context_create(own_thread, self._context, *sized(no_hooks)))
         callbacks = self.callbacks(self._event, lambda _message: None)
         check(
             api.solClient_session_create(
-                strings(properties), self._context, byref(self.handle), *sized(callbacks)
+                strings(properties), self._context, self.handle, *sized(callbacks)
             )
         )
         check(api.solClient_session_connect(self.handle))
@@ -112,7 +112,7 @@ class Session:
     def subscribe(self, topic: str, dispatch: native.Dispatch) -> None:
         check(
             api.solClient_session_topicSubscribeWithDispatch(
-                self.handle, native.WAIT_FOR_SUBSCRIPTION, topic.encode(), byref(dispatch), None
+                self.handle, native.WAIT_FOR_SUBSCRIPTION, topic.encode(), dispatch, None
             )
         )
 
@@ -142,8 +142,8 @@ class Session:
     def _destroy(self) -> None:
         api.solClient_session_disconnect(self.handle)  # Also wakes a call that holds the lock.
         with self._lock:
-            api.solClient_session_destroy(byref(self.handle))
-            api.solClient_context_destroy(byref(self._context))
+            api.solClient_session_destroy(self.handle)
+            api.solClient_context_destroy(self._context)
 
     def _key(self, handler: Callable[[Any], None]) -> int:
         _handlers[key := next(_keys)] = handler
@@ -156,8 +156,8 @@ class Session:
         self.inbox.put(self._on_event, self, info.event, info.correlation, error)
 
 
-def sized(structure: Any) -> tuple[Any, c_size_t]:
-    return byref(structure), c_size_t(sizeof(structure))
+def sized(structure: Any) -> tuple[Any, int]:
+    return structure, sizeof(structure)
 
 
 @atexit.register
