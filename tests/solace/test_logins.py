@@ -1,12 +1,7 @@
 """From the environment to a login, and what is said when that fails."""
 
 import asyncio
-import json
 import struct
-import threading
-from base64 import b64decode
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl
 
 import pytest
 
@@ -16,6 +11,7 @@ from solace_agent_mesh_langgraph.mesh.solace import QueueSpec, login
 from solace_agent_mesh_langgraph.settings.broker import broker_properties_from_env
 from tests.support.broker import BrokerProcess, Relay, free_port
 from tests.support.certificates import Certificates
+from tests.support.token_server import token_server
 
 TOKENS = [f"token-{number}-" + "x" * 1500 for number in range(3)]
 
@@ -172,34 +168,10 @@ async def test_a_reconnect_reads_the_rotated_token_file(
     assert await inbox.holds(1) == [b"again"]
 
 
-class TokenServer(ThreadingHTTPServer):
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            form = dict(parse_qsl(self.rfile.read(int(self.headers["Content-Length"])).decode()))
-            if basic := self.headers["Authorization"]:
-                form["basic"] = b64decode(basic.removeprefix("Basic ")).decode()
-            status, answer = self.server.status, json.dumps(self.server.answer)
-            self.server.requests.append(form)
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(answer.encode())
-
-        def log_message(self, *_):
-            pass
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), self.Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}/token"
-        self.status, self.answer = 200, {"access_token": TOKENS[0], "expires_in": 3600}
-        self.requests = []
-
-
 @pytest.fixture
 def issuer():
-    with TokenServer() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with token_server(TOKENS[0]) as server:
         yield server
-        server.shutdown()
 
 
 async def test_client_credentials_are_renewed_before_they_expire(

@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 OAUTH = "sam-langgraph.oauth2."
 """Starts the properties that say where tokens come from. The client itself has none for that."""
 
-_AUTH = "SOLACE_BROKER_AUTH_"
+TOKEN_ENDPOINT_OPTIONS = "token_url client_id client_secret assertion_file scope audience".split()
+AUTH = "SOLACE_BROKER_AUTH_"
 _TLS = ("tcps://", "wss://")
 _SCHEMES = {
     "basic": "BASIC",
@@ -61,21 +62,21 @@ class BrokerSettings(Group):
     validate_certs: bool = Field(True, validation_alias="SOLACE_BROKER_VALIDATE_CERTS")
     dev_mode: bool = Field(False, validation_alias="SOLACE_DEV_MODE")
 
-    auth_scheme: Scheme | None = Field(None, validation_alias=_AUTH + "SCHEME")
-    cert_file: Readable | None = Field(None, validation_alias=_AUTH + "CERT_FILE")
-    key_file: Readable | None = Field(None, validation_alias=_AUTH + "KEY_FILE")
-    key_password: SecretStr | None = Field(None, validation_alias=_AUTH + "KEY_PASSWORD")
-    token: SecretStr | None = Field(None, validation_alias=_AUTH + "TOKEN")
-    # The twin of `token`. Its path is kept because the file is read again when it rotates.
-    token_file: str | None = Field(None, validation_alias=_AUTH + "TOKEN_FILE")
-    token_url: str | None = Field(None, validation_alias=_AUTH + "TOKEN_URL")
-    client_id: str | None = Field(None, validation_alias=_AUTH + "CLIENT_ID")
-    client_secret: SecretStr | None = Field(None, validation_alias=_AUTH + "CLIENT_SECRET")
-    assertion_file: Readable | None = Field(None, validation_alias=_AUTH + "ASSERTION_FILE")
-    scope: str | None = Field(None, validation_alias=_AUTH + "SCOPE")
-    audience: str | None = Field(None, validation_alias=_AUTH + "AUDIENCE")
-    issuer: str | None = Field(None, validation_alias=_AUTH + "ISSUER")
-    kerberos_service: str | None = Field(None, validation_alias=_AUTH + "KERBEROS_SERVICE")
+    auth_scheme: Scheme | None = Field(None, validation_alias=AUTH + "SCHEME")
+    cert_file: Readable | None = Field(None, validation_alias=AUTH + "CERT_FILE")
+    key_file: Readable | None = Field(None, validation_alias=AUTH + "KEY_FILE")
+    key_password: SecretStr | None = Field(None, validation_alias=AUTH + "KEY_PASSWORD")
+    token: SecretStr | None = Field(None, validation_alias=AUTH + "TOKEN")
+    # Every secret can come from a `_FILE`. This path is kept, to read the file when it rotates.
+    token_file: str | None = Field(None, validation_alias=AUTH + "TOKEN_FILE")
+    token_url: str | None = Field(None, validation_alias=AUTH + "TOKEN_URL")
+    client_id: str | None = Field(None, validation_alias=AUTH + "CLIENT_ID")
+    client_secret: SecretStr | None = Field(None, validation_alias=AUTH + "CLIENT_SECRET")
+    assertion_file: Readable | None = Field(None, validation_alias=AUTH + "ASSERTION_FILE")
+    scope: str | None = Field(None, validation_alias=AUTH + "SCOPE")
+    audience: str | None = Field(None, validation_alias=AUTH + "AUDIENCE")
+    issuer: str | None = Field(None, validation_alias=AUTH + "ISSUER")
+    kerberos_service: str | None = Field(None, validation_alias=AUTH + "KERBEROS_SERVICE")
 
     @property
     def scheme(self) -> str:
@@ -116,8 +117,8 @@ class BrokerSettings(Group):
             scheme = f"AUTHENTICATION_SCHEME_{_SCHEMES[self.scheme]}"
             found["solace.messaging.authentication.scheme"] = scheme
         if self.scheme == "oauth2":
-            names = "token_file token_url client_id client_secret assertion_file scope audience"
-            found |= {OAUTH + name.replace("_", "-"): getattr(self, name) for name in names.split()}
+            names = ("token_file", *TOKEN_ENDPOINT_OPTIONS)
+            found |= {OAUTH + name.replace("_", "-"): getattr(self, name) for name in names}
         return {
             key: value.get_secret_value() if isinstance(value, SecretStr) else value
             for key, value in found.items()
@@ -180,21 +181,20 @@ class BrokerSettings(Group):
     def _login_is_complete(self) -> Self:
         scheme, problems = self.scheme, []
         if not self.auth_scheme and len(implied := self._implied_schemes()) > 1:
-            problems.append(f"Settings for {' and '.join(implied)} are mixed. Set {_AUTH}SCHEME.")
+            problems.append(f"Settings for {' and '.join(implied)} are mixed. Set {AUTH}SCHEME.")
         is_tls = all(url.startswith(_TLS) for url in self.url.split(","))
         if scheme in ("client-certificate", "oauth2") and not is_tls:
             problems.append(f"A login by {scheme} needs tcps:// or wss:// in SOLACE_BROKER_URL.")
         if scheme == "client-certificate" and not self.cert_file:
-            problems.append(f"A login by client-certificate needs {_AUTH}CERT_FILE.")
+            problems.append(f"A login by client-certificate needs {AUTH}CERT_FILE.")
         if scheme == "oauth2":
             if bool(self.token or self.token_file) == bool(self.token_url):
-                problems.append(f"Set exactly one of {_AUTH}TOKEN, _TOKEN_FILE and _TOKEN_URL.")
+                problems.append(f"Set exactly one of {AUTH}TOKEN, _TOKEN_FILE and _TOKEN_URL.")
             if self.token_url and not (
                 self.assertion_file or (self.client_id and self.client_secret)
             ):
                 problems.append(
-                    f"{_AUTH}TOKEN_URL needs {_AUTH}CLIENT_ID and _CLIENT_SECRET, "
-                    "or _ASSERTION_FILE."
+                    f"{AUTH}TOKEN_URL needs {AUTH}CLIENT_ID and _CLIENT_SECRET, or _ASSERTION_FILE."
                 )
         if problems:
             raise ValueError("\n".join(problems))

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from ...errors import SetupError
-from ..oauth import Tokens
 from .consumer import Consumer, QueueSpec
 from .login import ACCESS_TOKEN, Login
 from .message import Message
@@ -16,6 +15,7 @@ from .native import ClientError, SessionEvent, in_thread
 from .publisher import Outgoing, Publisher
 from .session import Session
 from .subscriber import Subscriber
+from .tokens import keep_fresh, token_source
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Connection:
 
     def __init__(self, properties: Mapping[str, Any]) -> None:
         self._login = Login(properties)
-        self._tokens = Tokens.from_properties(properties)
+        self._tokens = token_source(properties)
         self._publisher = Publisher()
         self._receivers: list[Consumer | Subscriber] = []
         self._session: Session | None = None
@@ -62,7 +62,7 @@ class Connection:
             raise
         self._tasks.append(asyncio.create_task(self._supervise()))
         if self._tokens:
-            renewal = self._tokens.keep_fresh(self._use_token, self._offline)
+            renewal = keep_fresh(self._tokens, self._use_token, self._offline)
             self._tasks.append(asyncio.create_task(renewal))
 
     async def close(self, timeout: float = 5) -> None:
