@@ -62,7 +62,7 @@ async def test_replicas_never_take_the_same_version(folder):
 async def test_a_version_taken_since_the_listing_is_not_overwritten(place, monkeypatch):
     artifacts = place.open()
     place.put("demo/ann/chat/note.txt/0", b"from another replica")
-    monkeypatch.setattr(artifacts._store, "versions", lambda key: [])
+    monkeypatch.setattr(artifacts._storage, "versions", lambda key: [])
 
     assert version_of((await artifacts.write(NOTE, "ann", "chat")).uri) == 1
     assert place.get("demo/ann/chat/note.txt/0")[0] == b"from another replica"

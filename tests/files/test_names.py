@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from solace_agent_mesh_langgraph.errors import TaskError
 from solace_agent_mesh_langgraph.files import names
-from solace_agent_mesh_langgraph.files.names import Reference
+from solace_agent_mesh_langgraph.files.names import FileReference
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 tricky = st.sampled_from([*"/\\.%?#: \n\0\uff0f\uff0e", "..", "%2F", "user:", "?version=1"])
@@ -21,14 +21,14 @@ versions = st.integers(0, 10**9)
 @given(texts, levels, levels, levels, versions)
 def test_an_unencoded_uri_is_read_as_written(host, user, context, name, version):
     uri = f"artifact://{host}/{user}/{context}/{name}?version={version}"
-    assert names.parse_uri(uri)[0] == Reference(user, context, name, version)
+    assert names.parse_uri(uri)[0] == FileReference(user, context, name, version)
 
 
 @seeded
 @given(levels, levels, levels, versions)
 def test_our_uris_suit_a_url_parser_and_ours(user, context, name, version):
     uri = names.format_uri("demo", user, context, name, version)
-    assert names.parse_uri(uri)[-1] == Reference(user, context, name, version)
+    assert names.parse_uri(uri)[-1] == FileReference(user, context, name, version)
     assert (urlsplit(uri).path.count("/"), urlsplit(uri).query) == (3, f"version={version}")
 
 
@@ -36,8 +36,8 @@ def test_our_uris_suit_a_url_parser_and_ours(user, context, name, version):
 @given(texts, texts)
 def test_no_uri_gives_a_level_that_leaves_its_folder(context, name):
     with suppress(TaskError):
-        for reading in names.parse_uri(f"artifact://app/ann/{context}/{name}"):
-            for pair in names.spellings(reading.context, reading.name):
+        for candidate in names.parse_uri(f"artifact://app/ann/{context}/{name}"):
+            for pair in names.spellings(candidate.context, candidate.name):
                 assert not {"", ".", ".."} & set(pair)
                 assert not {"/", "\0"} & set("".join(pair))
 

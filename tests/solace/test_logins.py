@@ -77,7 +77,7 @@ async def test_one_file_does_not_bring_in_its_neighbours(
     for name, source in {"right.pem": ca, "wrong.pem": stranger}.items():
         (tmp_path / name).write_bytes(source.ca.read_bytes())
     assert "not trusted" in await refusal(TRUST_STORE_DIR=tmp_path / "wrong.pem")
-    monkeypatch.setattr(login, "_SCRATCH", [tmp_path / "read-only"])
+    monkeypatch.setattr(login, "_TEMP_FOLDERS", [tmp_path / "read-only"])
     assert "writable /tmp" in await refusal(TRUST_STORE_DIR=tmp_path / "wrong.pem")
     await log_in(TRUST_STORE_DIR=ca.ca)
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "right.pem"))

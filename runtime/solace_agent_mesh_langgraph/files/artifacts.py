@@ -13,9 +13,9 @@ from ..errors import SetupError, TaskError
 from ..settings.files import FileSettings
 from ..tasks import File
 from . import names
-from .folder import Folder
-from .names import Reference
-from .store import Blob, Key, Layout, Store, TooLarge, last_level
+from .blobs import Blob, BlobKey, BlobStorage, BlobTooLarge, Layout, last_level
+from .folder import FolderStorage
+from .names import FileReference
 
 log = logging.getLogger(__name__)
 
@@ -28,24 +28,24 @@ NO_STORE = (
 class Artifacts:
     """Raises `TaskError` for whatever cannot be done. The store's own errors go to the log."""
 
-    def __init__(self, store: Store, namespace: str, max_bytes: int) -> None:
-        self._store = store
-        self._layouts = store.layouts(namespace)
+    def __init__(self, storage: BlobStorage, namespace: str, max_bytes: int) -> None:
+        self._storage = storage
+        self._layouts = storage.layouts(namespace)
         self._host = last_level(namespace)
         self._max_bytes = max_bytes
 
     async def read(self, uri: str, user_id: str) -> File:
         """The file at an `artifact://` URI, from any chat of this user."""
-        readings = [reading for reading in names.parse_uri(uri) if reading.user == user_id]
-        if not readings:
+        candidates = [candidate for candidate in names.parse_uri(uri) if candidate.user == user_id]
+        if not candidates:
             raise TaskError("The file belongs to another user.")
-        return await asyncio.to_thread(self._read, readings)
+        return await asyncio.to_thread(self._read, candidates)
 
     async def read_named(
         self, name: str, version: int | str | None, user_id: str, context_id: str
     ) -> File:
         """A file of this chat. The version "latest" or None is the newest."""
-        reference = Reference(user_id, context_id, name, names.parse_version(version))
+        reference = FileReference(user_id, context_id, name, names.parse_version(version))
         return await asyncio.to_thread(self._read, [reference])
 
     async def write(self, file: File, user_id: str, context_id: str, *, sam2: bool = False) -> File:
@@ -55,15 +55,15 @@ class Artifacts:
         """
         return await asyncio.to_thread(self._write, file, user_id, context_id, sam2)
 
-    def _read(self, readings: list[Reference]) -> File:
-        shown = repr(readings[-1].name[:255])
-        with _reporting(f"The file {shown} could not be read from"):
-            for wanted in readings:
+    def _read(self, candidates: list[FileReference]) -> File:
+        shown = repr(candidates[-1].name[:255])
+        with _as_task_error(f"The file {shown} could not be read from"):
+            for wanted in candidates:
                 for key in self._keys(wanted):
                     try:
                         if file := self._load(key, wanted):
                             return file
-                    except TooLarge:
+                    except BlobTooLarge:
                         raise TaskError(
                             f"The file {shown} is larger than this agent's limit of "
                             f"{self._max_bytes:,} bytes (SAM_MAX_FILE_BYTES)."
@@ -73,16 +73,16 @@ class Artifacts:
             "SAM_ARTIFACT_DIR or SAM_ARTIFACT_BUCKET is not the store that SAM uses."
         )
 
-    def _keys(self, wanted: Reference) -> Iterator[Key]:
+    def _keys(self, wanted: FileReference) -> Iterator[BlobKey]:
         for layout in self._layouts_for(wanted.user):
             for context, name in names.spellings(wanted.context, wanted.name):
                 yield (*layout.root, wanted.user, context, name)
 
-    def _load(self, key: Key, wanted: Reference) -> File | None:
+    def _load(self, key: BlobKey, wanted: FileReference) -> File | None:
         version = wanted.version
         if version is None:
-            version = max(self._store.versions(key), default=None)
-        if version is None or not (blob := self._store.get(key, version, self._max_bytes)):
+            version = max(self._storage.versions(key), default=None)
+        if version is None or not (blob := self._storage.get(key, version, self._max_bytes)):
             return None
         uri = names.format_uri(self._host, wanted.user, key[-2], wanted.name, version)
         return File(wanted.name, _mime_type(blob.mime_type), blob.content, uri)
@@ -94,29 +94,30 @@ class Artifacts:
         if not names.is_level(context):
             raise TaskError("Files cannot be stored under this context id: it is no folder name.")
         blob = Blob(file.content, _mime_type(file.mime_type))
-        with _reporting(f"The file {name!r} could not be saved in"):
-            chat = self._chat(user, context, sam2)
-            version = max(self._store.versions((*chat, name)), default=-1) + 1
-            while not self._store.create((*chat, name), version, blob):
+        with _as_task_error(f"The file {name!r} could not be saved in"):
+            chat = self._chat_key(user, context, sam2)
+            version = max(self._storage.versions((*chat, name)), default=-1) + 1
+            while not self._storage.create((*chat, name), version, blob):
                 version += 1
-            companion = _companion(name, file.name, blob)
-            self._store.replace((*chat, name + names.COMPANION), version, companion)
+            metadata = _metadata(name, file.name, blob)
+            self._storage.replace((*chat, name + names.METADATA_SUFFIX), version, metadata)
         uri = names.format_uri(self._host, user, context, name, version)
         return File(name, blob.mime_type, uri=uri)
 
-    def _chat(self, user: str, context: str, sam2: bool) -> Key:
-        """The chat's folder, in the layout that shows the closest signs of SAM's use."""
+    def _chat_key(self, user: str, context: str, sam2: bool) -> BlobKey:
+        """The chat's key in the layout that SAM most likely uses."""
 
-        def signs(layout: Layout) -> tuple[bool, ...]:
+        def evidence(layout: Layout) -> tuple[bool, ...]:
+            """The strongest first."""
             return (
-                self._store.exists((*layout.root, user, context)),
+                self._storage.exists((*layout.root, user, context)),
                 sam2 and layout.sam2,
-                self._store.exists((*layout.root, user)),
-                bool(layout.root) and self._store.exists(layout.root),
+                self._storage.exists((*layout.root, user)),
+                bool(layout.root) and self._storage.exists(layout.root),
             )
 
         layouts = self._layouts_for(user)
-        layout = max(layouts, key=signs) if len(layouts) > 1 else layouts[0]
+        layout = max(layouts, key=evidence) if len(layouts) > 1 else layouts[0]
         if sam2 or layout.sam2:
             if names.sam2_level(user) != user:
                 raise TaskError("Files cannot be stored for a user id that is not ASCII on SAM 2.")
@@ -140,7 +141,7 @@ class Artifacts:
 
 def make_artifacts(settings: FileSettings, namespace: str) -> Artifacts | None:
     """The configured store, if any. Uses no network."""
-    store: Store
+    storage: BlobStorage
     if settings.directory and settings.bucket:
         raise SetupError(
             "SAM_ARTIFACT_DIR and a bucket (SAM_ARTIFACT_BUCKET, ARTIFACT_BUCKET_NAME or "
@@ -152,23 +153,23 @@ def make_artifacts(settings: FileSettings, namespace: str) -> Artifacts | None:
                 f"SAM_ARTIFACT_DIR={str(settings.directory)!r} is not a folder. Mount the folder "
                 "that SAM uses: its artifact_service.base_path, or SAM 2's SAM_DATA_DIR."
             )
-        store = Folder(settings.directory)
+        storage = FolderStorage(settings.directory)
     elif settings.bucket:
         if not find_spec("boto3"):
             raise SetupError(
                 f"The artifact bucket {settings.bucket!r} needs boto3. "
                 "Run: pip install 'solace-agent-mesh-langgraph[s3]'"
             )
-        from .bucket import Bucket
+        from .bucket import BucketStorage
 
-        store = Bucket(settings.bucket, settings.endpoint, settings.region)
+        storage = BucketStorage(settings.bucket, settings.endpoint, settings.region)
     else:
         return None
-    return Artifacts(store, namespace, settings.max_bytes)
+    return Artifacts(storage, namespace, settings.max_bytes)
 
 
 @contextmanager
-def _reporting(failure: str) -> Iterator[None]:
+def _as_task_error(failure: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -182,7 +183,7 @@ def _mime_type(claimed: str) -> str:
     return claimed if valid else "application/octet-stream"
 
 
-def _companion(name: str, title: str, blob: Blob) -> Blob:
+def _metadata(name: str, title: str, blob: Blob) -> Blob:
     """What SAM's file list and a calling agent's model are told about a file."""
     facts = {
         "filename": name,

@@ -11,14 +11,14 @@ from botocore.exceptions import BotoCoreError, ClientError
 from botocore.utils import is_valid_endpoint_url, is_valid_ipv6_endpoint_url
 
 from ..errors import SetupError
+from .blobs import Blob, BlobKey, BlobTooLarge, Layout, last_level
 from .names import is_version, sam2_level
-from .store import Blob, Key, Layout, TooLarge, last_level
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 
-class Bucket:
+class BucketStorage:
     def __init__(self, name: str, endpoint: str | None, region: str | None) -> None:
         if endpoint and not (
             is_valid_endpoint_url(endpoint) or is_valid_ipv6_endpoint_url(endpoint)
@@ -32,12 +32,12 @@ class Bucket:
         sam1, sam2 = tuple(namespace.strip("/").split("/")), (sam2_level(last_level(namespace)),)
         return [Layout(sam1)] if sam1 == sam2 else [Layout(sam1), Layout(sam2, sam2=True)]
 
-    def exists(self, key: Key) -> bool:
+    def exists(self, key: BlobKey) -> bool:
         with self._s3() as s3:
             page = s3.list_objects_v2(Bucket=self._name, Prefix=_join(key, ""), MaxKeys=1)
         return "Contents" in page
 
-    def versions(self, key: Key) -> list[int]:
+    def versions(self, key: BlobKey) -> list[int]:
         prefix = _join(key, "")
         with self._s3() as s3:
             pages = s3.get_paginator("list_objects_v2").paginate(
@@ -46,7 +46,7 @@ class Bucket:
             names = [item["Key"][len(prefix) :] for p in pages for item in p.get("Contents", [])]
         return [int(name) for name in names if is_version(name)]
 
-    def get(self, key: Key, version: int, max_bytes: int) -> Blob | None:
+    def get(self, key: BlobKey, version: int, max_bytes: int) -> Blob | None:
         with self._s3() as s3:
             try:
                 reply = s3.get_object(Bucket=self._name, Key=_join(key, version))
@@ -54,10 +54,10 @@ class Bucket:
                 return None
             with closing(reply["Body"]) as body:
                 if reply["ContentLength"] > max_bytes:
-                    raise TooLarge
+                    raise BlobTooLarge
                 return Blob(body.read(), reply.get("ContentType", ""))
 
-    def create(self, key: Key, version: int, blob: Blob) -> bool:
+    def create(self, key: BlobKey, version: int, blob: Blob) -> bool:
         with self._s3() as s3:
             try:
                 s3.put_object(**self._object(key, version, blob), IfNoneMatch="*")
@@ -68,11 +68,11 @@ class Bucket:
                 raise
         return True
 
-    def replace(self, key: Key, version: int, blob: Blob) -> None:
+    def replace(self, key: BlobKey, version: int, blob: Blob) -> None:
         with self._s3() as s3:
             s3.put_object(**self._object(key, version, blob))
 
-    def _object(self, key: Key, version: int, blob: Blob) -> dict[str, Any]:
+    def _object(self, key: BlobKey, version: int, blob: Blob) -> dict[str, Any]:
         user, context, name = (
             level.encode("ascii", "backslashreplace").decode() for level in key[-3:]
         )
@@ -110,5 +110,5 @@ class Bucket:
         )
 
 
-def _join(key: Key, last: int | str) -> str:
+def _join(key: BlobKey, last: int | str) -> str:
     return "/".join([*key, str(last)])

@@ -6,11 +6,11 @@ import stat
 import uuid
 from pathlib import Path
 
+from .blobs import Blob, BlobKey, BlobTooLarge, Layout, last_level
 from .names import is_version, sam2_level
-from .store import Blob, Key, Layout, TooLarge, last_level
 
 
-class Folder:
+class FolderStorage:
     def __init__(self, base: Path) -> None:
         self._base = base.resolve()
 
@@ -23,26 +23,26 @@ class Folder:
             sam1.reverse()
         return [*sam1, Layout(("artifacts", sam2_level(scope)), sam2=True)]
 
-    def exists(self, key: Key) -> bool:
+    def exists(self, key: BlobKey) -> bool:
         return self._path(*key).is_dir()
 
-    def versions(self, key: Key) -> list[int]:
+    def versions(self, key: BlobKey) -> list[int]:
         stems = (meta.stem for meta in self._path(*key).glob("*.meta"))
         return [int(stem) for stem in stems if is_version(stem)]
 
-    def get(self, key: Key, version: int, max_bytes: int) -> Blob | None:
+    def get(self, key: BlobKey, version: int, max_bytes: int) -> Blob | None:
         data, meta = self._path(*key, str(version)), self._path(*key, f"{version}.meta")
         if not (data.is_file() and meta.is_file()):
             return None
         if data.stat().st_size > max_bytes:
-            raise TooLarge
+            raise BlobTooLarge
         try:
             mime_type = json.loads(meta.read_bytes())["mime_type"]
         except (ValueError, LookupError, TypeError) as error:
             raise OSError(f"{meta} does not give a mime_type") from error
         return Blob(data.read_bytes(), str(mime_type or ""))
 
-    def create(self, key: Key, version: int, blob: Blob) -> bool:
+    def create(self, key: BlobKey, version: int, blob: Blob) -> bool:
         path = self._make_folder(key) / str(version)
         try:
             _write_new(path, blob.content)
@@ -51,7 +51,7 @@ class Folder:
         _write_meta(path, blob)
         return True
 
-    def replace(self, key: Key, version: int, blob: Blob) -> None:
+    def replace(self, key: BlobKey, version: int, blob: Blob) -> None:
         path = self._make_folder(key) / str(version)
         _write_whole(path, blob.content)
         _write_meta(path, blob)
@@ -63,7 +63,7 @@ class Folder:
             raise OSError(f"{path} leads through a symbolic link")
         return path
 
-    def _make_folder(self, key: Key) -> Path:
+    def _make_folder(self, key: BlobKey) -> Path:
         folder = self._base
         for depth in range(1, len(key) + 1):
             folder = self._path(*key[:depth])

@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote
 
 from ..errors import TaskError
 
-COMPANION = ".metadata.json"
+METADATA_SUFFIX = ".metadata.json"
 _MAX_URI = 4096
 _MAX_NAME = 200
 
@@ -21,14 +21,14 @@ _URI = re.compile(
 
 
 @dataclass(frozen=True)
-class Reference:
+class FileReference:
     user: str
     context: str
     name: str
     version: int | None  # None is the newest
 
 
-def parse_uri(uri: str) -> list[Reference]:
+def parse_uri(uri: str) -> list[FileReference]:
     """What the URI can mean: as written (SAM 1.28), then percent-decoded (SAM 2, browsers)."""
     match = _URI.fullmatch(uri) if len(uri) <= _MAX_URI else None
     if not match:
@@ -37,8 +37,8 @@ def parse_uri(uri: str) -> list[Reference]:
         )
     written = match.group("user", "context", "name")
     version = parse_version(match["version"])
-    readings = dict.fromkeys([written, tuple(map(unquote, written))])
-    return [Reference(user, context, name, version) for user, context, name in readings]
+    candidates = dict.fromkeys([written, tuple(map(unquote, written))])
+    return [FileReference(user, context, name, version) for user, context, name in candidates]
 
 
 def format_uri(host: str, user: str, context: str, name: str, version: int) -> str:
@@ -76,6 +76,7 @@ def is_level(text: str) -> bool:
 
 
 def sam2_level(text: str) -> str:
+    """The text as SAM 2 writes it in a path."""
     return re.sub(r"[^ -~]", "_", text)
 
 
@@ -96,5 +97,5 @@ def safe_name(name: str) -> str:
     if len(plain) > _MAX_NAME:
         plain = plain[: _MAX_NAME - 20] + plain[-20:]  # the end holds the extension
     plain = re.sub(r"\.{2,}", ".", plain).strip(".")
-    # SAM would take such a file for another's companion, and hide it.
+    # SAM would take such a file for another's metadata, and hide it.
     return re.sub(r"\.(?=metadata\.json$)", "_", plain) or "file"

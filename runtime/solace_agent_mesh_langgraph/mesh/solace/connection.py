@@ -1,4 +1,4 @@
-"""A connection to the broker that mends itself."""
+"""A connection to the broker that reconnects, and then restores its queues and subscriptions."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from .consumer import Consumer, QueueSpec
 from .login import ACCESS_TOKEN, Login
 from .message import Message
 from .native import ClientError, SessionEvent, in_thread
-from .publisher import Outgoing, Publisher
+from .publisher import OutgoingMessage, Publisher
 from .session import Session
 from .subscriber import Subscriber
 from .tokens import keep_fresh, token_source
@@ -28,7 +28,7 @@ Properties = Mapping[str, Any] | None
 
 
 class Connection:
-    """Use it from one event loop. Callbacks run on that loop, except for `only`."""
+    """Use it from one event loop. Callbacks run on that loop, except the filter of `subscribe`."""
 
     def __init__(self, properties: Mapping[str, Any]) -> None:
         self._login = Login(properties)
@@ -40,7 +40,7 @@ class Connection:
         self._offline = asyncio.Event()
         self._offline.set()
         self._changed = asyncio.Event()
-        self._outages = 0
+        self._outages = 0  # Compared across an await, it shows that the line dropped meanwhile.
         self._session_is_dead = False
         self._tasks: list[asyncio.Task[None]] = []
         self._failure: Exception | None = None
@@ -66,7 +66,7 @@ class Connection:
             self._tasks.append(asyncio.create_task(renewal))
 
     async def close(self, timeout: float = 5) -> None:
-        """Waits up to `timeout` for outstanding receipts, and a second more to say goodbye."""
+        """Waits up to `timeout` for outstanding receipts, and a second more to disconnect."""
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
@@ -85,17 +85,17 @@ class Connection:
         raise self._failure
 
     def publish(self, topic: str, payload: bytes, properties: Properties = None) -> None:
-        """Persistent and in order with `deliver`, but a refusal is only logged."""
-        self._publisher.send(Outgoing(topic, payload, properties))
+        """Sends a persistent message, in order with those of `deliver`. A refusal is logged."""
+        self._publisher.send(OutgoingMessage(topic, payload, properties))
 
     def broadcast(self, topic: str, payload: bytes, properties: Properties = None) -> None:
-        """Direct, and dropped if it cannot go out at once."""
-        self._publisher.send_direct(Outgoing(topic, payload, properties))
+        """Sends a direct message, or drops it if it cannot go out at once."""
+        self._publisher.send_direct(OutgoingMessage(topic, payload, properties))
 
     async def deliver(self, topic: str, payload: bytes, properties: Properties = None) -> None:
         """Returns on the broker's receipt, however long an outage lasts. Raises `PublishError`."""
         receipt: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._publisher.send(Outgoing(topic, payload, properties, receipt))
+        self._publisher.send(OutgoingMessage(topic, payload, properties, receipt))
         await receipt
 
     async def consume(
@@ -116,7 +116,10 @@ class Connection:
         on_message: Callable[[Message], None],
         only: Callable[[bytes], bool] | None = None,
     ) -> None:
-        """`only` sees each payload on the client's thread, and must be quick."""
+        """Receives direct messages.
+
+        `only` filters them by payload. It runs on the client's thread, and must be quick.
+        """
         await self._add(Subscriber(topics, on_message, only))
 
     async def _add(self, receiver: Consumer | Subscriber) -> None:
@@ -131,7 +134,7 @@ class Connection:
         self._receivers.append(receiver)
 
     async def _attach(self, receiver: Consumer | Subscriber) -> bool:
-        """False if an outage got in the way. A refusal is a `SetupError`."""
+        """Returns False if an outage interrupted it. A refusal is a `SetupError`."""
         outages = self._outages
         if not self._session or not self._online:
             return False
@@ -165,8 +168,8 @@ class Connection:
             )
 
     async def _disconnect(self) -> None:
-        self._go_down()
-        self._publisher.rewind()
+        self._mark_offline()
+        self._publisher.requeue_unconfirmed()
         session, self._session = self._session, None
         if session:
             await asyncio.wait([asyncio.wrap_future(session.close())], timeout=1)
@@ -176,7 +179,7 @@ class Connection:
             with contextlib.suppress(ClientError):  # A new session asks for the token itself.
                 await self._session.call(self._session.modify, {ACCESS_TOKEN: token})
 
-    def _go_down(self) -> None:
+    def _mark_offline(self) -> None:
         self._offline.set()
         self._outages += 1
         self._publisher.suspend()
@@ -204,13 +207,13 @@ class Connection:
                 log.warning(
                     "Lost the connection to %s (%s). Reconnecting.", self._login.url, error.code
                 )
-                self._go_down()
+                self._mark_offline()
             case (
                 SessionEvent.DOWN_ERROR
                 | SessionEvent.CONNECT_FAILED_ERROR
                 | SessionEvent.ASSURED_DELIVERY_DOWN
             ) if error:
-                self._go_down()
+                self._mark_offline()
                 self._session_is_dead = True
                 self._changed.set()
                 if not self._logged_in.done():
@@ -219,6 +222,7 @@ class Connection:
                 log.warning("The broker refused a direct message or a subscription: %s", error)
 
     async def _supervise(self) -> None:
+        """After each change, replaces a dead session and attaches receivers that are not ready."""
         try:
             while True:
                 await self._changed.wait()
@@ -226,24 +230,24 @@ class Connection:
                 if self._session_is_dead:
                     await self._replace_session()
                 self._receivers = [each for each in self._receivers if not each.closed]
-                await asyncio.gather(*map(self._mend, self._receivers))
+                await asyncio.gather(*map(self._restore, self._receivers))
         except Exception as error:
             self._failure = error
             self._has_failed.set()
 
     async def _replace_session(self) -> None:
-        """The client has given up. We do not."""
-        complaint = ""
+        """Opens new sessions until one logs in, after the client has stopped reconnecting."""
+        last_problem = ""
         while True:
             await self._disconnect()
             await asyncio.sleep(RETRY_SECONDS)
             try:
                 return await self._connect()
             except SetupError as error:
-                if complaint != (complaint := str(error)):
-                    log.warning("%s Trying again.", complaint)
+                if last_problem != (last_problem := str(error)):
+                    log.warning("%s Trying again.", last_problem)
 
-    async def _mend(self, receiver: Consumer | Subscriber) -> None:
+    async def _restore(self, receiver: Consumer | Subscriber) -> None:
         began, pause, outages = time.monotonic(), 0.05, self._outages
         while self._online and outages == self._outages:
             try:

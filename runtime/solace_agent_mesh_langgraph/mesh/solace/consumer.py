@@ -12,8 +12,8 @@ from typing import Any
 from ...errors import SetupError
 from . import native
 from .message import Message, read_message, read_payload
-from .native import ClientError, FlowEvent, api, check, message_api, strings
-from .session import Session, sized
+from .native import ClientError, FlowEvent, api, check, message_api, property_array
+from .session import Session, with_size
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _FORBIDDEN = {"PERMISSION_NOT_ALLOWED", "SUBSCRIPTION_ACL_DENIED"}
 
 @dataclass(frozen=True)
 class QueueSpec:
-    """Durable and non-exclusive if `shared`. Else temporary and exclusive, and may lack a name."""
+    """A shared queue is durable and non-exclusive. Any other is temporary, and needs no name."""
 
     name: str | None
     shared: bool = False
@@ -59,7 +59,7 @@ class Consumer:
     async def pause(self) -> None:
         """Takes no more messages. Those still under way stay unacknowledged until `close`."""
         self._paused = True
-        self._apply()
+        self._apply_flow_control()
 
     async def close(self) -> None:
         """Sends the pending acknowledgements. A shared queue takes back all other messages."""
@@ -72,14 +72,14 @@ class Consumer:
                     await flow.close()
 
     async def attach(self, session: Session) -> None:
-        """Mends whatever is missing: the queue, the flow from it, its subscriptions."""
+        """Makes whatever is missing: the queue, the flow from it, its subscriptions."""
         flow = self._flow
         if flow and (flow.down or flow.session is not session):
             self._flow = None
             await flow.close()
         if self.closed:
             return
-        flow = self._flow = self._flow or _Flow(session, self._receive, self._lose)
+        flow = self._flow = self._flow or _Flow(session, self._receive, self._on_flow_down)
         if not flow.bound:
             try:
                 await session.call(flow.bind, self._queue)
@@ -90,7 +90,7 @@ class Consumer:
 
     def start(self) -> None:
         self.ready = bool(self._flow and not self._flow.down)
-        self._apply()
+        self._apply_flow_control()
 
     def explain(self, error: ClientError) -> SetupError:
         queue = f"the queue {self._queue.name!r}" if self._queue.name else "a temporary queue"
@@ -101,7 +101,7 @@ class Consumer:
             "create and consume from it, or name a provisioned one in SAM_QUEUE_NAME."
         )
 
-    def _apply(self) -> None:
+    def _apply_flow_control(self) -> None:
         if self._flow and self._flow.is_open:
             api.solClient_flow_setMaxUnacked(self._flow.handle, self._window or -1)
             switch = api.solClient_flow_stop if self._paused else api.solClient_flow_start
@@ -111,7 +111,7 @@ class Consumer:
         if not self._paused:
             self._on_message(message)
 
-    def _lose(self, flow: "_Flow", error: ClientError) -> None:
+    def _on_flow_down(self, flow: "_Flow", error: ClientError) -> None:
         if flow is self._flow and flow.bound and not flow.down:
             log.warning("Lost the queue %r (%s). Binding again.", self._queue.name, error.code)
             flow.down, self.ready = True, False
@@ -119,7 +119,7 @@ class Consumer:
 
 
 class _Flow:
-    """One binding to a queue. `bind` and `subscribe` block."""
+    """One binding to a queue, which Solace calls a flow. `bind` and `subscribe` block."""
 
     def __init__(
         self,
@@ -152,18 +152,18 @@ class _Flow:
             flags = native.WAIT_FOR_PROVISION | native.IGNORE_EXISTING
             check(
                 api.solClient_session_endpointProvision(
-                    strings(endpoint), self.session.handle, flags, None, None, 0
+                    property_array(endpoint), self.session.handle, flags, None, None, 0
                 )
             )
             self._bind(queue)
         self.bound = True
 
     def subscribe(self, queue: QueueSpec, topics: Sequence[str]) -> None:
-        # By the queue's name: through the flow, the client skips topics that it added before,
-        # though a restarted broker has forgotten them.
+        # Subscribes the queue by name. The client's call for a flow would skip topics that it
+        # added before, though a restarted broker has forgotten them.
         destination = native.Destination()
-        check(api.solClient_flow_getDestination(self.handle, *sized(destination)))
-        endpoint = strings(_endpoint(destination.name.decode()))
+        check(api.solClient_flow_getDestination(self.handle, *with_size(destination)))
+        endpoint = property_array(_endpoint(destination.name.decode()))
         for topic in topics:
             try:
                 check(
@@ -185,7 +185,7 @@ class _Flow:
 
     async def close(self) -> None:
         self._closed = True
-        self.session.forget(self._callbacks)
+        self.session.unregister(self._callbacks)
         if self.session.is_open:
             await self.session.call(self._destroy)
 
@@ -200,30 +200,30 @@ class _Flow:
         properties = {
             "FLOW_BIND_ENTITY_ID": "2",  # a queue
             "FLOW_BIND_ENTITY_DURABLE": str(int(queue.shared)),
-            "FLOW_ACKMODE": "2",  # by us
-            "FLOW_ACK_TIMER_MS": "50",  # What is acknowledged but unsent comes again after a crash.
+            "FLOW_ACKMODE": "2",  # by the application, not on receipt
+            "FLOW_ACK_TIMER_MS": "50",  # A crash redelivers messages whose ack still waits here.
             "FLOW_START_STATE": "0",
-            "FLOW_MAX_RECONNECT_TRIES": "0",  # The client would retry without telling.
+            "FLOW_MAX_RECONNECT_TRIES": "0",  # The client would rebind without an event.
         } | ({"FLOW_BIND_NAME": queue.name} if queue.name else {})
         check(
             api.solClient_session_createFlow(
-                strings(properties),
+                property_array(properties),
                 self.session.handle,
                 self.handle,
-                *sized(self._callbacks),
+                *with_size(self._callbacks),
             )
         )
 
     def _event(self, pointer: Any) -> None:
         if self.bound and pointer[0].event in tuple(FlowEvent):
-            self.session.inbox.put(self._on_down, self, ClientError())
+            self.session.to_loop.put(self._on_down, self, ClientError())
 
     def _message(self, address: int) -> None:
         source, number = c_void_p(address), c_uint64()
         message = read_message(source, read_payload(source))
         message_api.solClient_msg_getMsgId(source, number)
         message.settle = partial(self._ack, number)
-        self.session.inbox.put(self._on_message, message)
+        self.session.to_loop.put(self._on_message, message)
 
 
 def _endpoint(name: str) -> dict[str, str]:

@@ -19,9 +19,10 @@ log = logging.getLogger(__name__)
 
 ACCESS_TOKEN = "SESSION_OAUTH2_ACCESS_TOKEN"
 _TRUST_STORE = "SESSION_SSL_TRUST_STORE_DIR"
-_SCRATCH = (None, "/dev/shm")  # A container with a read-only root usually has the second.
+_TEMP_FOLDERS = (None, "/dev/shm")  # None is the usual one, which a read-only container lacks.
 
-# After `solace.messaging.`, and before `SESSION_`. Of two names for one thing, the later wins.
+# The Python client's property names without `solace.messaging.`, and the C library's without
+# `SESSION_`. Where two map to the same name, the later wins.
 _NAMES = {
     "authentication.scheme": "AUTHENTICATION_SCHEME",
     "authentication.scheme.basic.username": "USERNAME",
@@ -121,7 +122,7 @@ class Login:
             # A left-over user name would override the one in a certificate or a token.
             and (self._scheme == "BASIC" or ".basic." not in key)
         }
-        # A new session under the same name may take up the temporary queues of the last.
+        # A session that replaces a lost one gets its temporary queues only under the same name.
         name = f"sam-langgraph/{socket.gethostname()[:63]}/{secrets.token_hex(6)}"
         self._properties.setdefault("SESSION_CLIENT_NAME", name)
         if self._scheme == "CLIENT_CERTIFICATE":
@@ -165,12 +166,12 @@ class Login:
         if path.is_dir():
             return str(path)
         self.close()
-        for place in _SCRATCH:
+        for place in _TEMP_FOLDERS:
             with contextlib.suppress(OSError):
                 self._folder = tempfile.TemporaryDirectory(prefix="trust-", dir=place)
                 Path(self._folder.name, "ca.pem").symlink_to(path)
                 return self._folder.name
-        # Nothing is writable. The file's own folder will do if that trusts nobody else.
+        # Nothing is writable. The file's own folder will do if it adds no other authority.
         folder = path.resolve().parent
         if not configured or sum(each.is_file() for each in folder.iterdir()) == 1:
             return str(folder)

@@ -40,7 +40,7 @@ class Message:
 def read_payload(source: c_void_p) -> bytes:
     text, start, size = c_char_p(), c_void_p(), c_uint32()
     if message_api.solClient_msg_getBinaryAttachmentPtr(source, start, size) != OK:
-        # Where JMS puts text.
+        # A JMS client puts its text in the XML part.
         message_api.solClient_msg_getXmlPtr(source, start, size)
     elif message_api.solClient_msg_getBinaryAttachmentString(source, text) == OK:
         return text.value or b""

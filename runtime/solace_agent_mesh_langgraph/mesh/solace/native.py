@@ -97,7 +97,7 @@ class Field(Structure):
 
 
 class EventInfo(Structure):
-    """A flow's event ends before `correlation`."""
+    """A session's event. A flow's has the same fields, but no `correlation`."""
 
     _fields_ = (("event", c_int), ("status", c_int), ("text", c_char_p), ("correlation", c_void_p))
 
@@ -111,7 +111,7 @@ OnMessage = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)
 
 
 class Callbacks(Structure):
-    """The same for a session and a flow."""
+    """The callbacks of a session or a flow, which the client lays out alike."""
 
     _fields_ = (
         ("deprecated", c_void_p * 2),
@@ -137,7 +137,7 @@ class ClientError(Exception):
         code: str = message_api.solClient_subCodeToString(info.subcode).decode()
         self.code = code.removeprefix("SOLCLIENT_SUBCODE_")
         text = " ".join(info.text.decode(errors="replace").split())
-        # The client quotes a value that it refuses, and the login of a proxy.
+        # The client's text can quote a refused password or token, and a proxy's login.
         text = re.sub(r"(SESSION_\w*(?:PASSWORD|TOKEN)').*", r"\1 is too long or malformed", text)
         self.text: str = without_logins(text)
         super().__init__(f"{self.code}: {self.text}")
@@ -152,7 +152,8 @@ def check(result: int) -> None:
         raise ClientError
 
 
-def strings(properties: Mapping[str, str]) -> Any:
+def property_array(properties: Mapping[str, str]) -> Any:
+    """Names and values in turn, ended by a null pointer."""
     items = [os.fsencode(text) for pair in properties.items() for text in pair]
     return (c_char_p * (len(items) + 1))(*items)
 
@@ -200,7 +201,7 @@ def _declare(library: ctypes.CDLL, signatures: Mapping[str, tuple[Any, ...]]) ->
 
 _Handle = c_void_p  # of a context, a session, a flow, a message or a container
 _HandleRef = POINTER(_Handle)
-_Properties = POINTER(c_char_p)  # see `strings`
+_Properties = POINTER(c_char_p)  # see `property_array`
 _Tag = c_void_p  # comes back in the event that answers a call
 
 # These calls release the GIL, because they wait or take locks that the client's thread holds
@@ -275,4 +276,8 @@ message_api = _declare(
 
 # Log level 0: the client would write to stderr what its errors and events tell us anyway.
 _kerberos = os.environ.get("SOLCLIENT_GLOBAL_PROP_GSS_KRB_LIB")
-check(api.solClient_initialize(0, strings({"GLOBAL_GSS_KRB_LIB": _kerberos} if _kerberos else {})))
+check(
+    api.solClient_initialize(
+        0, property_array({"GLOBAL_GSS_KRB_LIB": _kerberos} if _kerberos else {})
+    )
+)

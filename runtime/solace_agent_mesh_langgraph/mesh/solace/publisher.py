@@ -37,12 +37,12 @@ class PublishError(Exception):
 
 
 @dataclass(slots=True)
-class Outgoing:
+class OutgoingMessage:
     topic: str
     payload: bytes
     properties: Mapping[str, Any] | None
     receipt: asyncio.Future[None] | None = None
-    number: int = 0  # Of a persistent message. Its receipt carries it.
+    number: int = 0  # Matches a persistent message to its receipt; 0 on a direct one.
 
 
 class Publisher:
@@ -52,14 +52,14 @@ class Publisher:
         self.idle = asyncio.Event()
         self.idle.set()
         self._session: c_void_p | None = None
-        self._waiting: deque[Outgoing] = deque()
+        self._waiting: deque[OutgoingMessage] = deque()
         self._waiting_bytes = 0
-        self._sent: deque[Outgoing] = deque()
+        self._sent: deque[OutgoingMessage] = deque()
         self._numbers = itertools.count(1)
         self._closed = False
-        self._quiet_until = 0.0
+        self._next_warning_at = 0.0
 
-    def send(self, message: Outgoing) -> None:
+    def send(self, message: OutgoingMessage) -> None:
         if self._closed:
             return self._refuse(message, PublishError("the connection is closed", permanent=True))
         full = len(self._waiting) >= MAX_WAITING_MESSAGES or self._waiting_bytes > MAX_WAITING_BYTES
@@ -73,7 +73,7 @@ class Publisher:
             self._flush()
         return None
 
-    def send_direct(self, message: Outgoing) -> None:
+    def send_direct(self, message: OutgoingMessage) -> None:
         try:
             if self._session:
                 _transmit(self._session, message)
@@ -87,8 +87,8 @@ class Publisher:
     def suspend(self) -> None:
         self._session = None
 
-    def rewind(self) -> None:
-        """The session is gone, and with it the messages that it had not had confirmed."""
+    def requeue_unconfirmed(self) -> None:
+        """Queues again what a lost session sent without getting a receipt."""
         self.suspend()
         self._waiting_bytes += sum(len(message.payload) for message in self._sent)
         self._waiting.extendleft(reversed(self._sent))
@@ -105,13 +105,13 @@ class Publisher:
         self._flush()
 
     def close(self) -> None:
-        self.rewind()
+        self.requeue_unconfirmed()
         self._closed = True
         if self._waiting:
             log.warning("The broker did not confirm %d message(s) in time", len(self._waiting))
         for message in self._waiting:
             if message.receipt:
-                self.send(message)
+                self.send(message)  # Fails its receipt, since the publisher is closed.
         self._waiting.clear()
         self.idle.set()
 
@@ -129,16 +129,16 @@ class Publisher:
         if not self._waiting and not self._sent:
             self.idle.set()
 
-    def _refuse(self, message: Outgoing, error: PublishError) -> None:
+    def _refuse(self, message: OutgoingMessage, error: PublishError) -> None:
         if message.receipt:
             if not message.receipt.done():
                 message.receipt.set_exception(error)
-        elif time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + 10
+        elif time.monotonic() >= self._next_warning_at:
+            self._next_warning_at = time.monotonic() + 10
             log.warning("Dropped a message to %r, and maybe others: %s", message.topic[:250], error)
 
 
-def _transmit(session: c_void_p, message: Outgoing) -> bool:
+def _transmit(session: c_void_p, message: OutgoingMessage) -> bool:
     """False if the client cannot take the message now."""
     handle = c_void_p()
     try:
@@ -156,7 +156,7 @@ def _transmit(session: c_void_p, message: Outgoing) -> bool:
         check(result)
     except ClientError as error:
         if error.code in ("SESSION_NOT_ESTABLISHED", "COMMUNICATION_ERROR"):
-            return False  # The event that says so is on its way.
+            return False  # An event will report the outage.
         raise _explain(error) from None
     except ValueError as error:
         raise PublishError(str(error), permanent=True) from None

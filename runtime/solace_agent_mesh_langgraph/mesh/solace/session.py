@@ -13,11 +13,12 @@ from ctypes import c_void_p, sizeof
 from typing import Any
 
 from . import native
-from .native import ClientError, SessionEvent, api, check, in_thread, start_thread, strings
+from .native import ClientError, SessionEvent, api, check, in_thread, property_array, start_thread
 
 log = logging.getLogger(__name__)
 
-# The client's thread is given a key, never an object, so a late callback finds nothing stale.
+# A callback gets an integer key, not a pointer to a Python object. One that comes after its
+# session or flow has closed then finds no handler, instead of freed memory.
 _handlers: dict[int, Callable[[Any], None]] = {}
 _keys = itertools.count(1)
 _sessions: set["Session"] = set()
@@ -35,23 +36,23 @@ def _call_handler(_source: int, argument: Any, key: int) -> int:
 _on_event, _on_message = native.OnEvent(_call_handler), native.OnMessage(_call_handler)
 
 
-class Inbox:
-    """Runs calls on the loop in order, and wakes it once for however many have piled up."""
+class CallbackQueue:
+    """Passes calls from the client's thread to the loop, in order, with one wake-up per batch."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._calls: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
-        self._awake = False
+        self._scheduled = False
 
     def put(self, function: Callable[..., None], *arguments: Any) -> None:
         self._calls.append((function, arguments))
-        if not self._awake:
-            self._awake = True
+        if not self._scheduled:
+            self._scheduled = True
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(self._run)
 
     def _run(self) -> None:
-        self._awake = False
+        self._scheduled = False
         for _ in range(len(self._calls)):
             function, arguments = self._calls.popleft()
             try:
@@ -64,14 +65,14 @@ class Session:
     """Reconnects by itself until it reports `DOWN_ERROR`.
 
     Nothing may use a handle while it is being destroyed. So whatever blocks goes through `call`,
-    and the loop makes its own quick calls only while `is_open`.
+    and the loop makes calls that do not block only while `is_open`.
     """
 
     def __init__(
         self, on_event: Callable[["Session", int, int | None, ClientError | None], None]
     ) -> None:
         self.handle, self._context = c_void_p(), c_void_p()
-        self.inbox = Inbox()
+        self.to_loop = CallbackQueue()
         self._on_event = on_event
         self._keys: set[int] = set()
         self._lock = threading.Lock()
@@ -79,22 +80,22 @@ class Session:
         _sessions.add(self)
 
     async def call(self, function: Callable[..., None], *arguments: Any) -> None:
-        def alone() -> None:
+        def locked() -> None:
             with self._lock:
                 function(*arguments)
 
-        await in_thread(alone)
+        await in_thread(locked)
 
     def connect(self, properties: Mapping[str, str]) -> None:
         """The outcome arrives as an event."""
         if not self.is_open:
             return
-        own_thread, no_hooks = strings({"CONTEXT_CREATE_THREAD": "1"}), native.ContextHooks()
-        check(api.solClient_context_create(own_thread, self._context, *sized(no_hooks)))
+        own_thread, no_hooks = property_array({"CONTEXT_CREATE_THREAD": "1"}), native.ContextHooks()
+        check(api.solClient_context_create(own_thread, self._context, *with_size(no_hooks)))
         callbacks = self.callbacks(self._event, lambda _message: None)
         check(
             api.solClient_session_create(
-                strings(properties), self._context, self.handle, *sized(callbacks)
+                property_array(properties), self._context, self.handle, *with_size(callbacks)
             )
         )
         check(api.solClient_session_connect(self.handle))
@@ -104,10 +105,10 @@ class Session:
         return bool(api.solClient_session_isCapable(self.handle, capability))
 
     def modify(self, properties: Mapping[str, str]) -> None:
-        check(api.solClient_session_modifyProperties(self.handle, strings(properties)))
+        check(api.solClient_session_modifyProperties(self.handle, property_array(properties)))
 
     def dispatch(self, on_message: Callable[[int], None]) -> native.Dispatch:
-        return native.Dispatch(native.DISPATCH_TO_CALLBACK, _on_message, self._key(on_message))
+        return native.Dispatch(native.DISPATCH_TO_CALLBACK, _on_message, self._register(on_message))
 
     def subscribe(self, topic: str, dispatch: native.Dispatch) -> None:
         check(
@@ -121,12 +122,12 @@ class Session:
     ) -> native.Callbacks:
         return native.Callbacks(
             on_event=_on_event,
-            event_user=self._key(on_event),
+            event_user=self._register(on_event),
             on_message=_on_message,
-            message_user=self._key(on_message),
+            message_user=self._register(on_message),
         )
 
-    def forget(self, callbacks: native.Callbacks) -> None:
+    def unregister(self, callbacks: native.Callbacks) -> None:
         for key in (callbacks.event_user, callbacks.message_user):
             self._keys.discard(key)
             _handlers.pop(key, None)
@@ -145,7 +146,7 @@ class Session:
             api.solClient_session_destroy(self.handle)
             api.solClient_context_destroy(self._context)
 
-    def _key(self, handler: Callable[[Any], None]) -> int:
+    def _register(self, handler: Callable[[Any], None]) -> int:
         _handlers[key := next(_keys)] = handler
         self._keys.add(key)
         return key
@@ -153,10 +154,10 @@ class Session:
     def _event(self, pointer: Any) -> None:
         info = pointer[0]
         error = None if info.event == SessionEvent.ACKNOWLEDGEMENT else ClientError()
-        self.inbox.put(self._on_event, self, info.event, info.correlation, error)
+        self.to_loop.put(self._on_event, self, info.event, info.correlation, error)
 
 
-def sized(structure: Any) -> tuple[Any, int]:
+def with_size(structure: Any) -> tuple[Any, int]:
     return structure, sizeof(structure)
 
 

@@ -61,7 +61,7 @@ class Subscriber:
         self._dropping = self._bytes_in - self._bytes_out > MAX_DIRECT_BYTES
         if not self._dropping:
             self._bytes_in += len(payload) + _MESSAGE_OVERHEAD
-            session.inbox.put(self._receive, read_message(source, payload))
+            session.to_loop.put(self._receive, read_message(source, payload))
         elif not was_dropping:
             log.warning("Dropping messages on %s: they come too fast", ", ".join(self._topics))
 

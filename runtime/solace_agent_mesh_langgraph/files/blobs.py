@@ -1,17 +1,17 @@
-"""What a folder and a bucket have in common."""
+"""The interface to stored bytes, which a folder and a bucket both have."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
 # The levels of a path. A file's key ends in user, chat and name; its versions lie below.
-Key = tuple[str, ...]
+BlobKey = tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The levels above the users' folders."""
+    """Where one version of SAM keeps files. `root` is the levels above the users' folders."""
 
-    root: Key
+    root: BlobKey
     sam2: bool = False
 
 
@@ -21,28 +21,29 @@ class Blob:
     mime_type: str
 
 
-class TooLarge(Exception):
+class BlobTooLarge(Exception):
     pass
 
 
-class Store(Protocol):
+class BlobStorage(Protocol):
     """Every method blocks, and raises `OSError` when the store fails."""
 
     def layouts(self, namespace: str) -> list[Layout]:
         """Where SAM can keep this namespace's files, the likeliest first."""
 
-    def exists(self, key: Key) -> bool: ...
+    def exists(self, key: BlobKey) -> bool:
+        """Whether anything is stored below the key."""
 
-    def versions(self, key: Key) -> list[int]:
+    def versions(self, key: BlobKey) -> list[int]:
         """The versions that are completely written."""
 
-    def get(self, key: Key, version: int, max_bytes: int) -> Blob | None:
-        """Raises `TooLarge` before it reads a larger file."""
+    def get(self, key: BlobKey, version: int, max_bytes: int) -> Blob | None:
+        """Raises `BlobTooLarge` before it reads a larger file."""
 
-    def create(self, key: Key, version: int, blob: Blob) -> bool:
+    def create(self, key: BlobKey, version: int, blob: Blob) -> bool:
         """False if the version is taken. Of several writers, exactly one gets True."""
 
-    def replace(self, key: Key, version: int, blob: Blob) -> None: ...
+    def replace(self, key: BlobKey, version: int, blob: Blob) -> None: ...
 
 
 def last_level(namespace: str) -> str:
