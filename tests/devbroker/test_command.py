@@ -55,6 +55,7 @@ def test_a_taken_port_is_named():
         (["--token", "t"], "--tls-cert"),
         (["--tls-cert", __file__], "PEM files"),
         (["--queue", "q", "a//b"], "'a//b' is not a topic pattern"),
+        (["--queue", "a;b*/", "t"], "'a;b*/' is not a queue name"),
     ],
 )
 def test_bad_options_say_what_to_do(flags, advice):

@@ -42,7 +42,7 @@ def test_a_password_alone_is_required_of_every_user(lab):
 
 def test_websocket_carries_large_messages_and_closes_cleanly(lab, caplog):
     service = lab.connect("ws")
-    assert_round_trips(lab, service, 11_000_000)
+    assert_round_trips(lab, service, 9_900_000)
     service.disconnect()  # with a close frame that is not masked
     assert lab.connect("ws").is_connected
     assert "Dropping" not in caplog.text

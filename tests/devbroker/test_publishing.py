@@ -88,6 +88,7 @@ def test_a_publisher_resumes_after_a_cut_without_loss_or_repeat(lab):
 
 
 def test_the_largest_messages(lab):
+    lab.start(max_message_size=30_000_000)
     receiver, publisher, events = lab.consumer(TEMPORARY, "t"), lab.publisher(), Events()
     payload = bytearray(os.urandom(25_000_000))
     send(publisher, "t", payload, "next")

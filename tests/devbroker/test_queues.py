@@ -1,5 +1,6 @@
 """Temporary and durable queues: delivery, settlement and rights."""
 
+import contextlib
 import time
 
 import pytest
@@ -168,3 +169,12 @@ def test_temporary_queues_can_be_forbidden_too(lab):
     lab.start(forbid_queues="all")
     with refused("PERMISSION_NOT_ALLOWED"):
         lab.consumer(TEMPORARY)
+
+
+@pytest.mark.parametrize(("permission", "may_subscribe"), [("c", False), ("m", True)])
+def test_other_users_have_the_permission_that_the_creator_gave(lab, permission, may_subscribe):
+    lab.consumer(SHARED, None, lab.connect(login=("ann", "x")), ENDPOINT_PERMISSION=permission)
+    service = lab.connect(login=("bob", "x"))
+    receiver = lab.consumer(SHARED, None, service, create=False)
+    with contextlib.nullcontext() if may_subscribe else refused("Permission Not Allowed"):
+        receiver.add_subscription(TopicSubscription.of("t"))

@@ -35,6 +35,8 @@ class BrokerProcess:
     tokens=["a", "b"]                        require one of these OAuth2 tokens (needs TLS)
     refuse_publish=["a/>"], refuse_count=2   reject the first two, or all without a count
     queues={"q": ["a/>"]}                    provision a durable, non-exclusive queue
+    exclusive_queues=True                    provision it as exclusive instead
+    refuse_unmatched=True                    reject guaranteed messages that match no queue
     forbid_queues="durable" or "all"         no creating, and no subscribing provisioned queues
     max_message_size=10_000, queue_quota=100_000, max_unacked=4, linger=1, respect_ttl=True
     missed_keepalives=1                      drop a frozen client after 3-6 s instead of 9-12 s

@@ -34,6 +34,7 @@ WIRE_NUMBER = click.IntRange(1, 2**31 - 1)
     metavar="NAME TOPIC",
     help="Provision a durable, non-exclusive queue with a subscription. Repeatable.",
 )
+@click.option("--exclusive-queues", is_flag=True, help="Provision those queues as exclusive.")
 @click.option(
     "--forbid-queues",
     type=click.Choice(["durable", "all"]),
@@ -47,6 +48,9 @@ WIRE_NUMBER = click.IntRange(1, 2**31 - 1)
 )
 @click.option(
     "--refuse-count", type=click.IntRange(0), metavar="N", help="Reject only the first N of them."
+)
+@click.option(
+    "--refuse-unmatched", is_flag=True, help="Reject guaranteed messages that match no queue."
 )
 @click.option(
     "--max-message-size",

@@ -8,6 +8,7 @@ NON_PERSISTENT = b"\x00"  # Header.MODE
 NON_EXCLUSIVE = b"\x02"  # Arg.ACCESS
 EXCLUSIVE = b"\x01"
 BROWSER = b"\x02"  # Arg.FLOW_TYPE
+MAY_CONSUME, MAY_MODIFY_TOPIC, ALL_PERMISSIONS = 2, 4, 15  # permission bits
 FAILED = 1  # an outcome in Arg.SETTLE; accepted and rejected both end a message
 
 QUEUE_PREFIX = b"#P2P/QUE/"
@@ -110,6 +111,7 @@ class Arg(IntEnum):
     SELECTOR = 13
     WIDE_WINDOW = 14
     LAST_RECEIVED = 16
+    OTHERS_PERMISSIONS = 17
     FLOW_TYPE = 18
     PERMISSIONS = 21
     RESPECT_TTL = 22

@@ -108,7 +108,7 @@ class Connection(asyncio.Protocol):
             self._transport.close()
             return
         name = args.text(Login.CLIENT_NAME) or secrets.token_hex(8).encode()
-        self._session = Session(self._router, Client(name, self))
+        self._session = Session(self._router, Client(name, header.text(Header.USER), self))
         self._max_frame += options.max_message_size
         log.info("%s logged in", self._label)
         greeting = welcome(options, name, args.text(Login.VPN) or b"default")

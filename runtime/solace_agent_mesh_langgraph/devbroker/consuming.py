@@ -3,13 +3,20 @@
 import asyncio
 from collections.abc import Iterable
 
-from .codes import BROWSER, EXCLUSIVE, FAILED, NON_EXCLUSIVE, TEMPORARY_QUEUE_PREFIX, Arg
+from .codes import (
+    ALL_PERMISSIONS,
+    BROWSER,
+    EXCLUSIVE,
+    FAILED,
+    MAY_CONSUME,
+    NON_EXCLUSIVE,
+    TEMPORARY_QUEUE_PREFIX,
+    Arg,
+)
 from .options import MAX_CONSUMERS
 from .queues import Consumer, Queue
 from .router import Client, Router
 from .wire import Params, Refused, param
-
-ALL_PERMISSIONS = (15).to_bytes(4)
 
 
 class Consuming:
@@ -24,7 +31,8 @@ class Consuming:
         if existing := self._router.queues.get(args.text(Arg.QUEUE)):
             same = existing.exclusive == (args.get(Arg.ACCESS) != NON_EXCLUSIVE)
             raise Refused(400, "Already Exists" if same else "Endpoint Property Mismatch")
-        self._add_queue(args, durable=True)
+        queue = self._add_queue(args, durable=True)
+        queue.owner, queue.permissions = self._client.user, args.number(Arg.OTHERS_PERMISSIONS)
         return b""
 
     def bind(self, args: Params) -> bytes:
@@ -48,7 +56,7 @@ class Consuming:
             + param(Arg.LAST_ACKED, bytes(8))
             + param(Arg.ACCESS, EXCLUSIVE if queue.exclusive else NON_EXCLUSIVE)
             + param(Arg.ACTIVE, active.to_bytes())
-            + param(Arg.PERMISSIONS, ALL_PERMISSIONS)
+            + param(Arg.PERMISSIONS, ALL_PERMISSIONS.to_bytes(4))
             + param(Arg.MAX_UNACKED, queue.max_unacked.to_bytes(4))
         )
 
@@ -92,6 +100,7 @@ class Consuming:
         queue = self._router.queue(name)
         if not queue.durable and queue.consumers:
             raise Refused(503, "Max clients exceeded for queue")
+        queue.require(MAY_CONSUME, self._client.user)
         if queue.deletion:
             queue.deletion.cancel()
         return queue

@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from .codes import GUARANTEED, MUST_UNDERSTAND, Arg, Header, Op
+from .codes import ALL_PERMISSIONS, GUARANTEED, MUST_UNDERSTAND, Arg, Header, Op
 from .topics import Subscriptions
-from .wire import flow_frame, frame, param
+from .wire import Refused, flow_frame, frame, param
 
 # Charged to quotas for each message, so that empty ones fill a queue too.
 BOOKKEEPING_BYTES = 400
@@ -125,7 +125,8 @@ class Queue:
     respects_ttl: bool
     max_redelivery: int  # zero is no limit
     max_unacked: int
-    locked: bool = False  # clients may not change its subscriptions
+    owner: bytes | None = None  # the user who created it
+    permissions: int = ALL_PERMISSIONS  # of every other user
     size: int = 0
     subscriptions: Subscriptions = field(default_factory=Subscriptions)
     waiting: deque[Entry] = field(default_factory=deque)
@@ -135,6 +136,10 @@ class Queue:
     def __post_init__(self) -> None:
         # The client ignores an id it has seen, so ids start from the clock to outlast a restart.
         self._ids = itertools.count(time.time_ns() // 1000)
+
+    def require(self, permission: int, user: bytes) -> None:
+        if user != self.owner and not self.permissions & permission:
+            raise Refused(403, "Permission Not Allowed")
 
     def put(self, message: Message) -> None:
         self._charge(message.size)

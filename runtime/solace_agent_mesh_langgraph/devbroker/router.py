@@ -1,20 +1,24 @@
 """The state that all clients share, and where a published message goes."""
 
 import itertools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..errors import SetupError
-from .codes import GUARANTEED, QUEUE_PREFIX, TEMPORARY_QUEUE_PREFIX
-from .options import MAX_QUEUES, MAX_TOPIC, Options
+from .codes import GUARANTEED, MAY_CONSUME, QUEUE_PREFIX, TEMPORARY_QUEUE_PREFIX
+from .options import MAX_DURABLE_NAME, MAX_QUEUES, MAX_TEMPORARY_NAME, MAX_TOPIC, Options
 from .queues import Line, Message, Queue, Spool
 from .topics import SHARE_PREFIX, Subscriptions
 from .wire import Refused, frame
+
+QUEUE_NAME = re.compile(r"(?!#)[^/'<>*?&;]+(/[^/'<>*?&;]+)*")
 
 
 @dataclass(eq=False)
 class Client:
     name: bytes
+    user: bytes
     line: Line
     subscriptions: Subscriptions = field(default_factory=Subscriptions)
     last_turn: int = 0  # when a shared subscription last chose it
@@ -41,9 +45,15 @@ class Router:
         self._forbidden_topics = _configured(options.refuse_publish)
         self._refusals = 0
         for name, subscriptions in options.queues.items():
-            queue = self.add_queue(name.encode(), durable=True, exclusive=False)
+            if not _is_queue_name(name.encode(), durable=True):
+                raise SetupError(
+                    f"{name!r} is not a queue name. Give up to {MAX_DURABLE_NAME} characters, "
+                    "with none of '<>*?&; and with no empty level or leading #."
+                )
+            queue = self.add_queue(name.encode(), durable=True, exclusive=options.exclusive_queues)
             queue.subscriptions = _configured(subscriptions)
-            queue.locked = options.forbid_queues is not None
+            if options.forbid_queues:
+                queue.permissions = MAY_CONSUME
 
     def queue(self, name: bytes) -> Queue:
         queue = self.queues.get(name.removeprefix(QUEUE_PREFIX))
@@ -60,6 +70,8 @@ class Router:
         respects_ttl: bool = False,
         max_redelivery: int = 0,
     ) -> Queue:
+        if not _is_queue_name(name, durable=durable):
+            raise Refused(400, "Queue Name Parse Error")
         if len(self.queues) >= MAX_QUEUES:
             raise Refused(503, "No More Non-Durable Queue or Topic Endpoint")
         queue = self.queues[name] = Queue(
@@ -78,7 +90,7 @@ class Router:
         self._spool.size -= queue.size
 
     def route(self, topic: bytes, message: Message) -> None:
-        """Give the message to everyone who wants it, or refuse it and give it to no one."""
+        """Give the message to everyone who wants it. A refused one reaches no queue."""
         self._check_publish(topic, message)
         if topic.startswith((QUEUE_PREFIX, TEMPORARY_QUEUE_PREFIX)):
             queue = self.queues.get(topic.removeprefix(QUEUE_PREFIX))
@@ -86,12 +98,15 @@ class Router:
                 raise Refused(400, "Queue Not Found")
             self._store(message, [queue])
             return
-        self._store(message, [q for q in self.queues.values() if q.subscriptions.matching(topic)])
+        queues = [queue for queue in self.queues.values() if queue.subscriptions.matching(topic)]
+        self._store(message, queues)
         if subscribers := self._direct_subscribers(topic):
             data = frame(message.word & ~GUARANTEED, message.params, message.body)
             for client in subscribers:
                 if not client.line.congested:  # direct delivery is at most once
                     client.line.send(data)
+        if self.options.refuse_unmatched and not queues:
+            raise Refused(503, "No Subscription Match")  # though direct subscribers have it
 
     def _check_publish(self, topic: bytes, message: Message) -> None:
         if not 0 < len(topic) <= MAX_TOPIC:
@@ -127,6 +142,12 @@ class Router:
             member.last_turn = next(self._turns)
             chosen.add(member)
         return chosen
+
+
+def _is_queue_name(name: bytes, *, durable: bool) -> bool:
+    text = (name if durable else name.removeprefix(TEMPORARY_QUEUE_PREFIX)).decode(errors="replace")
+    fits = len(text) <= MAX_DURABLE_NAME if durable else len(name) <= MAX_TEMPORARY_NAME
+    return fits and QUEUE_NAME.fullmatch(text) is not None
 
 
 def _configured(patterns: Iterable[str]) -> Subscriptions:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from .codes import Arg, Header, Kind, Op
+from .codes import MAY_MODIFY_TOPIC, Arg, Header, Kind, Op
 from .consuming import Consuming
 from .publishing import Publishing
 from .router import Client, Router
@@ -102,8 +102,7 @@ class Session:
         elif op in (SUBSCRIBE_QUEUE, UNSUBSCRIBE_QUEUE):  # u8 length | queue | u8 length | topic
             name_end = 1 + int.from_bytes(rest[:1])
             queue = self._router.queue(rest[1:name_end].rstrip(b"\0"))
-            if queue.locked:
-                raise Refused(403, "Permission Not Allowed")
+            queue.require(MAY_MODIFY_TOPIC, self.client.user)
             subscriptions, topic = queue.subscriptions, rest[name_end + 1 :]
         else:
             raise Refused(400, "Not Supported")
