@@ -17,6 +17,8 @@ from .session import Session, with_size
 
 log = logging.getLogger(__name__)
 
+# A broker marks a flow as active when it binds, and says nothing of one that is on standby.
+STANDBY_SECONDS = 1.0
 _FORBIDDEN = {"PERMISSION_NOT_ALLOWED", "SUBSCRIPTION_ACL_DENIED"}
 
 
@@ -83,7 +85,7 @@ class Consumer:
         if not flow.bound:
             try:
                 await session.call(flow.bind, self._queue)
-            except ClientError:
+            except (ClientError, SetupError):
                 flow.down = True
                 raise
         await session.call(flow.subscribe, self._queue, self._topics)
@@ -91,6 +93,8 @@ class Consumer:
     def start(self) -> None:
         self.ready = bool(self._flow and not self._flow.down)
         self._apply_flow_control()
+        if self._queue.shared:
+            asyncio.get_running_loop().call_later(STANDBY_SECONDS, self._warn_if_on_standby)
 
     def explain(self, error: ClientError) -> SetupError:
         queue = f"the queue {self._queue.name!r}" if self._queue.name else "a temporary queue"
@@ -100,6 +104,15 @@ class Consumer:
             f"The broker refuses {queue} ({error}). Ask its administrator for the right to "
             "create and consume from it, or name a provisioned one in SAM_QUEUE_NAME."
         )
+
+    def _warn_if_on_standby(self) -> None:
+        if self.ready and not self._paused and self._flow and not self._flow.active:
+            log.warning(
+                "The queue %r is exclusive, and another client is its active consumer. This "
+                "replica gets no requests until that one leaves. To share the work, have the "
+                "queue made non-exclusive, or set another SAM_QUEUE_NAME.",
+                self._queue.name,
+            )
 
     def _apply_flow_control(self) -> None:
         if self._flow and self._flow.is_open:
@@ -128,7 +141,7 @@ class _Flow:
         on_down: Callable[["_Flow", ClientError], None],
     ) -> None:
         self.session, self.handle = session, c_void_p()
-        self.bound = self.down = self._closed = False
+        self.bound = self.active = self.down = self._closed = False
         self._on_message, self._on_down = on_message, on_down
         self._callbacks = session.callbacks(self._event, self._message)
 
@@ -142,6 +155,13 @@ class _Flow:
         try:
             self._bind(queue)
         except ClientError as error:
+            if queue.shared and error.code == "PERMISSION_NOT_ALLOWED":
+                raise SetupError(
+                    f"The broker does not let this user consume from the queue {queue.name!r}. "
+                    "Another user probably owns it. Log in as the user that created it, or set "
+                    "another SAM_QUEUE_NAME. Or have the administrator make this user its owner, "
+                    "or give others the permission 'consume' ('modify-topic' to also subscribe)."
+                ) from None
             # Binding first needs no right to create a queue that is there already.
             if not queue.shared or error.code != "UNKNOWN_QUEUE_NAME":
                 raise
@@ -202,6 +222,7 @@ class _Flow:
             "FLOW_BIND_ENTITY_DURABLE": str(int(queue.shared)),
             "FLOW_ACKMODE": "2",  # by the application, not on receipt
             "FLOW_ACK_TIMER_MS": "50",  # A crash redelivers messages whose ack still waits here.
+            "FLOW_ACTIVE_FLOW_IND": str(int(queue.shared)),
             "FLOW_START_STATE": "0",
             "FLOW_MAX_RECONNECT_TRIES": "0",  # The client would rebind without an event.
         } | ({"FLOW_BIND_NAME": queue.name} if queue.name else {})
@@ -215,7 +236,10 @@ class _Flow:
         )
 
     def _event(self, pointer: Any) -> None:
-        if self.bound and pointer[0].event in tuple(FlowEvent):
+        event = pointer[0].event
+        if event in (FlowEvent.ACTIVE, FlowEvent.INACTIVE):
+            self.active = event == FlowEvent.ACTIVE
+        elif self.bound and event in tuple(FlowEvent):
             self.session.to_loop.put(self._on_down, self, ClientError())
 
     def _message(self, address: int) -> None:

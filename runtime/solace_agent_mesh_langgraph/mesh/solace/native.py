@@ -58,6 +58,8 @@ class SessionEvent(enum.IntEnum):
 class FlowEvent(enum.IntEnum):
     DOWN_ERROR = 1
     BIND_FAILED_ERROR = 2
+    ACTIVE = 5
+    INACTIVE = 6
     RECONNECTING = 7
 
 

@@ -29,11 +29,14 @@ _PERMANENT = {
 
 
 class PublishError(Exception):
-    """A message was refused. If `permanent`, sending it again cannot help."""
+    """A message was refused. If `permanent`, sending it again cannot help.
 
-    def __init__(self, reason: str, permanent: bool = False) -> None:
+    `unmatched` means that no queue subscribes to its topic. Only some brokers report that.
+    """
+
+    def __init__(self, reason: str, permanent: bool = False, unmatched: bool = False) -> None:
         super().__init__(reason)
-        self.permanent = permanent
+        self.permanent, self.unmatched = permanent, unmatched
 
 
 @dataclass(slots=True)
@@ -166,4 +169,8 @@ def _transmit(session: c_void_p, message: OutgoingMessage) -> bool:
 
 
 def _explain(error: ClientError) -> PublishError:
-    return PublishError(str(error), permanent=error.code in _PERMANENT)
+    return PublishError(
+        str(error),
+        permanent=error.code in _PERMANENT,
+        unmatched=error.code == "NO_SUBSCRIPTION_MATCH",
+    )
