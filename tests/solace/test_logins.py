@@ -219,6 +219,20 @@ async def test_a_jwt_is_exchanged_again_when_the_token_is_withdrawn(
     assert issuer.requests[-1]["assertion"] == "second"
 
 
+async def test_a_jwt_stands_in_for_the_client_secret(log_in, issuer, tmp_path, until):
+    (jwt := tmp_path / "jwt").write_text("first\r\n")
+    issuer.answer["expires_in"] = 0.1
+    await log_in(AUTH_TOKEN_URL=issuer.url, AUTH_CLIENT_ID="agent", AUTH_CLIENT_ASSERTION_FILE=jwt)
+    assert issuer.requests[0] == {
+        "grant_type": "client_credentials",
+        "client_id": "agent",
+        "client_assertion_type": "urn:ietf:params:oauth:client-assertion-type:jwt-bearer",
+        "client_assertion": "first",
+    }
+    jwt.write_text("second")
+    await until(lambda: issuer.requests[-1]["client_assertion"] == "second")
+
+
 @pytest.mark.parametrize(
     ("status", "answer", "reason"),
     [

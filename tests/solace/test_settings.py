@@ -1,5 +1,7 @@
 """The broker's variables."""
 
+import base64
+import json
 import subprocess
 import sys
 
@@ -89,12 +91,43 @@ def test_sams_private_broker_gets_a_warning(environment, monkeypatch, caplog):
         ({"AUTH_TOKEN": "t", "AUTH_CERT_FILE": __file__}, "mixed"),
         ({"AUTH_TOKEN_URL": "https://a", "AUTH_CLIENT_ID": "i"}, "_CLIENT_SECRET"),
         ({"AUTH_TOKEN_URL": "http://a.example", "AUTH_ASSERTION_FILE": __file__}, "https://"),
+        ({"AUTH_CLIENT_SECRET": "s", "AUTH_CLIENT_ASSERTION_FILE": __file__}, "Set one of"),
     ],
 )
 def test_an_incomplete_or_unsafe_login_is_refused(environment, variables, problem):
     environment(**{"URL": "tcps://a"} | variables)
     with pytest.raises(SetupError, match=problem):
         broker_properties_from_env()
+
+
+def jwt(claims):
+    return f"e30.{base64.urlsafe_b64encode(json.dumps(claims).encode()).decode().rstrip('=')}.sig"
+
+
+def test_a_fixed_token_gets_a_warning_with_its_expiry(environment, caplog):
+    environment(URL="tcps://a", AUTH_TOKEN=(token := jwt({"exp": 4102444800})))
+    broker_properties_from_env()
+    assert "expires at 2100-01-01 00:00:00 UTC" in caplog.text
+    assert "_TOKEN_URL" in caplog.text and token not in caplog.text
+
+
+def test_an_expired_token_is_refused_unless_its_file_may_yet_rotate(environment, tmp_path, caplog):
+    environment(URL="tcps://a", AUTH_TOKEN=(token := jwt({"exp": 86400})))
+    with pytest.raises(SetupError, match=r"expired at 1970-01-02 .*_TOKEN_FILE"):
+        broker_properties_from_env()
+    (tmp_path / "token").write_text(token)
+    environment(URL="tcps://a", AUTH_TOKEN_FILE=tmp_path / "token")
+    broker_properties_from_env()
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "token", ["opaque", "a.é.c", jwt([]), jwt({}), jwt({"exp": "soon"}), jwt({"exp": 1e99})]
+)
+def test_a_token_with_no_readable_expiry_is_left_to_the_broker(environment, caplog, token):
+    environment(URL="tcps://a", AUTH_TOKEN=token)
+    assert broker_properties_from_env()[AUTH + "oauth2.access-token"] == token
+    assert not caplog.text
 
 
 def test_kerberos_is_mapped(environment):

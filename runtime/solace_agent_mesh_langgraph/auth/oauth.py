@@ -9,6 +9,7 @@ from urllib.parse import quote_plus, urlsplit
 from ..errors import SetupError
 
 JWT_GRANT = "urn:ietf:params:oauth:grant-type:jwt-bearer"
+JWT_CLIENT_ASSERTION = "urn:ietf:params:oauth:client-assertion-type:jwt-bearer"
 FILE_LIFETIME_SECONDS = 40.0
 UNSTATED_LIFETIME_SECONDS = 300.0
 RENEW_AFTER = 0.75  # of a token's life
@@ -80,7 +81,8 @@ class TokenFile(TokenSource):
 class TokenEndpoint(TokenSource):
     """Tokens from an authorization server, by the client credentials grant.
 
-    With `assertion_file`, the JWT in that file is the grant instead (RFC 7523, section 2.1).
+    The client proves who it is by its secret, or by the JWT in `client_assertion_file` (RFC 7523,
+    section 2.2). With `assertion_file`, the JWT in that file is the grant instead (section 2.1).
     """
 
     def __init__(
@@ -90,12 +92,14 @@ class TokenEndpoint(TokenSource):
         *,
         client_id: str | None = None,
         client_secret: str | None = None,
+        client_assertion_file: str | None = None,
         assertion_file: str | None = None,
         scope: str | None = None,
         audience: str | None = None,
     ) -> None:
         super().__init__(prefix)
         self._url, self._assertion_file = token_url, assertion_file
+        self._client_assertion_file = client_assertion_file
         fields = {"grant_type": "client_credentials", "scope": scope, "audience": audience}
         self._basic: tuple[str, str] | None = None
         if client_secret:
@@ -110,6 +114,9 @@ class TokenEndpoint(TokenSource):
         form = dict(self._fields)
         if path := self._assertion_file:
             form |= {"grant_type": JWT_GRANT, "assertion": await self._read(path, "ASSERTION_FILE")}
+        if path := self._client_assertion_file:
+            form["client_assertion_type"] = JWT_CLIENT_ASSERTION
+            form["client_assertion"] = await self._read(path, "CLIENT_ASSERTION_FILE")
         return form
 
     async def _fetch(self) -> tuple[str, float]:

@@ -1,8 +1,11 @@
 """Where the broker is, and how to log in to it."""
 
+import base64
+import json
 import logging
 import os
 import re
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -23,8 +26,11 @@ log = logging.getLogger(__name__)
 OAUTH = "sam-langgraph.oauth2."
 """Starts the properties that say where tokens come from. The client itself has none for that."""
 
-TOKEN_ENDPOINT_OPTIONS = "token_url client_id client_secret assertion_file scope audience".split()
+TOKEN_ENDPOINT_OPTIONS = (
+    "token_url client_id client_secret client_assertion_file assertion_file scope audience".split()
+)
 AUTH = "SOLACE_BROKER_AUTH_"
+_RENEWABLE = f"For a token that is renewed, set {AUTH}TOKEN_FILE or _TOKEN_URL instead."
 _TLS = ("tcps://", "wss://")
 _SCHEMES = {
     "basic": "BASIC",
@@ -72,6 +78,9 @@ class BrokerSettings(Group):
     token_url: str | None = Field(None, validation_alias=AUTH + "TOKEN_URL")
     client_id: str | None = Field(None, validation_alias=AUTH + "CLIENT_ID")
     client_secret: SecretStr | None = Field(None, validation_alias=AUTH + "CLIENT_SECRET")
+    client_assertion_file: Readable | None = Field(
+        None, validation_alias=AUTH + "CLIENT_ASSERTION_FILE"
+    )
     assertion_file: Readable | None = Field(None, validation_alias=AUTH + "ASSERTION_FILE")
     scope: str | None = Field(None, validation_alias=AUTH + "SCOPE")
     audience: str | None = Field(None, validation_alias=AUTH + "AUDIENCE")
@@ -132,6 +141,11 @@ class BrokerSettings(Group):
                 "SOLACE_BROKER_VALIDATE_CERTS is false: anyone on the network can pose as the "
                 "broker. Set SOLACE_BROKER_TRUST_STORE_DIR instead."
             )
+        if expiry := self._fixed_token_expiry():
+            found.append(
+                f"{AUTH}TOKEN expires at {expiry:%F %T} UTC. After that the broker may drop this "
+                f"agent, and will not let it back in. {_RENEWABLE}"
+            )
         if self.dev_mode:
             found.append(
                 "SOLACE_DEV_MODE is true: a SAM with this setting uses a broker inside its own "
@@ -139,10 +153,25 @@ class BrokerSettings(Group):
             )
         return found
 
+    def _fixed_token_expiry(self) -> datetime | None:
+        """The `exp` of a token that is never renewed, if it is a JWT. The broker verifies it."""
+        if self.scheme != "oauth2" or not self.token or self.token_file:
+            return None
+        try:
+            _, claims, _ = self.token.get_secret_value().split(".")
+            seconds = json.loads(base64.urlsafe_b64decode(claims + "=="))["exp"]
+            return datetime.fromtimestamp(seconds, UTC)
+        except (ValueError, LookupError, TypeError, OverflowError, OSError):
+            return None
+
     def _implied_schemes(self) -> list[str]:
         signs = {
             "client-certificate": self.cert_file or self.key_file,
-            "oauth2": self.token or self.token_url or self.client_id or self.assertion_file,
+            "oauth2": self.token
+            or self.token_url
+            or self.client_id
+            or self.assertion_file
+            or self.client_assertion_file,
             "kerberos": self.kerberos_service,
         }
         return [scheme for scheme, sign in signs.items() if sign]
@@ -190,12 +219,18 @@ class BrokerSettings(Group):
         if scheme == "oauth2":
             if bool(self.token or self.token_file) == bool(self.token_url):
                 problems.append(f"Set exactly one of {AUTH}TOKEN, _TOKEN_FILE and _TOKEN_URL.")
+            has_secret = self.client_id and self.client_secret
             if self.token_url and not (
-                self.assertion_file or (self.client_id and self.client_secret)
+                has_secret or self.client_assertion_file or self.assertion_file
             ):
                 problems.append(
-                    f"{AUTH}TOKEN_URL needs {AUTH}CLIENT_ID and _CLIENT_SECRET, or _ASSERTION_FILE."
+                    f"{AUTH}TOKEN_URL needs {AUTH}CLIENT_ID and _CLIENT_SECRET, "
+                    "or _CLIENT_ASSERTION_FILE, or _ASSERTION_FILE."
                 )
+            if self.client_secret and self.client_assertion_file:
+                problems.append(f"Set one of {AUTH}CLIENT_SECRET and _CLIENT_ASSERTION_FILE.")
+            if (expiry := self._fixed_token_expiry()) and expiry <= datetime.now(UTC):
+                problems.append(f"{AUTH}TOKEN expired at {expiry:%F %T} UTC. {_RENEWABLE}")
         if problems:
             raise ValueError("\n".join(problems))
         return self
