@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 from dataclasses import dataclass
 from typing import NotRequired, TypedDict
 
@@ -88,6 +89,7 @@ async def test_a_card_is_made_up_from_the_graph_or_the_folder(load):
     assert (await load({"agent.py": ECHO})).name == "my_helper"
     card = await completed(None, graph_of(MessagesState).compile(name="Café / Bar"))
     assert (card["name"], card["description"]) == ("Cafe_Bar", "The Cafe Bar agent.")
+    assert extensions(card)["display-name"] == {"display_name": "Café / Bar"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -117,10 +119,118 @@ async def test_a_bad_file_is_named(load, content, message):
         await load({"agent.py": ECHO, "agent_card.json": content})
 
 
-@pytest.mark.parametrize("name", ["", "a/b", "a*", ">", "#a", "!a", "a b", "a\nb", "é" * 51])
-async def test_a_name_unsafe_in_a_topic_is_refused(name):
-    with pytest.raises(SetupError, match="unsafe in a topic"):
-        await completed(CARD | {"name": name})
+@pytest.mark.parametrize(
+    ("name", "on_the_mesh"),
+    [
+        ("Currency Agent", "Currency_Agent"),
+        ("Q&A / Café (v1.2)", "Q_A_Cafe_v1_2"),
+        ("C++ Tutor", "C_Tutor_f1f8a36d"),
+        ("C# Tutor", "C_Tutor_a52da201"),
+        ("天气 助手", "agent_eb159e7b"),
+    ],
+)
+async def test_any_name_is_shown_as_written_and_gives_a_lasting_mesh_name(name, on_the_mesh):
+    card = await completed(CARD | {"name": name})
+    assert card["name"] == on_the_mesh
+    assert card["url"].endswith(f"/request/{on_the_mesh}")
+    assert extensions(card)["display-name"] == {"display_name": name}
+
+
+@pytest.mark.parametrize("name", ["a.b-c_d", "Résumé", "天气", "x" * 100])
+def test_a_name_that_a_topic_can_hold_is_the_mesh_name(name):
+    assert read_card(CARD | {"name": name})["name"] == name
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.text(max_size=150).filter(str.strip))
+def test_no_name_is_unsafe_in_a_topic(name):
+    derived = read_card(CARD | {"name": name})["name"]
+    assert re.fullmatch(r"[\w.-]+", derived) and len(derived.encode()) <= 100
+
+
+async def test_a_card_for_a2a_1_0():
+    needs = [{"schemes": {"login": {"list": ["read"]}, "key": {}}}]
+    flows = {"clientCredentials": {"tokenUrl": "https://id.example/token", "scopes": {"read": "R"}}}
+    written = {
+        "supportedInterfaces": [{"url": "https://a.example", "protocolBinding": "GRPC"}],
+        "capabilities": {"extended_agent_card": True},
+        "securitySchemes": {
+            "login": {"oauth2SecurityScheme": {"flows": flows}},
+            "key": {"apiKeySecurityScheme": {"location": "header", "name": "X-Key"}},
+            "peer": {"mtlsSecurityScheme": {}},
+        },
+        "securityRequirements": needs,
+        "skills": [{"id": "plan", "security_requirements": needs}],
+    }
+    card = await completed(CARD | written)
+    assert card["securitySchemes"] == {
+        "login": {"type": "oauth2", "flows": flows},
+        "key": {"type": "apiKey", "in": "header", "name": "X-Key"},
+        "peer": {"type": "mutualTLS"},
+    }
+    assert card["security"] == card["skills"][0]["security"] == [{"login": ["read"], "key": []}]
+    assert "securityRequirements" not in card
+    assert card["supportsAuthenticatedExtendedCard"] is True
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ({"version": 1.5}, {"version": "1.5"}),
+        ({"provider": "Acme"}, {"provider": {"organization": "Acme", "url": ""}}),
+        (
+            {"provider": {"name": "Acme", "url": "u"}},
+            {"provider": {"name": "Acme", "organization": "Acme", "url": "u"}},
+        ),
+        ({"capabilities": ["grading"]}, {"skills": [{"name": "grading"}]}),
+        (
+            {"skills": [{"id": "a", "examples": [{"city": "Köln"}]}]},
+            {"skills": [{"id": "a", "examples": ['{"city": "Köln"}']}]},
+        ),
+    ],
+)
+def test_a_common_shortcut_is_understood(written, meant):
+    assert read_card(CARD | written) == CARD | meant
+
+
+DOCUMENTED = '"""Plans trips\nby rail.\n\nDetails."""\n' + ECHO
+PACKAGE = '[project]\ndescription = "Books travel."'
+TWO_GRAPHS = json.dumps({"graphs": {"a": "agent.py:graph", "b": "b.py:graph"}})
+DESCRIBED = json.dumps({"graphs": {"a": {"path": "agent.py:graph", "description": "Finds."}}})
+
+
+@pytest.mark.parametrize(
+    ("files", "description"),
+    [
+        ({}, "Plans trips by rail."),
+        ({"pyproject.toml": PACKAGE}, "Books travel."),
+        ({"pyproject.toml": "\ufeff" + PACKAGE.replace("project", "tool.poetry")}, "Books travel."),
+        ({"pyproject.toml": PACKAGE, "langgraph.json": DESCRIBED}, "Finds."),
+        ({"pyproject.toml": PACKAGE, "langgraph.json": TWO_GRAPHS}, "Plans trips by rail."),
+        (
+            {"pyproject.toml": 'project.description = "Add your description here"'},
+            "Plans trips by rail.",
+        ),
+        ({"pyproject.toml": "["}, "Plans trips by rail."),
+    ],
+)
+async def test_with_no_card_the_project_gives_the_description(load, files, description):
+    assert (await load({"agent.py": DOCUMENTED, **files})).card["description"] == description
+
+
+async def test_with_no_card_the_tools_are_the_skills():
+    def forecast(city: str):
+        """Tells the weather.
+
+        Args:
+            city: Where.
+        """
+
+    graph = create_agent(MODEL, [forecast])
+    assert (await completed(None, graph))["skills"] == [
+        {"id": "forecast", "name": "forecast", "description": "Tells the weather.", "tags": []}
+    ]
+    assert (await completed(CARD, graph))["skills"] == []
 
 
 async def test_a_name_that_some_models_refuse_warns(caplog):
@@ -131,11 +241,13 @@ async def test_a_name_that_some_models_refuse_warns(caplog):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"version": 1.0}, "version must be text"),
+        ({"version": [1]}, "version must be text"),
+        ({"name": " "}, "name is empty"),
         ({"skills": [{"name": "a", "tags": "x"}]}, r"skills\[0\]\.tags must be a list"),
         ({"skills": [{}]}, r"skills\[0\]\.name is missing"),
         ({"capabilities": {"streaming": "yes"}}, r"capabilities\.streaming must be true or false"),
-        ({"provider": {"organization": "Acme"}}, r"provider\.url is missing"),
+        ({"provider": {"url": "u"}}, r"provider\.organization is missing"),
+        ({"securitySchemes": {"key": {"httpAuthSecurityScheme": 1}}}, r"key\.type is missing"),
         ({"securitySchemes": {"key": {"type": "http"}}}, r"key\.scheme is missing"),
         ({"securitySchemes": {"key": {"type": "magic"}}}, "must be one of apiKey"),
     ],
@@ -149,6 +261,7 @@ fields = st.sampled_from(
     [
         *(field.alias for field in AgentCard.model_fields.values()),
         *("id", "tags", "uri", "extensions", "params", "type", "organization", "streaming"),
+        *("securityRequirements", "schemes", "list", "httpAuthSecurityScheme", "examples"),
     ]
 )
 values = st.recursive(

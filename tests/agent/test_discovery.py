@@ -156,7 +156,7 @@ async def test_all_problems_come_together_with_only_the_users_frames(load):
     files = {
         "agent.py": "import words",
         "words.py": "import json\njson.loads('{')",
-        "agent_card.json": '{"name": "a/b"}',
+        "agent_card.json": '{"name": ""}',
     }
     with pytest.raises(SetupError) as caught:
         await load(files)
@@ -165,4 +165,4 @@ async def test_all_problems_come_together_with_only_the_users_frames(load):
     assert frames == ['agent.py", line 1, in <module>', 'words.py", line 2, in <module>']
     assert "JSONDecodeError" in trace
     assert "description is missing" in description
-    assert "unsafe in a topic" in name
+    assert "name is empty" in name

@@ -43,12 +43,12 @@ def test_init_overwrites_nothing(tmp_path):
 
 def test_check_reports_every_problem_at_once(tmp_path):
     (tmp_path / "agent.py").write_text("1 / 0")
-    (tmp_path / "agent_card.json").write_text(json.dumps({"name": "a/b", "description": "x"}))
+    (tmp_path / "agent_card.json").write_text(json.dumps({"name": "", "description": "x"}))
     bad = {"SAM_QUEUE_TYPE": "x", "SAM_ARTIFACT_DIR": "missing", "SAM_PEER_TIMEOUT_SECONDS": "0"}
     done = command("check", tmp_path, **bad)
 
     assert (done.returncode, done.stdout) == (1, "")
-    for problem in ("ZeroDivisionError", "a/b", *bad):
+    for problem in ("ZeroDivisionError", "name is empty", *bad):
         assert problem in done.stderr
     assert "click" not in done.stderr
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SetupError
-from .card_rules import safe_name, tidy
+from .card_names import safe_name
+from .card_rules import tidy
 from .json_file import checked_copy, read_object
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,8 @@ def make_up_card(*sources: Mapping[str, Any]) -> Card:
     """Takes each field from the first source that has it."""
     known = {key: value for source in reversed(sources) for key, value in source.items() if value}
     name = safe_name(known.get("name", "")) or UNNAMED
+    if known.get("name", name) != name:
+        known["displayName"] = known["name"]
     return read_card({"description": f"The {_display_name(name)} agent.", **known, "name": name})
 
 

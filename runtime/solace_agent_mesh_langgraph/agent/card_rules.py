@@ -1,13 +1,13 @@
 """What SAM demands of a card. It drops any other without a word."""
 
-import re
 import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
 from pydantic.alias_generators import to_camel
 
-MAX_NAME_BYTES = 100
+from .card_names import mesh_name
+from .card_variants import standardize
 
 # A type, [the shape of each item], or {field: shape}. "!" marks a field that the user must write,
 # and "*" stands for any field.
@@ -16,6 +16,7 @@ _SKILL = {
     **dict.fromkeys(["id", "name", "description"], str),
     **{name: [str] for name in ("tags", "examples", "inputModes", "outputModes")},
     "security": _SECURITY,
+    "securityRequirements": list,
 }
 _CARD = {
     **dict.fromkeys(["name!", "description!", "displayName", "url", "version"], str),
@@ -25,11 +26,13 @@ _CARD = {
     "skills": [_SKILL],
     "capabilities": {
         **dict.fromkeys(["streaming", "pushNotifications", "stateTransitionHistory"], bool),
+        "extendedAgentCard": bool,
         "extensions": [{"uri!": str, "description": str, "required": bool, "params": dict}],
     },
     "provider": {"organization!": str, "url!": str},
     "additionalInterfaces": [{"url!": str, "transport!": str}],
     "security": _SECURITY,
+    "securityRequirements": list,
     "securitySchemes": {"*": {"type!": str}},
     "signatures": [{"protected!": str, "signature!": str}],
     "supportsAuthenticatedExtendedCard": bool,
@@ -50,22 +53,18 @@ _WORDS = {
 
 
 def tidy(card: dict[str, Any]) -> list[str]:
-    """Drops nulls and stray spaces, respells snake_case fields, and returns the problems left."""
+    """Brings the card into the form that SAM reads, and returns the problems left."""
+    list(_conform(card, _CARD, ""))  # drops nulls, and respells snake_case fields
+    standardize(card)
     problems = list(_conform(card, _CARD, ""))
     if isinstance(name := card.get("name"), str):
-        card["name"] = name = unicodedata.normalize("NFC", name.strip())
-        if not re.fullmatch(r"[\w.-]+", name) or len(name.encode()) > MAX_NAME_BYTES:
-            problems.append(
-                f"name {name[:MAX_NAME_BYTES]!r} is unsafe in a topic. Use up to {MAX_NAME_BYTES} "
-                f'letters, digits, "_" and "-", as in "{safe_name(name) or "MyAgent"}"; '
-                '"displayName" takes any text.'
-            )
+        if name := unicodedata.normalize("NFC", name.strip()):
+            card["name"] = mesh_name(name)
+            if card["name"] != name:
+                card.setdefault("displayName", " ".join(name.split()))
+        else:
+            problems.append('name is empty. Give one, such as "Order Desk".')
     return problems or [*_check_skills(card), *_check_schemes(card)]
-
-
-def safe_name(text: str) -> str:
-    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
-    return "_".join(re.findall(r"[\w-]+", plain))[:59]
 
 
 def _conform(value: Any, shape: Any, path: str) -> Iterator[str]:

@@ -19,6 +19,10 @@ from .user_code import reporting
 
 def import_object(reference: str, directory: Path, variable: str) -> object:
     """`variable` is the setting with which the user can point elsewhere."""
+    return import_with_module(reference, directory, variable)[0]
+
+
+def import_with_module(reference: str, directory: Path, variable: str) -> tuple[object, ModuleType]:
     location, _, name = (part.strip() for part in reference.rpartition(":"))
     is_file = location.endswith(".py")
     if not name.isidentifier() or not (is_file or re.fullmatch(r"\w+(\.\w+)*", location)):
@@ -33,7 +37,7 @@ def import_object(reference: str, directory: Path, variable: str) -> object:
     with reporting(f"Importing {location}"):
         module = _import_file(directory, location) if is_file else importlib.import_module(location)
         if hasattr(module, name):
-            return getattr(module, name)
+            return getattr(module, name), module
     raise SetupError(
         f"{location} has no {name!r} (found: {_listed(_candidates(module))}). "
         f"Define {name} at the top level, or set {variable}={location}:NAME."

@@ -13,7 +13,8 @@ from ..settings.service import ProcessSettings
 from . import inspection
 from .card import UNNAMED, complete_card, make_up_card, read_card
 from .definition import Agent, Graph
-from .importing import add_to_path, import_object
+from .describing import describe, skills_of
+from .importing import add_to_path, import_object, import_with_module
 from .project import Project, read_project
 from .resolving import resolve
 from .unused_keys import log_unused_keys
@@ -37,9 +38,11 @@ async def load_agent(settings: AgentSettings, namespace: str) -> Agent:
         entry = project.choose_graph(settings.graph)
         for folder in project.import_folders:
             add_to_path(folder)
-        source = await off_loop(partial(import_object, entry.reference, directory, "AGENT_GRAPH"))
+        find_graph = partial(import_with_module, entry.reference, directory, "AGENT_GRAPH")
+        source, module = await off_loop(find_graph)
         await draft.set_graph(source)
         draft.known += [{"name": entry.name, "description": entry.description}]
+        draft.known += [{"description": describe(project, module.__doc__)}]
     draft.known += [{"name": directory.name}]
 
     for side, reference in (("input", settings.input_mapper), ("output", settings.output_mapper)):
@@ -102,7 +105,7 @@ class _Draft:
 
     async def set_graph(self, source: object) -> None:
         self.graph, known = await resolve(source, self.resources)
-        self.known.append(known)
+        self.known += [known, {"skills": skills_of(inspection.tools(self.graph))}]
 
     def set_mapper(self, side: str, mapper: object) -> None:
         if not callable(mapper):
