@@ -37,8 +37,8 @@ def test_init_overwrites_nothing(tmp_path):
 
     assert (tmp_path / "agent.py").read_text() == "mine"
     assert not (tmp_path / "elsewhere").exists()
-    assert f"kept    {tmp_path}/agent.py" in done.stdout
-    assert (tmp_path / "agent_card.json").exists()
+    assert f"kept    {tmp_path}/Dockerfile" in done.stdout
+    assert (tmp_path / "langgraph.json").exists()
 
 
 def test_check_reports_every_problem_at_once(tmp_path):

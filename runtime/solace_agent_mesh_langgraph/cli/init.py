@@ -1,14 +1,17 @@
 """The `init` command."""
 
 import json
+import os
 import re
 import shlex
 from pathlib import Path
 
 import click
 
+from ..agent.project import DEFAULT_GRAPH, FILE_NAME, Project, read_project
 from ..errors import SetupError
 from . import options
+from .dockerfile import IMAGE, dockerfile, dockerignore
 
 AGENT = '''\
 """A plain LangGraph graph. The runtime serves `graph`, and remembers each conversation."""
@@ -36,47 +39,80 @@ SOLACE_BROKER_PASSWORD=default
 SAM_NAMESPACE=sam-demo
 """
 
-DOCKERFILE = """\
-ARG BASE_IMAGE=solace-agent-mesh-langgraph:latest
-FROM ${BASE_IMAGE}
-# For further packages:
-# COPY requirements.txt .
-# RUN pip install -r requirements.txt
-COPY agent.py agent_card.json /agent/
-"""
+# A top-level `graph = builder.compile(...)` or `agent = create_agent(...)`.
+_GRAPH = re.compile(r"(?m)^(\w+)(?::.*?)? = (?!re\.)(?:.*\.compile|create_\w*agent)\(")
+_NOT_THE_AGENT = {"build", "node_modules", "site-packages", "test", "tests"}
 
 
 @click.command()
 @click.argument("directory", metavar="DIR", type=options.FOLDER)
 def init(directory: Path) -> None:
-    """Write a working agent into DIR.
+    """Add what DIR lacks to be an agent with an image of its own.
 
-    It needs no key. A file that is already there is left as it is.
+    A LangGraph project gets a Dockerfile that installs its packages. A folder with no graph also
+    gets a working agent that needs no key. A file that is already there is left as it is.
     """
-    words = re.findall(r"[A-Za-z0-9]+", directory.resolve().name)
-    name = "".join(word[0].upper() + word[1:] for word in words)[:59] or "MyAgent"
-    card = {"name": name, "description": "Repeats what you say, and counts your messages."}
-    project = {"dependencies": ["."], "graphs": {name: "./agent.py:graph"}, "env": ".env"}
-    files = {
-        "agent.py": AGENT,
-        "agent_card.json": json.dumps(card, indent=2) + "\n",
-        ".env.example": ENV,
-        "Dockerfile": DOCKERFILE,
-        "langgraph.json": json.dumps(project, indent=2) + "\n",
-    }
     try:
         directory.mkdir(parents=True, exist_ok=True)
-        for file, text in files.items():
-            click.echo(f"{_create(directory / file, text):7} {directory / file}")
+        if not read_project(directory).graphs:
+            _write(directory, _agent_files(directory))
+        project = read_project(directory)
+        _write(directory, _image_files(project))
+        ignored = (directory / ".dockerignore").read_text("utf-8-sig", "replace")
     except OSError as error:
         raise SetupError(f"Cannot write in {directory}: {error.strerror}.") from None
+    if not re.search(r"(?m)^(\*|(\*\*/|/|\*)*\.env\*?)\s*$", ignored):
+        click.echo("\nAdd the line .env to .dockerignore, or its secrets will be in the image.")
     click.echo(f"\nTalk to it: sam-langgraph dev {shlex.quote(str(directory))}")
 
 
-def _create(path: Path, text: str) -> str:
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError:
-        return "kept"
-    return "created"
+def _agent_files(directory: Path) -> dict[str, str]:
+    files = {}
+    name = directory.resolve().name  # which an agent with no card goes by already
+    found = [DEFAULT_GRAPH] if (directory / "agent.py").exists() else _find_graphs(directory)
+    if not found:
+        words = re.findall(r"[A-Za-z0-9]+", name)
+        name = "".join(word[0].upper() + word[1:] for word in words)[:59] or "MyAgent"
+        card = {"name": name, "description": "Repeats what you say, and counts your messages."}
+        files = {"agent.py": AGENT, "agent_card.json": json.dumps(card, indent=2) + "\n"}
+        found = [DEFAULT_GRAPH]
+    graphs = {
+        name if len(found) == 1 else re.sub(r"\.py:|/", "_", reference): f"./{reference}"
+        for reference in found
+    }
+    project = {"dependencies": ["."], "graphs": graphs, "env": ".env"}
+    return files | {FILE_NAME: json.dumps(project, indent=2) + "\n"}
+
+
+def _find_graphs(directory: Path) -> list[str]:
+    """Reads the code without running it, since its packages may not be installed."""
+    found = []
+    for folder, inner, names in os.walk(directory):
+        inner[:] = sorted(name for name in inner if name[0] != "." and name not in _NOT_THE_AGENT)
+        for path in (Path(folder, name) for name in sorted(names) if name.endswith(".py")):
+            source = path.read_text("utf-8-sig", "replace") if path.is_file() else ""
+            # The last one in a file is built from those before it.
+            for variable in _GRAPH.findall(source)[-1:]:
+                found.append(f"{path.relative_to(directory).as_posix()}:{variable}")
+    return found
+
+
+def _image_files(project: Project) -> dict[str, str]:
+    existing = project.directory / "Dockerfile"
+    is_for_another_image = existing.is_file() and IMAGE.encode() not in existing.read_bytes()
+    return {
+        ".env.example": ENV,
+        "Dockerfile.sam" if is_for_another_image else "Dockerfile": dockerfile(project),
+        ".dockerignore": dockerignore(project),
+    }
+
+
+def _write(directory: Path, files: dict[str, str]) -> None:
+    for name, text in files.items():
+        try:
+            with (directory / name).open("x", encoding="utf-8", newline="\n") as file:
+                file.write(text)
+        except FileExistsError:
+            click.echo(f"kept    {directory / name}")
+        else:
+            click.echo(f"created {directory / name}")

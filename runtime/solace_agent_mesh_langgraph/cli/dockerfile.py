@@ -1,0 +1,87 @@
+"""Writes the Dockerfile and the .dockerignore that fit a project."""
+
+import os
+import shlex
+from pathlib import Path
+
+from ..agent.project import Project
+
+IMAGE = "solace-agent-mesh-langgraph"
+
+_COPY = "COPY --chown=10001:10001 . /agent/"
+_IGNORED = """\
+# Secrets stay out of the image. Give them to the container: docker run --env-file .env
+**/.env
+**/.env.*
+**/*.env
+{env}
+.git
+.langgraph_api
+.venv
+venv
+build
+**/*.egg-info
+**/__pycache__
+**/node_modules
+"""
+
+
+def dockerfile(project: Project) -> str:
+    lines = [f"ARG BASE_IMAGE={IMAGE}:latest", "FROM ${BASE_IMAGE}"]
+    if own := project.other_keys.get("dockerfile_lines"):
+        lines += ["USER root", *map(str, own if isinstance(own, list) else [own])]
+        lines += ["USER 10001:10001"]
+    lines.append(_COPY)
+    if pip_config := project.other_keys.get("pip_config_file"):
+        lines.append(f'ENV PIP_CONFIG_FILE="/agent/{pip_config}"')
+    lines += _install_lines(project) or [
+        "# For further packages:",
+        "# RUN pip install -r requirements.txt",
+    ]
+    if len(project.graphs) > 1:
+        names = ", ".join(graph.name for graph in project.graphs)
+        lines.append(f"# AGENT_GRAPH chooses among the project's graphs: {names}")
+    return "\n".join(lines) + "\n"
+
+
+def dockerignore(project: Project) -> str:
+    if not isinstance(project.env, Path):
+        return _IGNORED.format(env="")
+    return _IGNORED.format(env=Path(os.path.relpath(project.env, project.directory)).as_posix())
+
+
+def _install_lines(project: Project) -> list[str]:
+    local = [item for item in project.dependencies if item.startswith(".")]
+    named = [item for item in project.dependencies if item not in local]
+    folders = dict.fromkeys(Path(item).as_posix() for item in [".", *local])
+    lines = [line for folder in folders for line in _install_folder(project.directory, folder)]
+    return [*lines, f"RUN pip install {shlex.join(named)}"] if named else lines
+
+
+def _install_folder(directory: Path, relative: str) -> list[str]:
+    folder = directory / relative
+    path = "." if relative == "." else shlex.quote(f"./{relative}")
+    if relative.startswith(".."):
+        return [f"# {relative} is outside this folder, so the build cannot reach it."]
+    if (folder / "uv.lock").is_file():
+        where = "" if relative == "." else f" --project {path}"
+        return [_with_uv(f"sync --frozen --inexact --no-dev{where}")]
+    lines = []
+    if (folder / "requirements.txt").is_file():
+        lines.append(f"RUN pip install -r {path}/requirements.txt")
+    manifest = folder / "pyproject.toml"
+    tables = manifest.read_bytes() if manifest.is_file() else b""
+    if b"[build-system]" in tables or (folder / "setup.py").is_file():
+        lines.append(f"RUN pip install {path}")
+    elif b"[project]" in tables:  # an application, which has dependencies but is no package
+        lines.append(_with_uv(f"pip install -r {path}/pyproject.toml"))
+    return lines
+
+
+def _with_uv(arguments: str) -> str:
+    return (
+        "RUN pip install uv \\\n"
+        f" && uv {arguments} --no-cache --compile-bytecode \\\n"
+        " && pip uninstall --yes uv \\\n"
+        " && fit-runtime"
+    )
