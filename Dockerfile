@@ -13,22 +13,29 @@ RUN python -m venv --without-pip --system-site-packages /opt/venv
 ENV PATH=/opt/venv/bin:$PATH
 
 WORKDIR /src
-COPY image/requirements.txt image/shrink ./
+# "-full" adds every extra: the file stores and tracing.
+ARG VARIANT=""
+COPY image/requirements${VARIANT}.txt requirements.txt
+COPY image/shrink ./
 RUN python -m pip install --quiet --no-cache-dir --ignore-installed --only-binary :all: \
       --require-hashes -r requirements.txt \
  && sh shrink /opt/venv
 
 COPY pyproject.toml README.md LICENSE ./
 COPY runtime runtime
-COPY image/entrypoint.py image/pip ./
-# With no index, the install fails if image/requirements.txt is behind pyproject.toml.
+COPY image/entrypoint.py image/fit-runtime image/pip image/record.py image/setuptools.cfg ./
+# With no index, the install fails if the pins are behind pyproject.toml.
 # hadolint ignore=DL3013
-RUN install entrypoint.py /opt/venv/bin/entrypoint \
- && install pip /opt/venv/bin/pip \
+RUN record=/opt/venv/share/runtime \
+ && python -m pip wheel --quiet --no-cache-dir --no-deps --wheel-dir "$record" . \
+ && python -m pip install --quiet --no-cache-dir --no-index "$record"/*.whl \
+ && python record.py "$VARIANT" \
+ && python -m pip install --quiet --no-cache-dir --no-index -r "$record/requirements.txt" \
+ && python -m pip list --local --format freeze >"$record/shipped.txt" \
+ && install -m 644 setuptools.cfg "$record" \
+ && install fit-runtime pip /opt/venv/bin \
  && install pip /opt/venv/bin/pip3 \
- && pip wheel --quiet --no-cache-dir --no-deps --wheel-dir dist . \
- && pip install --quiet --no-cache-dir --no-index dist/*.whl \
- && pip list --local --format freeze >/opt/venv/constraints.txt
+ && install entrypoint.py /opt/venv/bin/entrypoint
 
 
 FROM ${BASE_IMAGE}
@@ -39,9 +46,13 @@ COPY --from=build --chown=10001:10001 /opt/venv /opt/venv
 
 ENV PATH=/opt/venv/bin:$PATH \
     VIRTUAL_ENV=/opt/venv \
+    HOME=/home/agent \
     PYTHONUNBUFFERED=1 \
     PIP_CONSTRAINT=/opt/venv/constraints.txt \
     UV_CONSTRAINT=/opt/venv/constraints.txt \
+    UV_PROJECT_ENVIRONMENT=/opt/venv \
+    UV_PYTHON=/opt/venv/bin/python \
+    DIST_EXTRA_CONFIG=/opt/venv/share/runtime/setuptools.cfg \
     PIP_NO_CACHE_DIR=1 \
     PIP_DISABLE_PIP_VERSION_CHECK=1 \
     AGENT_DIR=/agent \
@@ -52,7 +63,8 @@ ENV PATH=/opt/venv/bin:$PATH \
 # library that they use: python:slim has no bytecode, and only root can write it.
 RUN groupadd --gid 10001 agent \
  && useradd --no-log-init --create-home --uid 10001 --gid 10001 agent \
- && install -d -o 10001 -g 10001 /agent \
+ && install -d -o 10001 -g 10001 /agent /home/agent \
+ && install -d -o 10001 -g 10001 -m 1777 /home/agent/.cache \
  && python -c 'import a2a.types, cryptography.x509, langgraph.graph, psycopg, uvicorn, zstandard; \
 import solace.messaging.messaging_service'
 

@@ -51,9 +51,9 @@ lint: .venv/.dev ## Check style, types and the dependencies between folders
 # Podman's own format has no place for a HEALTHCHECK.
 image examples: export BUILDAH_FORMAT := docker
 
-image: ## Build the base image with docker or podman
+image: ## Build the base image with docker or podman (VARIANT=-full adds the extras)
 	$(ENGINE) build $(BUILD_FLAGS) $(if $(BASE_IMAGE),--build-arg BASE_IMAGE=$(BASE_IMAGE)) \
-	  --tag $(IMAGE) .
+	  --build-arg VARIANT=$(VARIANT) --tag $(IMAGE) .
 
 examples: image ## Build every example on the base image
 	for name in $(EXAMPLES); do \
@@ -63,8 +63,10 @@ examples: image ## Build every example on the base image
 
 lock: | $(UV) ## Pin the dependencies in pyproject.toml (LOCK_FLAGS=--upgrade moves them)
 	$(LOCK) --output-file image/requirements.txt
-	$(LOCK) --output-file requirements-dev.txt --all-extras --group dev \
+	$(LOCK) --output-file image/requirements-full.txt --all-extras \
 	  --constraints image/requirements.txt
+	$(LOCK) --output-file requirements-dev.txt --all-extras --group dev \
+	  --constraints image/requirements-full.txt
 
 bench: .venv/.dev ## Measure the runtime beside the bare graph
 	$(BIN)/python -m tests.bench $(ARGS)

@@ -5,11 +5,19 @@ import os
 import signal
 import sys
 
-import click
+REPAIR = (
+    "An installer removed or changed a package that the runtime needs. In the Dockerfile, give "
+    "`uv sync` the flag --inexact, and add `RUN fit-runtime` after the last install."
+)
 
-from solace_agent_mesh_langgraph.cli import main
-from solace_agent_mesh_langgraph.environment import prepare_environment
-from solace_agent_mesh_langgraph.errors import SetupError
+try:
+    import click
+
+    from solace_agent_mesh_langgraph.cli import main
+    from solace_agent_mesh_langgraph.environment import prepare_environment
+    from solace_agent_mesh_langgraph.errors import SetupError
+except ImportError as error:
+    sys.exit(f"{error}. {REPAIR}")
 
 
 def become(command: list[str]) -> None:
@@ -42,4 +50,8 @@ def dispatch(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    dispatch(sys.argv[1:])
+    try:
+        dispatch(sys.argv[1:])
+    except ImportError as error:  # the agent's own imports are reported as a SetupError
+        error.add_note(REPAIR)
+        raise

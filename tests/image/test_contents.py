@@ -24,7 +24,7 @@ def test_the_user_is_a_number_and_the_image_is_labelled():
 def test_no_build_tool_or_cache_is_left():
     script = """
         for tool in cc gcc strip uv; do command -v $tool; done
-        ls -d /src /home/agent/.cache /var/lib/apt/lists/*_* 2>/dev/null; true
+        ls -d /src /home/agent/.cache/* /var/lib/apt/lists/*_* 2>/dev/null; true
     """
     assert run("sh", "-c", script).stdout == ""
 

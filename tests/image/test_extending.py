@@ -1,11 +1,35 @@
 """Images that start `FROM` ours."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 
+from tests.cli.commands import command
 from tests.image.containers import EXAMPLES, LOCKED_DOWN, build, run, tag_of
 
 pytestmark = pytest.mark.timeout(400)
 
+UV = EXAMPLES.parent / ".cache/uv/bin/uv"
+PYPROJECT = """
+[project]
+name = "notes"
+version = "1"
+requires-python = ">=3.11"
+dependencies = %s
+
+[build-system]
+requires = ["setuptools"]
+build-backend = "setuptools.build_meta"
+"""
+GRAPH = """
+from importlib.metadata import version
+from .words import PACKAGES
+
+def graph(text):
+    return " ".join(map(version, PACKAGES))
+"""
 DOCKERFILE = """
 ARG BASE_IMAGE
 FROM ${BASE_IMAGE}
@@ -29,24 +53,85 @@ def test_the_example_builds_and_passes_its_check(example):
     run("check", image=tag_of(EXAMPLES / example), flags=flags)
 
 
+def src_project(folder, requirements):
+    """An agent in src/ that answers with the versions of its requirements."""
+    package = folder / "src/notes"
+    package.mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "graph.py").write_text(GRAPH)
+    (package / "words.py").write_text(f"PACKAGES = {[r.split('==')[0] for r in requirements]}")
+    (folder / "pyproject.toml").write_text(PYPROJECT % requirements)
+    (folder / "langgraph.json").write_text(
+        json.dumps({"dependencies": ["."], "graphs": {"notes": "./src/notes/graph.py:graph"}})
+    )
+    (folder / ".env").write_text("KEY=secret")
+    return folder
+
+
+def answer(folder):
+    return run("dev", stdin="hi\n", image=tag_of(folder), flags=LOCKED_DOWN).stdout
+
+
 def test_the_extras_install_beside_the_runtime_and_leave_it_as_it_was(tmp_path):
     build(project(tmp_path, "solace-agent-mesh-langgraph[s3,tracing]\n"))
     image = tag_of(tmp_path)
-    run("python", "-c", "import boto3, opentelemetry.sdk.trace", image=image, flags=LOCKED_DOWN)
-    pinned = run("cat", "/opt/venv/constraints.txt").stdout.split()
+    run("python", "-c", "import opentelemetry.sdk.trace", image=image, flags=LOCKED_DOWN)
+    shipped = run("cat", "/opt/venv/share/runtime/shipped.txt").stdout.split()
     installed = run("pip", "list", "--local", "--format=freeze", image=image).stdout.split()
-    assert set(pinned) < set(installed)
+    assert set(shipped) < set(installed)
 
 
-@pytest.mark.parametrize("pip", ["pip", "python -m pip"])
-def test_a_requirement_that_conflicts_with_the_runtime_fails_the_build(tmp_path, pip):
-    command = f"{pip} install -r requirements.txt"
-    result = build(project(tmp_path, "pydantic<2\n", command), check=False)
+def test_a_requirements_file_may_pin_what_the_runtime_also_uses(tmp_path):
+    # Google's libraries in the image need a newer protobuf, so they have to give way.
+    src_project(tmp_path, ["protobuf==5.29.5"])
+    (tmp_path / "pyproject.toml").unlink()
+    (tmp_path / "requirements.txt").write_text("protobuf==5.29.5\n")
+    command("init", tmp_path)
+    build(tmp_path)
+    assert "5.29.5" in answer(tmp_path)
+    run("sh", "-c", "pip check && test ! -e .env", image=tag_of(tmp_path))
+
+
+def test_a_project_in_src_installs_although_root_owns_the_copy(tmp_path):
+    src_project(tmp_path, ["six==1.16.0"])
+    dockerfile = "ARG BASE_IMAGE\nFROM ${BASE_IMAGE}\nCOPY . /agent\nRUN pip install .\n"
+    (tmp_path / "Dockerfile").write_text(dockerfile)
+    build(tmp_path)
+    assert "1.16.0" in answer(tmp_path)
+    run("python", "-I", "-c", "import notes.words", image=tag_of(tmp_path))
+
+
+def test_a_lock_file_decides_the_versions(tmp_path):
+    src_project(tmp_path, ["click", "six"])
+    (tmp_path / ".python-version").write_text("3.12\n")
+    older = ["--upgrade-package=click==8.1.8", "--upgrade-package=six==1.16.0"]
+    subprocess.run([UV, "lock", f"--python={sys.executable}", *older], cwd=tmp_path, check=True)
+    command("init", tmp_path)
+    build(tmp_path)
+    assert "8.1.8 1.16.0" in answer(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("install", "says"),
+    [
+        ("pip install 'pydantic<2'", "(constraint) pydantic"),
+        ("python -m pip install 'pydantic<2'", "(constraint) pydantic"),
+        # Like a lock file, this knows nothing of the constraints.
+        ("PIP_CONSTRAINT= pip install 'click<8' && fit-runtime", "Raise the package"),
+    ],
+)
+def test_a_version_that_the_runtime_cannot_use_fails_the_build(tmp_path, install, says):
+    result = build(project(tmp_path, "", install), check=False)
     assert result.returncode != 0
-    assert "(constraint) pydantic==" in result.stdout
+    assert says in result.stdout
 
 
-def test_the_pins_can_be_lifted_on_purpose(tmp_path):
-    command = "PIP_CONSTRAINT= pip install -r requirements.txt && pip check"
-    build(project(tmp_path, "tenacity==9.0.0\n", command))
-    assert "tenacity==9.0.0" in run("pip", "freeze", image=tag_of(tmp_path)).stdout
+def test_a_runtime_that_an_installer_removed_says_so_and_can_be_put_back():
+    script = "pip uninstall -qy solace-agent-mesh-langgraph; entrypoint --version; fit-runtime"
+    output = run("sh", "-c", f"{script} && entrypoint --version").stdout
+    assert output.index("RUN fit-runtime") < output.index("sam-langgraph, version")
+
+
+def test_any_user_can_write_to_the_cache():
+    script = "import pathlib; (pathlib.Path.home() / '.cache/models').mkdir()"
+    run("python", "-c", script, flags=["--user=4242:4242"])
