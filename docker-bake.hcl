@@ -1,6 +1,6 @@
 # docker buildx bake --load   the base image for this machine
 # docker buildx bake examples every example, on a base built in the same run
-# docker buildx bake release  every Python version and platform
+# docker buildx bake release  every Python version and platform, slim and with the extras
 
 variable "REPOSITORY" { default = "solace-agent-mesh-langgraph" }
 variable "VERSION" { default = "dev" }
@@ -31,15 +31,15 @@ target "base" {
 }
 
 target "release" {
-  name      = "python-${replace(python, ".", "-")}"
-  matrix    = { python = ["3.11", "3.12", "3.13"] }
+  name      = "python-${replace(python, ".", "-")}${variant}"
+  matrix    = { python = ["3.11", "3.12", "3.13"], variant = ["", "-full"] }
   inherits  = ["base"]
-  args      = { BASE_IMAGE = "python:${python}-slim" }
+  args      = { BASE_IMAGE = "python:${python}-slim", VARIANT = variant }
   platforms = ["linux/amd64", "linux/arm64"]
   attest    = ["type=sbom", "type=provenance,mode=max"]
   tags = concat(
-    [for version in versions() : "${REPOSITORY}:${version}-py${python}"],
-    [for version in versions() : "${REPOSITORY}:${version}" if python == DEFAULT_PYTHON],
+    [for version in versions() : "${REPOSITORY}:${version}${variant}-py${python}"],
+    [for version in versions() : "${REPOSITORY}:${version}${variant}" if python == DEFAULT_PYTHON],
   )
 }
 

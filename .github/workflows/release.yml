@@ -26,25 +26,31 @@ jobs:
   image:
     needs: [test, package]
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 150
     permissions:
       contents: read
       packages: write
+      id-token: write # the workflow's identity signs, so there is no key to keep
     steps:
       - uses: actions/checkout@v5
       - uses: docker/setup-qemu-action@v3
       - uses: docker/setup-buildx-action@v3
+      - uses: sigstore/cosign-installer@v3
       - uses: docker/login-action@v3
         with:
           registry: ghcr.io
           username: ${{ github.actor }}
           password: ${{ github.token }}
-      - name: Build and push, with SBOM and provenance
+      - name: Build, push with SBOM and provenance, and sign
         run: |
           export REPOSITORY="ghcr.io/${GITHUB_REPOSITORY_OWNER,,}/solace-agent-mesh-langgraph"
           export VERSION="${GITHUB_REF_NAME#v}" REVISION="$GITHUB_SHA"
           export SOURCE="$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
-          docker buildx bake --push release
+          docker buildx bake --push --metadata-file built.json release
+          digests=$(jq --exit-status --raw-output '.[] | objects | ."containerimage.digest" // empty' built.json)
+          for digest in $digests; do
+            cosign sign --yes --recursive "$REPOSITORY@$digest"
+          done
 
   release:
     needs: image

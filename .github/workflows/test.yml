@@ -46,6 +46,47 @@ jobs:
       - uses: hadolint/hadolint-action@v3.1.0
       - run: make test-image test-sam
 
+  arm64:
+    runs-on: ubuntu-24.04-arm
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+      - run: make test-image
+
+  # A release waits for this workflow, so an image that fails here is never published.
+  vulnerabilities:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v5
+      - run: make image IMAGE=scanned:full VARIANT=-full # it holds every package of the slim one
+      - uses: anchore/scan-action@v6
+        with:
+          image: scanned:full
+          severity-cutoff: high
+          only-fixed: true
+          output-format: table
+
+  laptops:
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 15
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [windows-latest, macos-latest]
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - run: pip install .
+      - run: sam-langgraph init my-agent
+      - run: sam-langgraph check my-agent
+      - run: echo marmalade | sam-langgraph dev my-agent | grep 'You said. marmalade'
+
   deploy:
     runs-on: ubuntu-24.04
     timeout-minutes: 15

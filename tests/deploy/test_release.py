@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -40,6 +41,8 @@ def test_only_a_final_release_moves_the_short_tags(version, tags):
     targets = bake("release", REPOSITORY="image", VERSION=version)
     assert targets["python-3-11"]["tags"] == [f"image:{tag}-py3.11" for tag in tags]
     assert {f"image:{tag}" for tag in tags} < set(targets["python-3-13"]["tags"])
+    assert {f"image:{tag}-full" for tag in tags} < set(targets["python-3-13-full"]["tags"])
+    assert targets["python-3-13-full"]["args"]["VARIANT"] == "-full"
 
 
 def test_bake_builds_every_example_on_the_fresh_base():
@@ -56,7 +59,8 @@ def test_actionlint_accepts_the_workflow(workflow):
 
 
 def test_shellcheck_accepts_the_scripts():
-    assert run("shellcheck", ".ci/run", ".ci/container-host", "image/pip", "image/shrink") == ""
+    scripts = [".ci/run", ".ci/container-host", "image/fit-runtime", "image/pip", "image/shrink"]
+    assert run("shellcheck", *scripts) == ""
 
 
 def test_the_compose_file_joins_replicas_to_its_broker_and_database():
@@ -71,14 +75,39 @@ def test_the_compose_file_joins_replicas_to_its_broker_and_database():
         assert services[service]["healthcheck"]["test"]
 
 
+def needed_wheels(python, platform, *flags):
+    return run(
+        *("uv", "pip", "compile", "pyproject.toml", "--only-binary=:all:", "--no-header"),
+        *("--no-annotate", f"--python-version={python}", f"--python-platform={platform}", *flags),
+    ).split()
+
+
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13"])
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
-def test_the_pins_are_complete_and_have_wheels_on_every_released_platform(python, machine):
-    pins = (ROOT / "image/requirements.txt").read_text()
-    needed = run(
-        *("uv", "pip", "compile", "pyproject.toml", "--constraints=image/requirements.txt"),
-        *("--only-binary=:all:", "--no-header", "--no-annotate"),
-        *(f"--python-version={python}", f"--python-platform={machine}-manylinux_2_36"),
-    ).split()
+@pytest.mark.parametrize(("variant", "flags"), [("", []), ("-full", ["--all-extras"])])
+def test_the_pins_are_complete_and_have_wheels_on_every_released_platform(
+    python, machine, variant, flags
+):
+    pins = ROOT / f"image/requirements{variant}.txt"
+    needed = needed_wheels(python, f"{machine}-manylinux_2_36", f"--constraints={pins}", *flags)
     assert needed
-    assert [pin for pin in needed if f"\n{pin} " not in pins] == [], "Run `make lock`."
+    assert [pin for pin in needed if f"\n{pin} " not in pins.read_text()] == [], "Run `make lock`."
+
+
+@pytest.mark.parametrize("platform", ["x86_64-pc-windows-msvc", "aarch64-apple-darwin"])
+def test_every_dependency_has_a_wheel_for_laptops(platform):
+    assert any(pin.startswith("solace-pubsubplus==") for pin in needed_wheels("3.13", platform))
+
+
+def test_shrink_takes_the_arm64_wheels(tmp_path):
+    packages = tmp_path / "lib/python3.13/site-packages"
+    run(
+        *("uv", "pip", "install", f"--target={packages}", "--python-version=3.13", "--no-deps"),
+        *("--python-platform=aarch64-manylinux_2_36", "--constraints=image/requirements.txt"),
+        *("--link-mode=copy", "solace-pubsubplus", "zstandard"),
+    )
+    (tmp_path / "strip").symlink_to(shutil.which("true"))  # this machine's knows only its own CPU
+    run("sh", "image/shrink", tmp_path, PATH=f"{tmp_path}:{os.environ['PATH']}")
+    [library] = packages.glob("solace/messaging/lib/*/libsolclient*")
+    assert library.stat().st_size > 1e6
+    assert not list(packages.glob("zstandard/_cffi.*.so"))
