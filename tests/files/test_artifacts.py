@@ -79,6 +79,8 @@ async def test_a_version_taken_since_the_listing_is_not_overwritten(place, monke
         ("9\u202fAM e\u0301.png", "chat/9 AM é.png", "9\u202fAM e\u0301.png"),
         ("%E6%8A%A5%E5%91%8A.txt", "chat/__.txt", "报告.txt"),
         ("user:profile.json", "user/profile.json", "user:profile.json"),
+        ("user:profile.json", "user/user:profile.json", "user:profile.json"),
+        ("e\u0301.png", "chat/e\u0301.png", "e\u0301.png"),
     ],
 )
 async def test_names_as_either_sam_spells_them(place, in_uri, in_store, name):
@@ -147,3 +149,26 @@ async def test_a_type_that_is_unsafe_in_a_header_is_dropped(place):
     await place.open().write(File("a", "text/plain\r\nX: y", b""), "ann", "chat")
 
     assert place.get("demo/ann/chat/a/0") == (b"", "application/octet-stream")
+
+
+async def test_erasing_a_user_reports_and_deletes_only_their_files(place):
+    artifacts = place.open("acme/demo")
+    await artifacts.write(NOTE, "anna", "chat")
+    place.put("demo/ann/bob/chat/of-a-namespace-below.txt/0")
+    others = place.keys()
+    written = [await artifacts.write(NOTE, "ann", "chat") for _ in range(2)]
+    written.append(await artifacts.write(NOTE, "ann", "other", sam2=True))
+    place.put("demo/ann/user/up lôad.txt/0")
+    uris = [file.uri for file in written] + [
+        "artifact://demo/ann/user/up%20l%C3%B4ad.txt?version=0"
+    ]
+    everything = place.keys()
+
+    assert await artifacts.erase_user("ann", dry_run=True) == uris
+    assert place.keys() == everything
+    assert await artifacts.erase_user("ann") == uris
+    assert place.keys() == others
+    assert await artifacts.erase_user("ann") == []
+    for odd in ("", "..", "anna/chat"):
+        with pytest.raises(TaskError, match="user id"):
+            await artifacts.erase_user(odd)

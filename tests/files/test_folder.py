@@ -93,3 +93,19 @@ async def test_sam_can_use_what_is_written_under_any_umask(folder, store, expect
 
     modes = {(path.is_dir(), path.stat().st_mode & 0o777) for path in folder.base.rglob("*")}
     assert modes == {(True, expected), (False, 0o644)}
+
+
+async def test_erasing_leaves_no_name_behind_and_follows_no_link(folder):
+    folder.put("demo/bob/chat/secret.txt/0")
+    await folder.open().write(NOTE, "ann", "chat")
+    (folder.base / "demo/ann/chat/note.txt/.draft").write_bytes(b"half")
+    (folder.base / "demo/ann/chat/note.txt/1").symlink_to(
+        folder.base / "demo/bob/chat/secret.txt/0"
+    )
+    (folder.base / "demo/eve").mkdir()
+    (folder.base / "demo/eve/chat").symlink_to(folder.base / "demo/bob/chat")
+
+    for user in ("ann", "eve", "demo"):
+        await folder.open().erase_user(user)
+    assert not (folder.base / "demo/ann").exists()
+    assert folder.get("demo/bob/chat/secret.txt/0") == (b"content", "text/plain")

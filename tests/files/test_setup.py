@@ -4,6 +4,7 @@ import pytest
 
 from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.files import make_artifacts
+from solace_agent_mesh_langgraph.files.gcs_azure import open_azure
 from solace_agent_mesh_langgraph.settings.files import FileSettings
 
 
@@ -11,16 +12,34 @@ def test_no_store_is_the_default():
     assert make_artifacts(FileSettings(), "demo") is None
 
 
-@pytest.mark.parametrize("name", ["SAM_ARTIFACT_BUCKET", "ARTIFACT_BUCKET_NAME", "S3_BUCKET_NAME"])
-def test_sams_own_variables_name_the_bucket(monkeypatch, name):
-    monkeypatch.setenv(name, "files")
-    assert FileSettings.from_env().bucket == "files"
+@pytest.mark.parametrize(
+    ("variables", "cloud", "bucket"),
+    [
+        ("SAM_ARTIFACT_BUCKET=a ARTIFACT_BUCKET_NAME=b", "s3", "a"),
+        ("ARTIFACT_BUCKET_NAME=a OBJECT_STORAGE_BUCKET_NAME=b", "s3", "a"),
+        ("OBJECT_STORAGE_BUCKET_NAME=a S3_BUCKET_NAME=b", "s3", "a"),
+        ("S3_BUCKET_NAME=a GCS_BUCKET_NAME=gs://the-graphs-own", "s3", "a"),
+        ("OBJECT_STORAGE_TYPE=GCS ARTIFACT_BUCKET_NAME=a", "gcs", "a"),
+        ("ARTIFACT_SERVICE_TYPE=gcs GCS_BUCKET_NAME=a S3_BUCKET_NAME=b", "gcs", "a"),
+        ("OBJECT_STORAGE_TYPE=azure AZURE_STORAGE_CONTAINER_NAME=a", "azure", "a"),
+        ("OBJECT_STORAGE_TYPE=azure AZURE_CONTAINER_NAME=a", "azure", "a"),
+        ("AZURE_CONTAINER_NAME=the-graphs-own", "s3", None),
+        ("OBJECT_STORAGE_TYPE=filesystem S3_BUCKET_NAME=left-over", "s3", None),
+        ("OBJECT_STORAGE_TYPE=memory SAM_ARTIFACT_BUCKET=a", "s3", "a"),
+    ],
+)
+def test_sams_own_variables_select_the_store(monkeypatch, variables, cloud, bucket):
+    for pair in variables.split():
+        monkeypatch.setenv(*pair.split("="))
+    settings = FileSettings.from_env()
+    assert (settings.cloud, settings.bucket) == (cloud, bucket)
 
 
 @pytest.mark.parametrize(
     ("name", "value", "fix"),
     [
         ("SAM_ARTIFACT_BUCKET", "s3://files", "name alone"),
+        ("OBJECT_STORAGE_TYPE", "minio", "'gcs'"),
         ("S3_ENDPOINT_URL", "localhost:9000", "give a URL"),
         ("S3_ENDPOINT_URL", "http://my_store:9000", "give a URL"),
     ],
@@ -39,10 +58,41 @@ def test_a_missing_folder_stops_start_up(tmp_path):
 
 def test_two_stores_stop_start_up(tmp_path):
     with pytest.raises(SetupError, match="both set"):
-        make_artifacts(FileSettings(directory=tmp_path, bucket="files"), "demo")
+        make_artifacts(FileSettings(directory=tmp_path, own_bucket="files"), "demo")
 
 
-def test_a_bucket_without_boto3_gives_the_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "boto3", None)
-    with pytest.raises(SetupError, match=r"pip install 'solace-agent-mesh-langgraph\[s3\]'"):
-        make_artifacts(FileSettings(bucket="files"), "demo")
+@pytest.mark.parametrize(
+    ("kind", "library"), [(None, "boto3"), ("gcs", "obstore"), ("azure", "obstore")]
+)
+def test_a_missing_library_gives_the_install_command(monkeypatch, kind, library):
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(
+        SetupError, match=rf"install 'solace-agent-mesh-langgraph\[{kind or 's3'}\]'"
+    ):
+        make_artifacts(FileSettings(kind=kind, own_bucket="files"), "demo")
+
+
+@pytest.mark.parametrize(
+    ("login", "fix"),
+    [
+        ({"kind": "gcs", "gcs_credentials": '"hunter2"'}, "GCS_CREDENTIALS_JSON"),
+        ({"kind": "azure"}, "AZURE_STORAGE_CONNECTION_STRING"),
+        (
+            {"kind": "azure", "azure_connection_string": "hunter2"},
+            "AZURE_STORAGE_CONNECTION_STRING",
+        ),
+        ({"kind": "azure", "azure_account": "a", "azure_key": "hunter2!"}, "_ACCOUNT_KEY"),
+    ],
+)
+def test_a_bad_login_stops_start_up_and_is_not_shown(login, fix):
+    with pytest.raises(SetupError, match=fix) as caught:
+        make_artifacts(FileSettings(own_bucket="files", **login), "demo")
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_connection_string_as_the_portal_shows_it():
+    login = "DefaultEndpointsProtocol=https;AccountName=acme;AccountKey=a2V5IQ==;"
+    login += "EndpointSuffix=example\r"
+    settings = FileSettings(kind="azure", azure_connection_string=login)
+    config = open_azure("files", settings)._store.config
+    assert (config["endpoint"], config["account_key"]) == ("https://acme.blob.example", "a2V5IQ==")

@@ -14,6 +14,7 @@ from ..settings.files import FileSettings
 from ..tasks import File
 from . import names
 from .blobs import Blob, BlobKey, BlobStorage, BlobTooLarge, Layout, last_level
+from .bucket import BucketClient, BucketStorage
 from .folder import FolderStorage
 from .names import FileReference
 
@@ -54,6 +55,29 @@ class Artifacts:
         `sam2` says that the caller is known to be SAM 2, which an empty store cannot show.
         """
         return await asyncio.to_thread(self._write, file, user_id, context_id, sam2)
+
+    async def erase_user(self, user_id: str, *, dry_run: bool = False) -> list[str]:
+        """Deletes every file of this user, uploads too, and returns the URI of each version.
+
+        With `dry_run` it only returns them. After a failure, a second call deletes the rest.
+        """
+        return await asyncio.to_thread(self._erase_user, user_id, dry_run)
+
+    def _erase_user(self, user: str, dry_run: bool) -> list[str]:
+        erased = set()
+        with _as_task_error("Not all of the user's files could be deleted from"):
+            for layout in self._layouts_for(user):
+                home = (*layout.root, user)
+                for key in self._storage.walk(home):
+                    # What lies deeper belongs to a namespace that is named like this user.
+                    if len(key) != len(home) + 3:
+                        continue
+                    context, name, version = key[-3:]
+                    if not dry_run:
+                        self._storage.delete(key)
+                    if names.is_version(version) and not name.endswith(names.METADATA_SUFFIX):
+                        erased.add((context, name, int(version)))
+        return [names.format_uri(self._host, user, *file) for file in sorted(erased)]
 
     def _read(self, candidates: list[FileReference]) -> File:
         shown = repr(candidates[-1].name[:255])
@@ -144,8 +168,8 @@ def make_artifacts(settings: FileSettings, namespace: str) -> Artifacts | None:
     storage: BlobStorage
     if settings.directory and settings.bucket:
         raise SetupError(
-            "SAM_ARTIFACT_DIR and a bucket (SAM_ARTIFACT_BUCKET, ARTIFACT_BUCKET_NAME or "
-            "S3_BUCKET_NAME) are both set. Keep the one that SAM uses."
+            f"SAM_ARTIFACT_DIR and a bucket ({settings.bucket_variable}) are both set. "
+            "Keep the one that SAM uses."
         )
     if settings.directory:
         if not settings.directory.is_dir():
@@ -155,17 +179,26 @@ def make_artifacts(settings: FileSettings, namespace: str) -> Artifacts | None:
             )
         storage = FolderStorage(settings.directory)
     elif settings.bucket:
-        if not find_spec("boto3"):
-            raise SetupError(
-                f"The artifact bucket {settings.bucket!r} needs boto3. "
-                "Run: pip install 'solace-agent-mesh-langgraph[s3]'"
-            )
-        from .bucket import BucketStorage
-
-        storage = BucketStorage(settings.bucket, settings.endpoint, settings.region)
+        storage = BucketStorage(_bucket_client(settings.bucket, settings))
     else:
         return None
     return Artifacts(storage, namespace, settings.max_bytes)
+
+
+def _bucket_client(bucket: str, settings: FileSettings) -> BucketClient:
+    library = "boto3" if settings.cloud == "s3" else "obstore"
+    if not find_spec(library):
+        raise SetupError(
+            f"The artifact bucket {bucket!r} needs {library}. "
+            f"Run: pip install 'solace-agent-mesh-langgraph[{settings.cloud}]'"
+        )
+    if settings.cloud == "s3":
+        from .s3 import Boto3Client
+
+        return Boto3Client(bucket, settings.endpoint, settings.region)
+    from .gcs_azure import open_azure, open_gcs
+
+    return open_gcs(bucket, settings) if settings.cloud == "gcs" else open_azure(bucket, settings)
 
 
 @contextmanager

@@ -45,6 +45,12 @@ class BlobStorage(Protocol):
 
     def replace(self, key: BlobKey, version: int, blob: Blob) -> None: ...
 
+    def walk(self, key: BlobKey) -> list[BlobKey]:
+        """The whole key of everything that is stored below this one, finished or not."""
+
+    def delete(self, key: BlobKey) -> None:
+        """Deletes one thing that `walk` found."""
+
 
 def last_level(namespace: str) -> str:
     return namespace.rstrip("/").rpartition("/")[2]

@@ -4,6 +4,7 @@ import json
 import os
 import stat
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 from .blobs import Blob, BlobKey, BlobTooLarge, Layout, last_level
@@ -55,6 +56,26 @@ class FolderStorage:
         path = self._make_folder(key) / str(version)
         _write_whole(path, blob.content)
         _write_meta(path, blob)
+
+    def walk(self, key: BlobKey) -> list[BlobKey]:
+        def fail(error: OSError) -> None:
+            if not isinstance(error, FileNotFoundError):
+                raise error
+
+        found = os.walk(self._path(*key), onerror=fail)  # It follows no links.
+        return [
+            (*Path(folder).relative_to(self._base).parts, name)
+            for folder, _, names in found
+            for name in names
+        ]
+
+    def delete(self, key: BlobKey) -> None:
+        folder = self._path(*key[:-1])
+        (folder / key[-1]).unlink(missing_ok=True)
+        # The folders are named for the file, the chat and the user. Each goes once it is empty.
+        with suppress(OSError):
+            for emptied in (folder, *folder.parents[:2]):
+                emptied.rmdir()
 
     def _path(self, *levels: str) -> Path:
         path = self._base.joinpath(*levels)

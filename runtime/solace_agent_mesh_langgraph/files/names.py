@@ -83,10 +83,11 @@ def sam2_level(text: str) -> str:
 def spellings(context: str, name: str) -> list[tuple[str, str]]:
     """The chat's and the file's folder names under which either SAM can have stored a file."""
     normal = unicodedata.normalize("NFKC", name)
+    as_written = ("user" if name.startswith("user:") else context, name)  # SAM 1.28 on GCS
     if normal.startswith("user:"):
         context, name, normal = "user", name.removeprefix("user:"), normal.removeprefix("user:")
     found = [(context, normal), *((sam2_level(context), sam2_level(n)) for n in (normal, name))]
-    return [pair for pair in dict.fromkeys(found) if all(map(is_level, pair))]
+    return [pair for pair in dict.fromkeys([*found, as_written]) if all(map(is_level, pair))]
 
 
 def safe_name(name: str) -> str:

@@ -1,0 +1,125 @@
+"""Google Cloud Storage and Azure Blob Storage, through obstore."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from obstore.exceptions import AlreadyExistsError, BaseError
+from obstore.store import AzureStore, GCSStore
+
+from ..errors import SetupError
+from ..settings.files import FileSettings
+from .blobs import Blob, BlobTooLarge
+
+_OPTIONS: dict[str, Any] = {
+    # Plain HTTP is used only for an endpoint that the operator has named so.
+    "client_options": {
+        "allow_http": True,
+        "connect_timeout": "5s",
+        "read_timeout": "30s",
+        "timeout": "5m",
+    },
+    "retry_config": {"max_retries": 2, "retry_timeout": timedelta(seconds=60)},
+}
+
+
+class ObstoreClient:
+    def __init__(self, bucket: str, store: GCSStore | AzureStore) -> None:
+        self._bucket, self._store = bucket, store
+
+    def paths(self, prefix: str, page_size: int = 1000) -> Iterator[str]:
+        with self._as_os_error():
+            for page in self._store.list(prefix, chunk_size=page_size):
+                yield from (item["path"] for item in page)
+
+    def get(self, path: str, max_bytes: int) -> Blob | None:
+        with self._as_os_error():
+            try:
+                reply = self._store.get(path)
+            except FileNotFoundError as error:
+                if "NoSuchBucket" in str(error) or "ContainerNotFound" in str(error):
+                    raise
+                return None
+            if reply.meta["size"] > max_bytes:
+                raise BlobTooLarge
+            mime_type = reply.attributes.get("Content-Type", "")
+            return Blob(bytes(reply.bytes()), mime_type)
+
+    def put(self, path: str, blob: Blob, metadata: dict[str, str], *, overwrite: bool) -> bool:
+        with self._as_os_error():
+            try:
+                self._store.put(
+                    path,
+                    blob.content,
+                    attributes={"Content-Type": blob.mime_type, **metadata},
+                    mode="overwrite" if overwrite else "create",
+                    use_multipart=False,  # An upload in parts cannot be conditional.
+                )
+            except AlreadyExistsError:
+                return False
+        return True
+
+    def delete(self, path: str) -> None:
+        with self._as_os_error():
+            self._store.delete(path)
+
+    @contextmanager
+    def _as_os_error(self) -> Iterator[None]:
+        try:
+            yield
+        except (BaseError, OSError, ValueError) as error:
+            raise OSError(f"bucket {self._bucket}: {_summary(error)}") from error
+
+
+def open_gcs(bucket: str, settings: FileSettings) -> ObstoreClient:
+    """With no key, obstore uses GOOGLE_APPLICATION_CREDENTIALS or the workload's identity."""
+    config: Any = {}
+    if key := settings.gcs_credentials:
+        config["service_account_key"] = key.get_secret_value()
+    try:
+        return ObstoreClient(bucket, GCSStore(bucket, config=config, **_OPTIONS))
+    except BaseError:  # Its text can quote the key.
+        raise SetupError(
+            "The key for Google Cloud Storage cannot be read. Set GCS_CREDENTIALS_JSON to a "
+            "service account's key as JSON, or GOOGLE_APPLICATION_CREDENTIALS to its file."
+        ) from None
+
+
+def open_azure(container: str, settings: FileSettings) -> ObstoreClient:
+    """With no key, obstore uses the service principal in AZURE_* or a managed identity."""
+    config: Any = {"account_name": settings.azure_account}
+    if settings.azure_connection_string:
+        config = _read_connection_string(settings.azure_connection_string.get_secret_value())
+    elif settings.azure_key:
+        config["account_key"] = settings.azure_key.get_secret_value()
+    config = {name: value for name, value in config.items() if value}
+    try:
+        return ObstoreClient(container, AzureStore(container, config=config, **_OPTIONS))
+    except BaseError:  # Its text can quote the key.
+        raise SetupError(
+            "The login for Azure is missing or malformed. Set AZURE_STORAGE_CONNECTION_STRING as "
+            "the portal shows it, or AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY."
+        ) from None
+
+
+def _read_connection_string(text: str) -> dict[str, Any]:
+    pairs = (part.partition("=") for part in text.strip().strip("\"'").split(";"))
+    fields = {name.strip().lower(): value.strip() for name, _, value in pairs}
+    account, endpoint = fields.get("accountname"), fields.get("blobendpoint")
+    if account and not endpoint:
+        scheme = fields.get("defaultendpointsprotocol", "https")
+        endpoint = f"{scheme}://{account}.blob.{fields.get('endpointsuffix', 'core.windows.net')}"
+    return {
+        # obstore wants a name, but uses it only to sign with a key, which comes with the name.
+        "account_name": account or (endpoint and "unnamed"),
+        "endpoint": endpoint and endpoint.rstrip("/"),
+        "account_key": fields.get("accountkey"),
+        "sas_key": fields.get("sharedaccesssignature"),
+        "use_emulator": fields.get("usedevelopmentstorage", "").lower() == "true",
+    }
+
+
+def _summary(error: Exception) -> str:
+    """obstore follows its message with a dump of the Rust error, whose URL can hold a signature."""
+    return str(error).partition("\n\nDebug source")[0]
