@@ -79,3 +79,12 @@ async def test_the_default_size_limit_is_a_real_queues(start_broker, connect):
     with pytest.raises(PublishError) as refusal:
         await connection.deliver("t", b"x" * 10_000_001)
     assert refusal.value.permanent
+
+
+async def test_a_refused_subscription_spoils_nothing(start_broker, connect, inbox):
+    connection = await connect(start_broker(refuse_subscribe=["no/>"]).url)
+    with pytest.raises(SetupError, match=r"SUBSCRIPTION_ACL_DENIED.*ACL profile"):
+        await connection.subscribe(["no/way"], inbox)
+    await connection.subscribe(["yes"], inbox)
+    await connection.deliver("yes", b"x")
+    assert (await inbox.holds(1), connection.connected) == ([b"x"], True)

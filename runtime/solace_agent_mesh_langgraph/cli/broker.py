@@ -50,6 +50,12 @@ WIRE_NUMBER = click.IntRange(1, 2**31 - 1)
     "--refuse-count", type=click.IntRange(0), metavar="N", help="Reject only the first N of them."
 )
 @click.option(
+    "--refuse-subscribe",
+    multiple=True,
+    metavar="TOPIC",
+    help="Reject subscriptions that match this topic or wildcard. Repeatable.",
+)
+@click.option(
     "--refuse-unmatched", is_flag=True, help="Reject guaranteed messages that match no queue."
 )
 @click.option(

@@ -33,6 +33,7 @@ class Options:
     forbid_queues: Literal["durable", "all"] | None = None
     refuse_publish: Sequence[str] = ()
     refuse_count: int | None = None
+    refuse_subscribe: Sequence[str] = ()
     refuse_unmatched: bool = False
 
     max_message_size: int = 10_000_000

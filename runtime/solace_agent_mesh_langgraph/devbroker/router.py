@@ -44,6 +44,7 @@ class Router:
         self._spool = Spool()
         self._forbidden_topics = _configured(options.refuse_publish)
         self._refusals = 0
+        self.forbidden_subscriptions = _configured(options.refuse_subscribe)
         for name, subscriptions in options.queues.items():
             if not _is_queue_name(name.encode(), durable=True):
                 raise SetupError(

@@ -106,5 +106,10 @@ class Session:
             subscriptions, topic = queue.subscriptions, rest[name_end + 1 :]
         else:
             raise Refused(400, "Not Supported")
-        change = subscriptions.add if op in (SUBSCRIBE, SUBSCRIBE_QUEUE) else subscriptions.remove
-        change(topic.rstrip(b"\0"))
+        topic = topic.rstrip(b"\0")
+        if op in (UNSUBSCRIBE, UNSUBSCRIBE_QUEUE):
+            subscriptions.remove(topic)
+        elif self._router.forbidden_subscriptions.matching(topic):
+            raise Refused(403, "Subscription ACL Denied")
+        else:
+            subscriptions.add(topic)
