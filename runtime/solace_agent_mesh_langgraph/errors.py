@@ -11,3 +11,12 @@ class SetupError(RuntimeError):
 
 class TaskError(Exception):
     """A task cannot be done. The text is safe to show to the caller."""
+
+
+def install_command(extra: str) -> str:
+    """Names the extra's own packages, since no index has this one."""
+    from importlib.metadata import requires
+
+    listed = (line.partition(";") for line in requires("solace-agent-mesh-langgraph") or ())
+    packages = [f'"{name.strip()}"' for name, _, marker in listed if f"'{extra}'" in marker]
+    return " ".join(["pip install", *packages])

@@ -112,7 +112,8 @@ def test_nothing_is_imported_unless_tracing_is_on(env):
 def test_a_missing_extra_gives_the_command_that_installs_it():
     error = set_up_tracing(ENDPOINT, "sys.modules['opentelemetry.sdk'] = None").stderr
     assert "SetupError: OTEL_EXPORTER_OTLP_ENDPOINT is set" in error
-    assert "pip install 'solace-agent-mesh-langgraph[tracing]'" in error
+    assert 'pip install "opentelemetry-exporter-otlp-proto-http>=' in error
+    assert '"opentelemetry-sdk>=' in error
 
 
 def test_grpc_is_refused_rather_than_sent_http():

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
-import uvloop
+from ..event_loop import new_event_loop
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ CLOSE_SECONDS = 5
 
 class Background:
     def __init__(self) -> None:
-        self.loop = uvloop.new_event_loop()  # as in production
+        self.loop = new_event_loop()  # as in production
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self.loop)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import sys
 from typing import Any
 
 import click
@@ -121,8 +122,9 @@ def broker(queues: tuple[tuple[str, str], ...], **options: Any) -> None:
 
 async def _serve(server: DevBroker) -> None:
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, stop.set)
+    if sys.platform != "win32":  # where Ctrl-C cancels this task instead
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, stop.set)
     async with server:
         websocket_url = server.url.replace("tcp", "ws", 1)
         click.echo(f"Development broker listening on {server.url} and {websocket_url}")

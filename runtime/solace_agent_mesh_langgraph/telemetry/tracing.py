@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ..engine.engine import Observer
 from ..engine.run import Run
 from ..environment import env_str
-from ..errors import SetupError
+from ..errors import SetupError, install_command
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, Tracer
@@ -51,7 +51,7 @@ def _install_provider(agent_name: str, endpoint: str) -> None:
     except ImportError:
         raise SetupError(
             f"{endpoint} is set, but OpenTelemetry is not installed. Run "
-            "`pip install 'solace-agent-mesh-langgraph[tracing]'`, or set OTEL_SDK_DISABLED=true."
+            f"`{install_command('tracing')}`, or set OTEL_SDK_DISABLED=true."
         ) from None
     protocol = next(filter(env_str, PROTOCOLS), None)
     if protocol and env_str(protocol) != "http/protobuf":
