@@ -66,9 +66,7 @@ def test_two_stores_stop_start_up(tmp_path):
 )
 def test_a_missing_library_gives_the_install_command(monkeypatch, kind, library):
     monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(
-        SetupError, match=rf"install 'solace-agent-mesh-langgraph\[{kind or 's3'}\]'"
-    ):
+    with pytest.raises(SetupError, match=f'pip install "{library}>='):
         make_artifacts(FileSettings(kind=kind, own_bucket="files"), "demo")
 
 

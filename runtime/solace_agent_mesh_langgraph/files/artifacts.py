@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
-from ..errors import SetupError, TaskError
+from ..errors import SetupError, TaskError, install_command
 from ..settings.files import FileSettings
 from ..tasks import File
 from . import names
@@ -190,7 +190,7 @@ def _bucket_client(bucket: str, settings: FileSettings) -> BucketClient:
     if not find_spec(library):
         raise SetupError(
             f"The artifact bucket {bucket!r} needs {library}. "
-            f"Run: pip install 'solace-agent-mesh-langgraph[{settings.cloud}]'"
+            f"Run: {install_command(settings.cloud)}"
         )
     if settings.cloud == "s3":
         from .s3 import Boto3Client
