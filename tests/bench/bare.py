@@ -3,6 +3,8 @@
 import asyncio
 import base64
 import json
+import os
+import re
 import sys
 import time
 import uuid
@@ -13,7 +15,7 @@ import graphs
 
 async def run(graph, load):
     """Gives the seconds to the first token."""
-    content = load["text"]
+    content = load["text"] or os.urandom(250).hex()
     if load["file_bytes"]:
         encoded = base64.b64encode(bytes(load["file_bytes"])).decode()
         file = {"type": "file", "base64": encoded, "mime_type": "application/octet-stream"}
@@ -21,14 +23,17 @@ async def run(graph, load):
     began, first = time.perf_counter(), None
     async for mode, chunk in graph.astream(
         {"messages": [{"role": "user", "content": content}]},
-        {"configurable": {"thread_id": uuid.uuid4().hex}},
+        {
+            "configurable": {"thread_id": load["context"] or uuid.uuid4().hex},
+            "recursion_limit": 1000,
+        },
         stream_mode=["messages", "values"],
     ):
         if mode == "values":
             state = chunk
         elif first is None:
             first = time.perf_counter() - began
-    assert state["messages"][-1].text == load["answer"]
+    assert re.fullmatch(load["answer"], state["messages"][-1].text)
     return first
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import re
 import sys
 import time
 from contextlib import asynccontextmanager
@@ -29,8 +31,9 @@ GATEWAY = {
 class Load:
     count: int
     in_flight: int = 32
-    text: str = "hello"
-    answer: str = "hello"
+    text: str = "hello"  # if empty, 500 random characters
+    answer: str = "hello"  # a regular expression
+    context: str | None = None  # by default, each request starts a conversation
     file_bytes: int = 0
     ramp_seconds: float = 0  # over which the callers join
 
@@ -124,9 +127,15 @@ class TimingCaller(MeshCaller):
     async def timed(self, load):
         files = [("blob", "application/octet-stream", bytes(load.file_bytes))]
         began = time.perf_counter()
-        asked = await self.send(load.text, files=files * bool(load.file_bytes), properties=GATEWAY)
+        asked = await self.send(
+            load.text or os.urandom(250).hex(),
+            context=load.context,
+            files=files * bool(load.file_bytes),
+            properties=GATEWAY,
+        )
         await _done(asked).wait()
-        assert asked.text == "".join(asked.deltas) == load.answer, asked.replies
+        assert asked.text == "".join(asked.deltas), asked.replies
+        assert re.fullmatch(load.answer, asked.text), asked.replies
         return asked.first_text_at - began
 
 

@@ -1,6 +1,7 @@
 """The graphs that are measured. Each is a builder, so that every contender compiles its own."""
 
 import asyncio
+import os
 
 from langchain_core.messages import AIMessage, AIMessageChunk
 from langgraph.graph import START, MessagesState, StateGraph
@@ -27,6 +28,11 @@ def _after(seconds):
     return wait
 
 
+async def _chat(state):
+    return {"messages": [AIMessage(os.urandom(1000).hex())]}
+
+
+chat = one_node(_chat)
 echo = one_node(_echo)
 wait = one_node(_after(WAIT_SECONDS))
 long_wait = one_node(_after(LONG_WAIT_SECONDS))
@@ -54,3 +60,29 @@ def tokens():
         return {"messages": [await model.ainvoke(state["messages"])]}
 
     return one_node(speak)
+
+
+def tool_loop():
+    """Reads as many pages of 4 KB as the message says, one for each call of the model."""
+    from langchain.agents import create_agent
+    from langchain_core.language_models import BaseChatModel
+    from langchain_core.outputs import ChatGeneration, ChatResult
+
+    class Model(BaseChatModel):
+        _llm_type = property(lambda _: "reader")
+
+        def bind_tools(self, *_, **__):
+            return self
+
+        def _generate(self, messages, *_, **__):
+            read = len(messages) // 2
+            call = {"name": "page", "args": {"number": read}, "id": str(read)}
+            done = read == int(messages[0].text)
+            said = AIMessage("done") if done else AIMessage("", tool_calls=[call])
+            return ChatResult(generations=[ChatGeneration(message=said)])
+
+    def page(number: int):
+        """Reads a page."""
+        return os.urandom(2000).hex()
+
+    return create_agent(Model(), [page]).builder

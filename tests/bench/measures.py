@@ -3,9 +3,11 @@
 import asyncio
 import math
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from statistics import median
+
+from tests.storage.tools import query
 
 from . import contenders
 from .contenders import Load, bare, mesh
@@ -144,6 +146,56 @@ async def stored(lab):
             await few.apply(Load(1000))
             costs = await medians(lab, "cpu_ms", (many, Load(200)), (few, Load(200)))
         yield Row(f"CPU with 10,000 conversations in {name}, against 1,000", *costs, "ms", 1.25)
+
+
+def stored_mb(url):
+    """Before any vacuum, so dead rows count."""
+    size = "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables"
+    return int(query(url, size)[0][0]) / 1e6
+
+
+def database_pids(url):
+    others = """SELECT pid FROM pg_stat_activity WHERE datname = current_database()
+        AND backend_type = 'client backend' AND pid <> pg_backend_pid()"""
+    return [pid for (pid,) in query(url, others)]
+
+
+@asynccontextmanager
+async def on_postgres(lab, graph):
+    """Gives the runtime and the bare graph, each with the URL of its own database."""
+    settings, url = durable(lab), lab.postgres.new_database()
+    async with mesh(lab.broker, graph, **settings) as ours, bare(graph, url) as other:
+        await other.apply(Load(0))  # waits for its tables
+        yield [(ours, settings["SAM_DATABASE_URL"]), (other, url)]
+
+
+async def growth_mb(sides, load):
+    sizes = []
+    for contender, url in sides:
+        before = stored_mb(url)
+        await contender.apply(load)
+        sizes.append(stored_mb(url) - before)
+    return sizes
+
+
+@measure
+async def long_chat(lab):
+    load = Load(300, 1, "", "[0-9a-f]{2000}", context="long")
+    async with on_postgres(lab, "chat") as sides:
+        sizes = await growth_mb(sides, load)
+        yield Row("Stored by a chat of 300 turns, against the bare graph", *sizes, "MB", 0.05)
+        for contender, url in sides:
+            contender.pids += database_pids(url)
+        costs = await medians(lab, "cpu_ms", *((each, replace(load, count=4)) for each, _ in sides))
+    name = "CPU of its next turns, Postgres included, against the bare graph"
+    yield Row(name, *costs, "ms", 0.5)
+
+
+@measure
+async def tool_loop(lab):
+    async with on_postgres(lab, "tool_loop") as sides:
+        sizes = await growth_mb(sides, Load(1, 1, "200", "done"))
+    yield Row("Stored by a tool loop of 200 steps, against the bare graph", *sizes, "MB", 0.05)
 
 
 @measure

@@ -11,6 +11,7 @@ class Relay:
         self._port = urlsplit(url).port
         self._writers = set()
         self._silenced = set()
+        self.bytes_sent = self.bytes_received = 0
         self.cut_off = False  # while set, every connection that is used is dropped
         self.lose_reply_to = None  # the next statement with these bytes runs, and gets no reply
 
@@ -38,6 +39,8 @@ class Relay:
             nonlocal doomed
             with suppress(OSError):
                 while (data := await reader.read(65536)) and not self.cut_off:
+                    self.bytes_sent += len(data) * (writer is to_server)
+                    self.bytes_received += len(data) * (writer is to_client)
                     if writer is to_server and self.lose_reply_to and self.lose_reply_to in data:
                         doomed, self.lose_reply_to = True, None
                     elif writer is to_client and doomed:

@@ -260,7 +260,7 @@ async def test_replicas_start_and_work_through_pgbouncer(url, open_store):
 
 async def test_retention_empties_every_table(url, open_store):
     store = await open_store(url, retention_days=0)
-    await run_turn(store, chain(ask), {"log": []}, request("paused"))
+    await run_turn(store, chain(ask), {"log": ["long" * 999]}, request("paused"))
     await store.add_peer_context(request(), PeerContext("Peer", "c"))
     await run_turn(store, chain(note), {"log": []})
     for n in range(250):
@@ -269,11 +269,12 @@ async def test_retention_empties_every_table(url, open_store):
     await until(lambda: row_counts(url) == dict.fromkeys(TABLES, 0))
 
 
-async def test_langgraphs_own_saver_reads_the_checkpoints(url, open_store):
-    await run_turn(await open_store(url), chain(note, ask), {"log": ["hi"]})
+async def test_langgraphs_own_saver_reads_an_unchunked_thread(url, open_store):
+    await run_turn(await open_store(url), chain(note, ask), {"log": ["hi" * 999]})
+    query(url, "SELECT sam_unchunk('acme/Agent/ann/chat')")
     async with AsyncPostgresSaver.from_conn_string(url) as saver:
         await saver.setup()
         graph = chain(note, ask).compile(checkpointer=saver)
         state = await graph.aget_state({"configurable": {"thread_id": "acme/Agent/ann/chat"}})
-    assert state.values == {"log": ["hi", "noted"]}
+    assert state.values == {"log": ["hi" * 999, "noted"]}
     assert state.interrupts[0].value == "well?"

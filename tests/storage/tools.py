@@ -17,6 +17,7 @@ TABLES = [
     "sam_turns",
     "sam_conversations",
     "sam_leases",
+    "sam_chunks",
     "sam_peer_contexts",
     "checkpoints",
     "checkpoint_blobs",

@@ -10,6 +10,7 @@ from ..contract import LeaseLost
 from .database import Closed, Database
 from .replica import Replica
 from .saver import PostgresSaver
+from .values import ThreadValues
 
 
 class PostgresLease:
@@ -20,6 +21,7 @@ class PostgresLease:
         token: int,
         agent: str,
         turn: TurnRecord,
+        values: ThreadValues,
         *,
         is_empty: bool,
     ) -> None:
@@ -28,7 +30,9 @@ class PostgresLease:
         self.turn = turn
         self.thread_id = f"{agent}/{turn.request.thread}"
         self.stopped: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self.checkpointer = PostgresSaver(database, self.thread_id, self._write, is_empty=is_empty)
+        self.checkpointer = PostgresSaver(
+            database, self.thread_id, values, self._write, is_empty=is_empty
+        )
         replica.watch(token, self.stop)
 
     def stop(self, reason: str) -> None:

@@ -1,13 +1,15 @@
 """One leased thread's checkpoints, in the tables of langgraph-checkpoint-postgres.
 
 That library's saver holds one lock for all queries, writes in transactions that a frozen client
-keeps open, and passes values through JSONB, which changes some and refuses others. This one writes
-rows that it can read, each call as one fenced statement.
+keeps open, and passes values through JSONB, which changes some and refuses others. It also stores
+the whole history again at every step. This one makes each call one fenced statement, and stores
+only what is new.
 """
 
 import json
 from base64 import b64decode, b64encode
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -18,18 +20,17 @@ from langgraph.checkpoint.base import (
     Checkpoint,
     CheckpointMetadata,
     CheckpointTuple,
-    DeltaChannelHistory,
     PendingWrite,
     get_checkpoint_id,
     get_checkpoint_metadata,
-    writes_sort_key,
 )
 from langgraph.checkpoint.postgres.base import BasePostgresSaver
-from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef, _TranscriptWrite
 
+from ... import compat
 from .checkpoint_queries import BY_ID, DELTA_HISTORY, LATEST, LIST
 from .database import Database
 from .transcripts import Transcripts
+from .values import ThreadValues
 
 # LangGraph's own metadata, which JSONB can hold. The whole of it is under `_EXACT_METADATA`.
 _PLAIN_METADATA = ("source", "step", "parents", "counters_since_delta_snapshot")
@@ -45,14 +46,16 @@ class PostgresSaver(BaseCheckpointSaver[str]):
         self,
         database: Database,
         thread_id: str,
+        values: ThreadValues,
         write: Callable[..., Awaitable[None]],
         *,
         is_empty: bool,
     ) -> None:
         self._database = database
         self._thread_id = thread_id
+        self._values = values
         self._write = write
-        self._transcripts = Transcripts(database, thread_id)
+        self._transcripts = Transcripts(database, thread_id, values)
         # Known only of a thread that began empty. A set, since LangGraph may copy a saver.
         self._namespaces: set[str] | None = set() if is_empty else None
 
@@ -64,7 +67,7 @@ class PostgresSaver(BaseCheckpointSaver[str]):
             rows = await self._database.run(BY_ID, self._thread_id, namespace, checkpoint_id)
         else:
             rows = await self._database.run(LATEST, self._thread_id, namespace)
-        return self._load(*rows[0]) if rows else None
+        return await self._load(*rows[0]) if rows else None
 
     async def alist(
         self,
@@ -80,7 +83,7 @@ class PostgresSaver(BaseCheckpointSaver[str]):
         found = 0
         while found != limit and (rows := await self._database.run(LIST, *keys, cursor)):
             for row in rows:
-                saved = self._load(*row)
+                saved = await self._load(*row)
                 cursor = saved.checkpoint["id"]
                 if all(saved.metadata.get(key) == value for key, value in (filter or {}).items()):
                     yield saved
@@ -99,9 +102,9 @@ class PostgresSaver(BaseCheckpointSaver[str]):
         for channel, value in checkpoint["channel_values"].items():
             if channel not in new_versions:
                 continue
-            if isinstance(value, _TranscriptWrite):
+            if isinstance(value, compat.TranscriptWrite):
                 blobs += self._transcripts.blobs(namespace, checkpoint["id"], value)
-                value = _TranscriptRef(value.transcript_id, value.head)
+                value = compat.TranscriptRef(value.transcript_id, value.head)
             blobs.append(({"channel": channel, "version": new_versions[channel]}, value))
         whole = get_checkpoint_metadata(config, metadata)
         kind, exact = self.serde.dumps_typed(whole)
@@ -112,15 +115,16 @@ class PostgresSaver(BaseCheckpointSaver[str]):
         }
         if self._namespaces is not None:
             self._namespaces.add(namespace)
-        await self._write(
+        send = partial(
+            self._write,
             "sam_put_checkpoint",
             namespace,
             checkpoint["id"],
             get_checkpoint_id(config),
             json.dumps(row),
             json.dumps({key: value for key, value in whole.items() if key in _PLAIN_METADATA}),
-            *self._pack(blobs),
         )
+        await self._values.write(self.serde, blobs, send)
         return self._config(namespace, checkpoint["id"])
 
     async def aput_writes(
@@ -131,43 +135,34 @@ class PostgresSaver(BaseCheckpointSaver[str]):
         task_path: str = "",
     ) -> None:
         by_index = {WRITES_IDX_MAP.get(write[0], i): write for i, write in enumerate(writes)}
-        packed = self._pack(
+        rows = (
             ({"idx": index, "channel": channel}, value)
             for index, (channel, value) in by_index.items()
         )
         checkpoint = _namespace(config), get_checkpoint_id(config)
-        await self._write("sam_put_writes", *checkpoint, task_id, task_path, *packed)
+        send = partial(self._write, "sam_put_writes", *checkpoint, task_id, task_path)
+        await self._values.write(self.serde, rows, send)
 
     async def adelete_thread(self, thread_id: str) -> None:
         await self._write("sam_clear_thread")
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
-    ) -> Mapping[str, DeltaChannelHistory]:
+    ) -> Mapping[str, Any]:
         keys = self._thread_id, _namespace(config), get_checkpoint_id(config) or None
-        histories: dict[str, DeltaChannelHistory] = {}
+        histories: dict[str, dict[str, Any]] = {}
         for channel in channels:
-            history = histories[channel] = DeltaChannelHistory(writes=[])
+            history = histories[channel] = {"writes": []}
             for kind, seed, writes in await self._database.run(DELTA_HISTORY, *keys, channel):
                 if kind is not None:
-                    history["seed"] = self.serde.loads_typed((kind, seed))
-                history["writes"] += self._load_writes(writes)
+                    [history["seed"]] = await self._values.read(self.serde, [(kind, seed)])
+                history["writes"] += await self._load_writes(writes)
         return histories
 
-    async def aget_transcript(self, *, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
+    async def aget_transcript(self, *, config: RunnableConfig, ref: Any) -> Any:
         return await self._transcripts.read(_namespace(config), ref, self.serde)
 
-    def _pack(self, values: Iterable[tuple[dict[str, Any], Any]]) -> tuple[str, bytes]:
-        """Rows as one JSON array and one run of bytes, which is cheaper to send than arrays."""
-        rows, parts, start = [], [], 0
-        for columns, value in values:
-            kind, data = self.serde.dumps_typed(value)
-            rows.append({**columns, "type": kind, "start": start, "size": len(data)})
-            parts.append(data)
-            start += len(data)
-        return json.dumps(rows), b"".join(parts)
-
-    def _load(
+    async def _load(
         self,
         checkpoint: Any,
         namespace: str,
@@ -177,26 +172,29 @@ class PostgresSaver(BaseCheckpointSaver[str]):
         writes: list[list[bytes]] | None,
     ) -> CheckpointTuple:
         kind, exact = checkpoint.pop(_EXACT_METADATA)
-        checkpoint["channel_values"] = {
-            channel.decode(): self.serde.loads_typed((kind.decode(), data))
-            for channel, kind, data in blobs or ()
-        }
+        stored = {channel.decode(): (kind.decode(), data) for channel, kind, data in blobs or ()}
+        values = await self._values.read(self.serde, list(stored.values()))
+        checkpoint["channel_values"] = dict(zip(stored, values, strict=True))
         return CheckpointTuple(
             self._config(namespace, checkpoint_id),
             checkpoint,
             self.serde.loads_typed((kind, b64decode(exact))),
             self._config(namespace, parent_id) if parent_id else None,
-            self._load_writes(writes),
+            await self._load_writes(writes),
         )
 
-    def _load_writes(self, writes: list[list[bytes]] | None) -> list[PendingWrite]:
+    async def _load_writes(self, writes: list[list[bytes]] | None) -> list[PendingWrite]:
         def order(write: list[bytes]) -> Any:
+            """The order in which a step applies them."""
             task_id, *_, task_path, index = write
-            return writes_sort_key(task_path.decode(), task_id.decode(), int(index))
+            return task_path, task_id, int(index)
 
+        writes = sorted(writes or (), key=order)
+        stored = [(kind.decode(), data) for _, _, kind, data, *_ in writes]
+        values = await self._values.read(self.serde, stored)
         return [
-            (task_id.decode(), channel.decode(), self.serde.loads_typed((kind.decode(), data)))
-            for task_id, channel, kind, data, *_ in sorted(writes or (), key=order)
+            (task_id.decode(), channel.decode(), value)
+            for (task_id, channel, *_), value in zip(writes, values, strict=True)
         ]
 
     def _config(self, namespace: str, checkpoint_id: str) -> RunnableConfig:

@@ -14,6 +14,8 @@ from ...tasks import (
     conversation_key,
     key_segment,
 )
+from ..chunks.cache import ChunkCache
+from ..chunks.splitter import SMALLEST_VALUE, Upload
 from ..codec import (
     decode_fields,
     decode_request,
@@ -30,11 +32,17 @@ from .lease import PostgresLease
 from .replica import Replica
 from .saver import PostgresSaver
 from .schema import prepare
+from .values import ThreadValues
 
 _RETENTION_BATCH = 100
+_CACHE_BYTES = 32 * 2**20
+_LINKED_UPLOADS = 64  # of one request; each long text is searched for each of them
 _MAX_BIGINT = 2**63 - 1
 
 _TURNS = "SELECT request, outcome, attempts FROM sam_turns"
+_CLAIM = "SELECT *, false FROM sam_claim_turn($1, $2, $3, $4)"
+_CLAIM_BRANCH = """SELECT *, EXISTS (SELECT FROM sam_chunks WHERE thread_id = $5)
+    FROM sam_claim_turn($1, $2, $3, $4)"""
 _ABANDONED = """
     SELECT request FROM sam_turns t
     WHERE outcome IS NULL AND agent = $1
@@ -73,6 +81,7 @@ class PostgresStorage:
         self._retention: asyncio.Task[None] | None = None
         self._database = Database(options, settings.pool_size, settings.lease_seconds)
         self._replica = Replica(options, settings.lease_seconds)
+        self._cache = ChunkCache(_CACHE_BYTES)
 
     @property
     def ready(self) -> bool:
@@ -170,7 +179,8 @@ class PostgresStorage:
         async def refuse(*_: object) -> None:
             raise LeaseLost(thread_id)
 
-        return PostgresSaver(self._database, thread_id, refuse, is_empty=False), thread_id
+        values = ThreadValues(self._database, self._cache, thread_id)
+        return PostgresSaver(self._database, thread_id, values, refuse, is_empty=False), thread_id
 
     async def push_configs(self, task: Request) -> dict[str, PushConfig]:
         rows = await self._database.run(
@@ -215,22 +225,33 @@ class PostgresStorage:
     async def _claim(
         self, request: Request, record: tuple[str, bytes], token: int
     ) -> PostgresLease | TurnRecord | None:
-        [(result, key, same_request, attempts, canceled, is_empty)] = await self._database.run(
-            "SELECT * FROM sam_claim($1, $2, $3, $4)", *record, self._replica.id, token
-        )
+        arguments, main = (*record, self._replica.id, token), self._key(request.conversation)
+        call = (_CLAIM_BRANCH, *arguments, main) if request.branch else (_CLAIM, *arguments)
+        [row] = await self._database.run(*call)
+        result, key, same_request, attempts, canceled, is_empty, inherits = row
         if result == "busy":
             return None
+        stored_request = record[1]
         if not same_request:
             # Read apart: a large reply to a frozen replica would keep the claim's locks held.
-            stored = await self._turns("turn = $1", key or self._key(request.turn_id))
-            if not stored:  # erased meanwhile
+            key = key or self._key(request.turn_id)
+            rows = await self._database.run(f"{_TURNS} WHERE turn = $1", key)
+            if not rows:  # erased meanwhile
                 return None
+            stored = decode_turn(*rows[0])
             if result == "ended":
-                return stored[0] if stored[0].outcome else None
-            request = stored[0].request
+                return stored if stored.outcome else None
+            request, stored_request = stored.request, rows[0][0]
+        values = ThreadValues(
+            self._database,
+            self._cache,
+            self._key(request.thread),
+            _uploads(request, stored_request),
+            inherits=main if inherits else None,
+        )
         turn = TurnRecord(request, attempts=attempts)
         lease = PostgresLease(
-            self._database, self._replica, token, self._agent, turn, is_empty=is_empty
+            self._database, self._replica, token, self._agent, turn, values, is_empty=is_empty
         )
         if canceled:
             lease.stop("canceled")
@@ -263,3 +284,13 @@ class PostgresStorage:
 
     def _key(self, name: str) -> str:
         return f"{self._agent}/{name}"
+
+
+def _uploads(request: Request, record: bytes) -> list[Upload]:
+    """The request's files, largest first, to which checkpoints can link instead of copying."""
+    files = sorted((file.content or b"" for file in request.content.files), key=len, reverse=True)
+    return [
+        Upload(request.turn_id, record.index(content), content)
+        for content in files[:_LINKED_UPLOADS]
+        if len(content) >= SMALLEST_VALUE
+    ]

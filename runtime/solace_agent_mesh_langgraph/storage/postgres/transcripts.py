@@ -6,16 +6,11 @@ says from which transcript it forked, and where.
 
 from typing import Any
 
-from langgraph.checkpoint.base import TranscriptConflictError
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from langgraph.checkpoint.serde.types import (
-    _Transcript,
-    _TranscriptEntry,
-    _TranscriptRef,
-    _TranscriptWrite,
-)
 
+from ... import compat
 from .database import Database
+from .values import ThreadValues
 
 _PREFIX = "sam_transcript:"
 _READ = """SELECT version::integer, type, blob FROM checkpoint_blobs
@@ -23,20 +18,23 @@ _READ = """SELECT version::integer, type, blob FROM checkpoint_blobs
 
 
 class Transcripts:
-    def __init__(self, database: Database, thread_id: str) -> None:
+    def __init__(self, database: Database, thread_id: str, values: ThreadValues) -> None:
+        self._values = values
         self._database = database
         self._thread_id = thread_id
         # Each transcript's last position, and the checkpoint that wrote it, under this lease.
         self._heads: dict[tuple[str, str], tuple[int, str]] = {}
 
     def blobs(
-        self, namespace: str, checkpoint_id: str, write: _TranscriptWrite
+        self, namespace: str, checkpoint_id: str, write: compat.TranscriptWrite
     ) -> list[tuple[dict[str, Any], Any]]:
         if write.entries:
             key = namespace, write.transcript_id
             head, writer = self._heads.get(key, (0, checkpoint_id))
             if write.base < head and writer != checkpoint_id:  # LangGraph then forks
-                raise TranscriptConflictError(f"transcript {write.transcript_id} has moved on")
+                raise compat.TranscriptConflictError(
+                    f"transcript {write.transcript_id} has moved on"
+                )
             self._heads[key] = write.head, checkpoint_id
         values = {entry.seq: [entry.message_id, entry.value] for entry in write.entries}
         if write.parent_transcript_id is not None:
@@ -45,9 +43,9 @@ class Transcripts:
         return [({"channel": channel, "version": seq}, value) for seq, value in values.items()]
 
     async def read(
-        self, namespace: str, ref: _TranscriptRef, serde: SerializerProtocol
-    ) -> _Transcript:
-        entries: list[_TranscriptEntry] = []
+        self, namespace: str, ref: compat.TranscriptRef, serde: SerializerProtocol
+    ) -> compat.Transcript:
+        entries: list[compat.TranscriptEntry] = []
         has_later_entries = False
         transcript_id, head = ref
         while True:
@@ -55,15 +53,15 @@ class Transcripts:
             rows = await self._database.run(_READ, self._thread_id, namespace, channel)
             if transcript_id == ref.transcript_id:
                 has_later_entries = any(seq > head for seq, *_ in rows)
-            values = {
-                seq: serde.loads_typed((kind, data)) for seq, kind, data in rows if seq <= head
-            }
+            stored = {seq: (kind, data) for seq, kind, data in rows if seq <= head}
+            loaded = await self._values.read(serde, list(stored.values()))
+            values = dict(zip(stored, loaded, strict=True))
             fork = values.pop(0, None)
-            entries += [_TranscriptEntry(seq, *value) for seq, value in values.items()]
+            entries += [compat.TranscriptEntry(seq, *value) for seq, value in values.items()]
             if fork is None:
                 break
             transcript_id, head = fork[0], min(head, fork[1])
         if len(entries) != ref.head:
             raise ValueError(f"transcript {ref.transcript_id} lacks some of its {ref.head} entries")
         entries.sort(key=lambda entry: entry.seq)
-        return _Transcript(ref.transcript_id, entries, has_later_entries)
+        return compat.Transcript(ref.transcript_id, entries, has_later_entries)

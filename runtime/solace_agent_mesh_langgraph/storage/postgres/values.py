@@ -1,0 +1,170 @@
+"""The serialised values of one thread. A large one is a tree of rows in `sam_chunks`."""
+
+import asyncio
+import json
+from base64 import b64encode
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from hashlib import sha256
+from typing import Any
+
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from ..chunks.cache import ChunkCache
+from ..chunks.format import CHUNK, TYPE_PREFIX, UPLOAD_AS_BASE64, Link, decode
+from ..chunks.splitter import Splitter, Upload
+from .checkpoint_queries import LATEST
+from .database import Database
+
+Serialised = tuple[str, bytes]
+
+_FEW_CHUNKS = 8  # cheaper to send again than to ask about
+_FOLLOW = "SELECT link, sam_follow($1, link) FROM sam_parts($2) link"
+_PRESENT = "SELECT link FROM sam_parts($2) link WHERE sam_follow($1, link) IS NOT NULL"
+
+
+class ThreadValues:
+    """`inherits` names the thread whose history this one, a branch, may share."""
+
+    def __init__(
+        self,
+        database: Database,
+        cache: ChunkCache,
+        thread_id: str,
+        uploads: Sequence[Upload] = (),
+        inherits: str | None = None,
+    ) -> None:
+        self._database, self._cache, self._thread_id = database, cache, thread_id
+        self._uploads, self._inherits = uploads, inherits
+        # Chunks seen in the database under this lease. None is deleted while the lease stands.
+        self._stored: set[bytes] = set()
+        self._sending = asyncio.Lock()
+
+    async def write(
+        self,
+        serde: SerializerProtocol,
+        values: Iterable[tuple[dict[str, Any], Any]],
+        send: Callable[..., Awaitable[None]],
+    ) -> None:
+        """`values` pairs a row's other columns with its value. `send` stores them all at once."""
+        if self._inherits:
+            await self._inherit()
+        splitter = Splitter(serde, self._cache, self._stored, self._uploads)
+        rows, blobs = [], []
+        for columns, value in values:
+            kind, blob = splitter.dumps_typed(value)
+            rows.append(columns | {"type": kind})
+            blobs.append(blob)
+        if not splitter.chunks:
+            await send(_slices(rows, blobs, 0), b"".join(blobs))
+            return
+        # A step's writes and its checkpoint come together, and hold the same new messages.
+        async with self._sending:
+            new = {k: chunk for k, chunk in splitter.chunks.items() if k not in self._stored}
+            if len(new) > _FEW_CHUNKS:
+                kinds = (row["type"] for row in rows)
+                new = await self._lacking(new, _roots(zip(kinds, blobs, strict=True)).values())
+            chunks = _slices([{}] * len(new), new.values(), sum(map(len, blobs)))
+            await send(_slices(rows, blobs, 0), b"".join([*blobs, *new.values()]), chunks)
+            self._stored.update(new)
+        for link, chunk in new.items():
+            self._cache.parts.put(link, decode(chunk), len(chunk))
+
+    async def read(self, serde: SerializerProtocol, values: Sequence[Serialised]) -> list[Any]:
+        roots = _roots(values)
+        found = await self._fetch(roots.values(), with_uploads=True)
+        loaded = []
+        for index, (kind, blob) in enumerate(values):
+            if index in roots:
+                kind, blob = kind.removeprefix(TYPE_PREFIX), _joined(roots[index], found)
+            loaded.append(serde.loads_typed((kind, blob)))
+        return loaded
+
+    async def _lacking(
+        self, chunks: dict[Link, bytes], roots: Iterable[list[bytes]]
+    ) -> dict[Link, bytes]:
+        """Asks the database, from the top down: earlier turns stored more than this one read."""
+        lacking: dict[Link, bytes] = {}
+        while level := {p for parts in roots for p in parts if type(p) is Link and p in chunks}:
+            rows = await self._database.run(_PRESENT, self._thread_id, b"".join(level))
+            self._stored.update(link for (link,) in rows)
+            found = {link: chunks[link] for link in level if link not in self._stored}
+            lacking |= found
+            roots = map(decode, found.values())
+        return lacking
+
+    async def _inherit(self) -> None:
+        async with self._sending:
+            if self._inherits:
+                for *_, blobs, writes in await self._database.run(LATEST, self._inherits, ""):
+                    values = [blob[1:] for blob in blobs or ()] + [w[2:4] for w in writes or ()]
+                    roots = _roots([(kind.decode(), blob) for kind, blob in values])
+                    await self._fetch(roots.values(), with_uploads=False)
+                self._inherits = None
+
+    async def _fetch(
+        self, roots: Iterable[list[bytes]], *, with_uploads: bool
+    ) -> dict[bytes, list[bytes]]:
+        """The parts of every link below `roots`, with one query for each level not in the cache."""
+        found: dict[bytes, list[bytes]] = {}
+        holders: list[Link] = []  # of uploads
+        level = {part for parts in roots for part in parts if type(part) is Link}
+        while level:
+            missing = []
+            for link in level:
+                if parts := self._cache.parts.get(link):
+                    found[link] = parts
+                elif with_uploads or link[0] == CHUNK:
+                    missing.append(link)
+            found |= await self._query(missing)
+            below = set()
+            for link in level & found.keys():
+                for part in found[link]:
+                    if type(part) is Link and part not in found:
+                        below.add(part)
+                    if type(part) is Link and part[0] != CHUNK and with_uploads:
+                        holders.append(link)
+            level = below
+        self._stored.update(found)
+        for link in holders:  # a later turn cannot tell from the text that it is an upload
+            self._cache.links.put(sha256(_joined([link], found)).digest(), link)
+        return found
+
+    async def _query(self, links: list[Link]) -> dict[bytes, list[bytes]]:
+        found: dict[bytes, list[bytes]] = {}
+        if not links:
+            return found
+        for link, data in await self._database.run(_FOLLOW, self._thread_id, b"".join(links)):
+            if data is None:
+                raise LookupError(f"Part of thread {self._thread_id} has been deleted.")
+            if link[0] == CHUNK:
+                found[link] = decode(data)
+            else:
+                found[link] = [b64encode(data) if link[0] == UPLOAD_AS_BASE64 else data]
+            self._cache.parts.put(link, found[link], sum(map(len, found[link])))
+        return found
+
+
+def _roots(values: Iterable[Serialised]) -> dict[int, list[bytes]]:
+    return {
+        n: decode(blob) for n, (kind, blob) in enumerate(values) if kind.startswith(TYPE_PREFIX)
+    }
+
+
+def _joined(parts: Sequence[bytes], found: dict[bytes, list[bytes]]) -> bytes:
+    literals: list[bytes] = []
+    pending = list(reversed(parts))
+    while pending:
+        if type(part := pending.pop()) is Link:
+            pending += reversed(found[part])
+        else:
+            literals.append(part)
+    return b"".join(literals)
+
+
+def _slices(rows: Iterable[dict[str, Any]], blobs: Iterable[bytes], start: int) -> str:
+    """Rows as JSON that names their places in one run of bytes, which is cheaper than arrays."""
+    placed = []
+    for row, blob in zip(rows, blobs, strict=True):
+        placed.append(row | {"start": start, "size": len(blob)})
+        start += len(blob)
+    return json.dumps(placed)
