@@ -2,10 +2,8 @@
 
 import asyncio
 import logging
-import signal
-import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +12,10 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from . import signals
 from .agent import Agent, build_agent
 from .embedding import Card, Mapper
-from .environment import prepare_environment
+from .environment import read_environment
 from .errors import SetupError
 from .runtime import Runtime
 from .settings.config import Config
@@ -34,11 +33,17 @@ def create_app(
     input_mapper: Mapper | None = None,
     output_mapper: Mapper | None = None,
 ) -> "AgentApp":
-    """An ASGI app that speaks A2A, with the settings of the environment and `.env`."""
-    prepare_environment(Path())
+    """An ASGI app that speaks A2A, with the settings of the environment and `.env`.
+
+    It changes nothing in its host: no variable, signal handler or executor.
+    """
+    environ = read_environment(Path())
     config = Config.from_env(
-        process=ProcessSettings.from_env(transports="http"),
-        http=HttpSettings.from_env(host=None, port=None),  # the address is the server's business
+        environ,
+        process=ProcessSettings.from_env(environ, transports="http"),
+        http=HttpSettings.from_env(
+            environ, host=None, port=None
+        ),  # which are the server's business
     )
     mapping: dict[str, Any] = {
         "input_key": input_key,
@@ -95,31 +100,8 @@ class AgentApp:
             return
         self._app.set_result(runtime.app)
         try:
-            with _on_exit_signal(self._stop.set):
-                await self._stop.wait()
+            await signals.wait_as_guest(self._stop)
         finally:
             await runtime.stop()
             if not self._stop.is_set():  # its loop ended, as a test client's does
                 self._serving = None
-
-
-@contextmanager
-def _on_exit_signal(callback: Callable[[], None]) -> Iterator[None]:
-    """Listens in on the server's signals: it ends its app only after the last stream has closed."""
-    loop = asyncio.get_running_loop()
-    in_main = threading.current_thread() is threading.main_thread()
-    found = {each: signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGINT)}
-    theirs = {each: handler for each, handler in found.items() if in_main and callable(handler)}
-
-    def ours(number: int, frame: Any) -> None:
-        loop.call_soon_threadsafe(callback)
-        theirs[signal.Signals(number)](number, frame)
-
-    for number in theirs:
-        signal.signal(number, ours)
-    try:
-        yield
-    finally:
-        for number, handler in theirs.items():
-            if signal.getsignal(number) is ours:
-                signal.signal(number, handler)

@@ -5,15 +5,22 @@ Each has a test that fails when it changes.
 
 from typing import TYPE_CHECKING
 
+from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER, ERROR, ERROR_SOURCE_NODE, TASKS
 from langgraph.checkpoint import base
-from langgraph.checkpoint.serde import types
+from langgraph.checkpoint.serde import _msgpack, types
+from langgraph.errors import is_invalid_resume
 
 __all__ = [
+    "CONFIG_KEY_CHECKPOINTER",
+    "ERROR",
+    "ERROR_SOURCE_NODE",
+    "TASKS",
     "Transcript",
     "TranscriptConflictError",
     "TranscriptEntry",
     "TranscriptRef",
     "TranscriptWrite",
+    "is_invalid_resume",
 ]
 
 if TYPE_CHECKING or hasattr(base, "TranscriptConflictError"):
@@ -25,3 +32,12 @@ if TYPE_CHECKING or hasattr(base, "TranscriptConflictError"):
 else:  # with no TranscriptChannel, no value is of these types
     Transcript = TranscriptEntry = TranscriptRef = TranscriptWrite = type("Absent", (), {})
     TranscriptConflictError = Exception
+
+# A checkpoint says which node runs next by the names of its channels.
+EDGE_PREFIX = "branch:to:"  # then the node
+JOIN_PREFIX = "join:"  # then "a+b:c", for an edge from both a and b to c
+
+
+def allow_in_checkpoints(kind: type) -> None:
+    """Lets LangGraph load one of our classes with no warning, in its strict mode too."""
+    _msgpack.SAFE_MSGPACK_TYPES |= {(kind.__module__, kind.__name__)}

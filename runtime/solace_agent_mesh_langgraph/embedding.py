@@ -1,15 +1,15 @@
 """Serving a graph from the user's own Python program."""
 
 import asyncio
-import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import uvloop
 
+from . import signals
 from .agent import Agent, build_agent
 from .environment import prepare_environment
 from .errors import SetupError
@@ -97,14 +97,14 @@ class A2ALangchainServer:
         self._stop.clear()
         self._serving = asyncio.create_task(self._serve())
         try:
-            with _draining_on_sigterm(self._stop):
+            with signals.draining(self._stop, signals.unclaimed()):
                 await asyncio.shield(self._serving)
         except asyncio.CancelledError:
             await self.stop()
             raise
 
     async def stop(self) -> None:
-        """Returns once the tasks in hand have finished or their callers have been told."""
+        """Returns once the running tasks have finished or their callers have been told."""
         self._stop.set()
         if self._serving:
             await asyncio.wait([self._serving])
@@ -114,22 +114,3 @@ class A2ALangchainServer:
         config = Config.from_env(broker=self.broker_properties, mesh=mesh)
         agent = await build_agent(self.langgraph_app, self.agent_card, self.namespace)
         await Runtime(agent, config).serve(self._stop)
-
-
-@contextmanager
-def _draining_on_sigterm(stop: asyncio.Event) -> Iterator[None]:
-    """Makes SIGTERM set `stop` in a program that it would otherwise kill in mid task."""
-    loop = asyncio.get_running_loop()
-
-    def drain(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        loop.call_soon_threadsafe(stop.set)
-
-    in_main = threading.current_thread() is threading.main_thread()
-    if in_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, drain)
-    try:
-        yield
-    finally:
-        if signal.getsignal(signal.SIGTERM) is drain:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)

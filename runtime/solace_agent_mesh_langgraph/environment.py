@@ -33,11 +33,24 @@ def env_str(name: str, default: str | None = None) -> str | None:
 
 
 def prepare_environment(directory: Path | None) -> None:
-    """Normalises `os.environ`, once, then adds what it lacks from `directory/.env`."""
-    if _is_raw():
-        _normalize()
+    """Makes `os.environ` what `read_environment` gives."""
+    environ = read_environment(directory)
+    for name in os.environ.keys() - environ.keys():
+        del os.environ[name]
+    try:
+        os.environ.update(environ.items() - os.environ.items())
+    except UnicodeEncodeError:
+        raise SetupError(".env holds letters that this locale lacks. Set PYTHONUTF8=1.") from None
+    except ValueError:
+        raise SetupError(".env is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_environment(directory: Path | None) -> dict[str, str]:
+    """The process's variables, normalised, with what they lack from `directory/.env`."""
+    environ = _normalized() if _is_raw() else dict(os.environ)
     if directory is not None and (directory / ".env").exists():
-        _load(directory / ".env")
+        environ |= _read_file(directory / ".env", {k: v for k, v in environ.items() if v})
+    return environ
 
 
 def _is_raw() -> bool:
@@ -49,17 +62,15 @@ def _is_raw() -> bool:
     raise SetupError(f"{_SWITCH}={choice!r}: give true or false")
 
 
-def _normalize() -> None:
-    for raw_name, raw in list(os.environ.items()):
+def _normalized() -> dict[str, str]:
+    environ = dict(os.environ)
+    for raw_name, raw in os.environ.items():
         # Podman leaves a byte order mark, `export` and spaces in the name.
         match = _NAME.fullmatch(raw_name)
         if match and match[1] != raw_name:
-            del os.environ[raw_name]
-            os.environ[match[1]] = os.environ.get(match[1]) or raw
-    for name, raw in list(os.environ.items()):
-        if (value := _clean(raw)) != raw:
-            os.environ[name] = value
-    os.environ[_SWITCH] = "false"
+            del environ[raw_name]
+            environ[match[1]] = environ.get(match[1]) or raw
+    return {name: _clean(raw) for name, raw in environ.items()} | {_SWITCH: "false"}
 
 
 def _clean(raw: str) -> str:
@@ -73,22 +84,19 @@ def _clean(raw: str) -> str:
     return (raw[: comment.start()] if comment else raw).strip()
 
 
-def _load(path: Path) -> None:
-    from dotenv import load_dotenv
+def _read_file(path: Path, given: dict[str, str]) -> dict[str, str]:
+    """What the file adds to the `given` variables, which also come first in its `${NAME}`s."""
+    from dotenv import dotenv_values
+    from dotenv.variables import parse_variables
 
-    empty = [name for name, value in os.environ.items() if not value]
-    for name in empty:
-        del os.environ[name]
     try:
-        load_dotenv(path, encoding="utf-8-sig")
+        written = dotenv_values(path, interpolate=False, encoding="utf-8-sig")
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
-    except UnicodeEncodeError:
-        raise SetupError(
-            f"{path} holds letters that this locale lacks. Set PYTHONUTF8=1."
-        ) from None
     except ValueError:
         raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    finally:
-        for name in empty:
-            os.environ.setdefault(name, "")
+    added: dict[str, str] = {}
+    for name, value in written.items():
+        if value is not None and name not in given:
+            added[name] = "".join(atom.resolve(added | given) for atom in parse_variables(value))
+    return added

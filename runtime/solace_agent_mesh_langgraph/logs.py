@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
-from .engine.run import Run
+from .engine.turn import ActiveTurn
 from .settings.service import ProcessSettings
 
 log = logging.getLogger(f"{__package__}.task")
@@ -48,11 +48,11 @@ def configure_logs(settings: ProcessSettings) -> None:
 
 
 @contextmanager
-def log_run(run: Run) -> Iterator[None]:
-    _ids.set({"task_id": run.request.task_id, "context_id": run.request.context_id})
+def log_turn(turn: ActiveTurn) -> Iterator[None]:
+    _ids.set({"task_id": turn.request.task_id, "context_id": turn.request.context_id})
     yield
-    ending = run.outcome.state if run.outcome else "handed back"
-    log.info("Task %s after %.3f s", ending, time.monotonic() - run.received_at)
+    ending = turn.outcome.state if turn.outcome else "left to another replica"
+    log.info("Task %s after %.3f s", ending, time.monotonic() - turn.received_at)
 
 
 def _when(record: logging.LogRecord) -> str:

@@ -5,7 +5,6 @@ import atexit
 import gc
 import logging
 import os
-import signal
 import sys
 import threading
 from collections.abc import Awaitable, Callable
@@ -15,6 +14,7 @@ from typing import Any, NoReturn
 
 import uvloop
 
+from . import signals
 from .agent import Agent, load_agent
 from .environment import env_str, prepare_environment
 from .errors import SetupError
@@ -27,7 +27,6 @@ from .settings.service import MeshSettings, ProcessSettings
 log = logging.getLogger(__name__)
 
 GC_THRESHOLD = 20_000
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 Loader = Callable[[], Awaitable[tuple[Agent, Config]]]
 
@@ -71,7 +70,7 @@ def run_to_end(loop: asyncio.AbstractEventLoop, main: Awaitable[object]) -> None
     """A node's `sys.exit()` breaks out of the loop. Run again, the loop fails only that task."""
     task = asyncio.ensure_future(main, loop=loop)
     while not task.done():
-        with suppress(SystemExit):
+        with suppress(SystemExit, KeyboardInterrupt):
             loop.run_until_complete(task)
     task.result()
 
@@ -84,33 +83,14 @@ def start_logs() -> None:
 
 
 async def serve_until_signalled(loader: Loader) -> None:
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-
-    # Not the loop's own handlers, which never run while an import or a node blocks the loop.
-    def handle(handler: Callable[[int, object], object]) -> None:
-        for number in STOP_SIGNALS:
-            signal.signal(number, handler)
-
-    def drain(*_: object) -> None:
-        handle(lambda number, _: os._exit(128 + number))
-        loop.call_soon_threadsafe(stop.set)
-
-    previous = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-    # A signal can land on any thread. Any handler on the loop makes all of them wake it.
-    loop.add_signal_handler(signal.SIGURG, lambda: None)
-    try:
-        handle(lambda *_: os._exit(0))  # there is nothing to finish yet
+    with signals.exiting_at_once():
         runtime = Runtime(*await loader())
-        handle(drain)
-        _calm_the_collector()
-        await runtime.serve(stop)
-    finally:
-        loop.remove_signal_handler(signal.SIGURG)
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        with signals.draining(stop := asyncio.Event()):
+            _tune_garbage_collection()
+            await runtime.serve(stop)
 
 
-def _calm_the_collector() -> None:
+def _tune_garbage_collection() -> None:
     """By default it runs several times a request, and walks every imported module now and then."""
     gc.freeze()
     gc.set_threshold(GC_THRESHOLD)

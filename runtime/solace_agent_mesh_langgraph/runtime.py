@@ -2,19 +2,19 @@
 
 import asyncio
 import logging
-import sys
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, AsyncExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .agent.definition import Agent
-from .engine.engine import Engine
-from .engine.run import Run
+from .engine.service import TaskService
 from .errors import SetupError
 from .files import make_artifacts
-from .logs import log_run
+from .graph.runner import GraphRunner
+from .logs import log_turn
+from .services import Services
 from .settings.config import Config
 from .storage import make_storage
 from .telemetry.tracing import tracing_observers
@@ -42,49 +42,45 @@ class Transport(Protocol):
     async def close(self) -> None: ...
 
 
-def _withdrawing(run: Run) -> AbstractContextManager[Any]:
-    """Looked up for each run, since a node may be the first to import the module."""
-    module = sys.modules.get(f"{__package__}.peers.open_questions")
-    return getattr(module, "withdrawing", nullcontext)(run)
-
-
 class Runtime:
     """Make it on the loop that will run it. If `hosted`, another server listens for its `app`."""
 
     def __init__(self, agent: Agent, config: Config, *, hosted: bool = False) -> None:
-        self.config, self._hosted = config, hosted
+        self.agent, self.config, self._hosted = agent, config, hosted
         if config.storage.database_url and not agent.is_named:
             raise SetupError(
                 "With SAM_DATABASE_URL the agent needs a name, or it would share conversations "
                 "with other unnamed agents. Give it a card, or use compile(name=...)."
             )
         namespace = config.mesh.namespace
-        store = make_storage(config.storage, agent.name, namespace)
-        self.engine = Engine(agent, store, config.engine, namespace)
-        self.engine.observers += [log_run, *tracing_observers(agent.name)]
-        self._artifacts = make_artifacts(config.files, namespace)
-        self.engine.services |= {"agent_name": agent.name, "artifacts": self._artifacts}
-        self.engine.services["show_tool_data"] = config.engine.show_tool_data
-        self.engine.services["draining"] = lambda: self.engine.draining
-        self.engine.observers.append(_withdrawing)
+        self._storage = make_storage(config.storage, agent.name, namespace)
+        runner = GraphRunner(agent, self._storage, config.engine, namespace)
+        self.service = TaskService(self._storage, runner, config.engine)
+        artifacts = make_artifacts(config.files, namespace)
+        self._services = Services(agent.name, self.service, config.peers, artifacts)
+        tracing = tracing_observers(agent.name, hosted=hosted)
+        for observer in (log_turn, *tracing, self._services.provide):
+            self.service.add_observer(observer)
         self._transports: list[Transport] = []
         self._opened = AsyncExitStack()
         self._opened.push_async_callback(agent.resources.aclose)
-        self._duties: list[asyncio.Task[Any]] = []
+        self._essential_tasks: list[asyncio.Task[Any]] = []
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._started = False
 
     @property
     def ready(self) -> bool:
-        sound = self._started and not self._failure.done()  # a hosted agent cannot exit
-        serving = sound and not self.engine.draining and self.engine.store.ready
+        healthy = self._started and not self._failure.done()  # a hosted agent cannot exit
+        serving = healthy and not self.service.draining and self._storage.ready
         return serving and all(transport.ready for transport in self._transports)
 
     @cached_property
     def app(self) -> "A2AApp":
         from .http.app import A2AApp
+        from .http.transport import HttpTransport
 
-        return A2AApp(self.engine, self.config.http, self._probes())
+        transport = HttpTransport(self.service, self.config.http)
+        return A2AApp(self.agent.card, transport, self._probes())
 
     async def serve(self, stop: asyncio.Event) -> None:
         """Runs until `stop` is set. Raises `SetupError` if it cannot start or go on."""
@@ -106,38 +102,42 @@ class Runtime:
 
     async def start(self) -> None:
         self._warn_of_risky_settings()
-        threads = (self.config.engine.max_concurrent or UNBOUNDED_THREADS) + SPARE_THREADS
-        threads += UNBOUNDED_THREADS  # a sync node that waits for a peer lends only its slot
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads, WORKER_NAME))
+        if not self._hosted:  # a guest's sync nodes share its host's threads
+            self._make_room_for_sync_nodes()
         try:
             url = await self._listen()  # first in and last out, so that /healthz always answers
-            await self.engine.store.open()
-            self._opened.push_async_callback(self.engine.store.close)
+            await self._storage.open()
+            self._opened.push_async_callback(self._storage.close)
             if "solace" in self.config.process.transports:
                 await self._join_mesh()
             if "http" in self.config.process.transports:
-                await self._add(self.app.desk)
-                log.info("%s speaks A2A at %s", self.engine.agent.name, url)
+                await self._add(self.app.transport)
+                log.info("%s speaks A2A at %s", self.agent.name, url)
         except BaseException:
             await self.stop()
             raise
-        if self.engine.store.durable:
-            self._keep_running(self.engine.sweep())
+        if self._storage.durable:
+            self._keep_running(self.service.take_up_abandoned())
         self._started = True
 
     async def stop(self) -> None:
-        """Stops taking work, finishes or hands back what runs, and closes in reverse order."""
+        """Stops taking work, finishes what runs or leaves it to others, then closes its parts."""
         transports, self._transports = self._transports, []
-        self.engine.draining = True
+        self.service.stop_accepting()
         if self._started:
-            log.info("Stopping, with %d tasks in hand", self.engine.in_hand)
+            log.info("Stopping, with %d tasks in hand", self.service.task_count)
             self._started = False
         for transport in transports:
             await transport.stop_taking()
-        await self.engine.drain(self.config.process.shutdown_grace)
-        for duty in self._duties:
-            duty.cancel()
+        await self.service.drain(self.config.process.shutdown_grace)
+        for task in self._essential_tasks:
+            task.cancel()
         await self._opened.aclose()
+
+    def _make_room_for_sync_nodes(self) -> None:
+        threads = (self.config.engine.max_concurrent or UNBOUNDED_THREADS) + SPARE_THREADS
+        threads += UNBOUNDED_THREADS  # a sync node that waits for a peer lends only its slot
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads, WORKER_NAME))
 
     async def _listen(self) -> str | None:
         """Gives the listener's URL. Probes alone need no web server, and load none."""
@@ -157,49 +157,55 @@ class Runtime:
         from .http.probes import Probes
         from .telemetry.metrics import Metrics
 
-        metrics = Metrics(self.engine)
-        self.engine.observers.append(metrics.observe)
+        metrics = Metrics(lambda: self.service.task_count)
+        self.service.add_observer(metrics.observe)
         return Probes(lambda: self.ready, metrics.render)
 
     async def _join_mesh(self) -> None:
         from .mesh.client import MeshClient
+        from .mesh.context import MeshContext
         from .mesh.server import MeshServer
         from .mesh.solace import Connection
+        from .mesh.topics import Topics
 
         connection = Connection(self.config.broker)
         await connection.open()
         self._opened.push_async_callback(connection.close)
         self._keep_running(connection.failed())
-        client = MeshClient(connection, self.config.mesh.namespace, self.engine.agent.name)
-        self.engine.services["mesh"] = client.started
-        if f"{__package__}.peers" in sys.modules:  # so that it knows the cards by its first call
+        settings, services = self.config.mesh, self._services
+        client = services.mesh = MeshClient(connection, settings.namespace, self.agent.name)
+        if services.peers_in_use:  # so that it knows the cards by its first call
             with suppress(SetupError):  # which that call reports; one by URL needs no queue
                 await client.started()
-        await self._add(MeshServer(self.engine, connection, self.config.mesh, self._artifacts))
+        topics = Topics(settings.namespace)
+        mesh = MeshContext(
+            self.agent, self.service, connection, settings, topics, services.artifacts
+        )
+        await self._add(MeshServer(mesh))
 
     async def _add(self, transport: Transport) -> None:
         self._transports.append(transport)
         self._opened.push_async_callback(transport.close)
         await transport.start()
 
-    def _keep_running(self, duty: Coroutine[Any, Any, Any]) -> None:
-        """If a duty fails the agent exits, rather than live on without it."""
+    def _keep_running(self, work: Coroutine[Any, Any, Any]) -> None:
+        """If this work fails the agent exits, rather than live on without it."""
 
         def report(task: asyncio.Task[Any]) -> None:
             if not task.cancelled() and (error := task.exception()) and not self._failure.done():
                 self._failure.set_exception(error)
 
-        self._duties.append(asyncio.create_task(duty))
-        self._duties[-1].add_done_callback(report)
+        self._essential_tasks.append(asyncio.create_task(work))
+        self._essential_tasks[-1].add_done_callback(report)
 
     def _warn_of_risky_settings(self) -> None:
-        durable = self.engine.store.durable
+        durable = self._storage.durable
         if self.config.mesh.queue_type == "shared" and not durable:
             log.warning(
                 "SAM_QUEUE_TYPE=shared without SAM_DATABASE_URL: replicas do not share "
                 "conversations, and a redelivered request starts again from the beginning."
             )
-        if durable and self.engine.agent.graph.checkpointer not in (None, True, False):
+        if durable and self.agent.graph.checkpointer not in (None, True, False):
             log.warning(
                 "The graph has its own checkpointer, so only task records go to SAM_DATABASE_URL. "
                 "Unless all replicas share that checkpointer, compile the graph without it."

@@ -8,7 +8,7 @@ import hashlib
 import time
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 from urllib.parse import quote
 
 MAX_ID_LENGTH = 256
@@ -63,6 +63,29 @@ class Outcome:
     ended_at: float = field(default_factory=time.time)
 
 
+class WorkflowNode(TypedDict):
+    output_name: str  # of the file that takes the node's output
+    has_schema: bool
+
+
+class Route(TypedDict, total=False):
+    """How any replica can reach the caller again. It is stored as JSON, so keys are only added."""
+
+    streams: bool  # whether the caller wants the text piece by piece
+    trace: dict[str, str]  # W3C trace context
+    answers: float  # the `ended_at` of the outcome whose questions the message says it answers
+    clock_lag: float  # the most by which the clock behind `sent_at` can be behind ours
+    # Over HTTP:
+    message_id: str  # as the caller wrote it
+    # On the mesh:
+    rpc_id: str | int | float | None
+    reply_topic: str
+    status_topic: str | None
+    sam2: bool
+    forms: bool  # whether the caller can show a question as a form
+    node: WorkflowNode
+
+
 @dataclass(frozen=True)
 class Request:
     """One message for the agent. Stored whole, so it holds no credentials."""
@@ -74,8 +97,7 @@ class Request:
     content: Content
     origin: str  # the transport that took it
     metadata: dict[str, Any] = field(default_factory=dict)
-    # JSON from which the transport can reach the caller again, on any replica.
-    route: dict[str, Any] = field(default_factory=dict)
+    route: Route = field(default_factory=Route)
     # Set on a delegated task: who delegated it, and under which of their tasks.
     delegator: str | None = None
     parent_task_id: str | None = None
@@ -109,6 +131,27 @@ class TurnRecord:
     outcome: Outcome | None = None
     attempts: int = 0  # 0 until it first runs
 
+    @property
+    def state(self) -> str:
+        if self.outcome:
+            return self.outcome.state
+        return "working" if self.attempts else "submitted"
+
+    @property
+    def ends_task(self) -> bool:
+        return self.outcome is not None and self.outcome.state != "input-required"
+
+
+@dataclass(frozen=True)
+class Requester:
+    """Whoever asks about a task, or cancels it."""
+
+    origin: str
+    user_id: str | None  # None for SAM's agents and workflows, which cancel in nobody's name
+
+    def owns(self, request: Request) -> bool:
+        return request.origin == self.origin and self.user_id in (None, request.user_id)
+
 
 @dataclass(frozen=True)
 class PushConfig:
@@ -128,6 +171,10 @@ class PeerContext:
 
     agent: str
     context_id: str
+
+
+def agent_key(namespace: str, agent_name: str) -> str:
+    return f"{key_segment(namespace.strip('/'))}/{key_segment(agent_name)}"
 
 
 def conversation_key(user_id: str, context_id: str) -> str:

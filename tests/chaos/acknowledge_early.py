@@ -3,13 +3,13 @@
 from solace_agent_mesh_langgraph.cli import main
 from solace_agent_mesh_langgraph.mesh.dispatch import Dispatcher
 
-on_request = Dispatcher.on_request
+on_message = Dispatcher.on_message
 
 
 def acknowledge_first(self, message):
     message.ack()
-    on_request(self, message)
+    on_message(self, message)
 
 
-Dispatcher.on_request = acknowledge_first
+Dispatcher.on_message = acknowledge_first
 main()

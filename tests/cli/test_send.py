@@ -71,7 +71,7 @@ def test_a_failure_goes_to_stderr(send):
     done = send("Puppet", "fail")
 
     assert (done.returncode, done.stdout) == (1, "")
-    assert "The task failed." in done.stderr
+    assert "The agent failed." in done.stderr
 
 
 def test_a_timeout_cancels_the_task(send, site):

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from solace_agent_mesh_langgraph.engine.consent import consent
-from solace_agent_mesh_langgraph.engine.questions import ask, read_answers
+from solace_agent_mesh_langgraph.graph.interrupts.consent import consent
+from solace_agent_mesh_langgraph.graph.interrupts.questions import ask, read_answers
 from solace_agent_mesh_langgraph.tasks import Content, Question
 
 TWO = [Question("a" * 32, "Left?"), Question("b" * 32, "Right?")]

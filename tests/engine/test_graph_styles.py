@@ -15,35 +15,17 @@ from langgraph.runtime import Runtime
 from langgraph.types import interrupt
 from pydantic import BaseModel
 
-from solace_agent_mesh_langgraph.agent import build_agent
-from solace_agent_mesh_langgraph.engine.caller import Caller
-from solace_agent_mesh_langgraph.engine.engine import Engine
-from solace_agent_mesh_langgraph.engine.events import Delta
-from solace_agent_mesh_langgraph.settings.service import EngineSettings, StorageSettings
-from solace_agent_mesh_langgraph.storage import make_storage
-from solace_agent_mesh_langgraph.tasks import Content, File, Request
-
-
-class Listener(Caller):
-    streams = True
-    heard = ""
-
-    def emit(self, event):
-        self.heard += event.text if isinstance(event, Delta) else ""
+from solace_agent_mesh_langgraph.tasks import Content, File
+from tests.support.deployment import Deployment
 
 
 async def converse(graph, *messages):
     """Gives each turn's data, or else its text, having checked that the text streamed once."""
-    agent = await build_agent(graph, {"name": "A", "description": "d"}, "ns")
-    store = make_storage(StorageSettings(), "A", "ns")
-    engine, answers = Engine(agent, store, EngineSettings(show_errors=True), "ns"), []
-    for number, said in enumerate(messages):
-        content = {str: Content(said), dict: Content(data=[said]), Content: said}[type(said)]
-        listener = Listener()
-        run = engine.submit(Request(f"t{number}", "chat", "m", "ada", content, "test"), listener)
-        await run.finished
-        reply = run.outcome.content
-        assert run.outcome.state == "failed" or listener.heard == reply.text
+    deployment, answers = await Deployment.of(graph), []
+    for said in messages:
+        outcome = await deployment.ask(said)
+        reply = outcome.content
+        assert outcome.state == "failed" or deployment.streamed == reply.text
         answers.append(reply.data[0] if reply.data else reply.text)
     return answers
 

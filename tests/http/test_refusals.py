@@ -4,12 +4,12 @@ import json
 
 import httpx
 import pytest
-from a2a.utils.errors import A2AError
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from solace_agent_mesh_langgraph.errors import SetupError
-from solace_agent_mesh_langgraph.http.versions import DIALECTS
+from solace_agent_mesh_langgraph.protocol.jsonrpc import RpcError
+from solace_agent_mesh_langgraph.protocol.versions import DIALECTS
 from solace_agent_mesh_langgraph.settings.config import Config
 from tests.support.http import HttpCaller
 from tests.support.mesh import new_id
@@ -131,7 +131,7 @@ def test_any_params_are_read_or_refused_by_name(key, value, level):
         for read in dialect.methods.values():
             try:
                 assert read(params)
-            except A2AError as error:
+            except RpcError as error:
                 assert str(error)
 
 

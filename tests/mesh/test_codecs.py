@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from solace_agent_mesh_langgraph import jsontext
-from solace_agent_mesh_langgraph.mesh import rpc
 from solace_agent_mesh_langgraph.mesh.guillemets import defuse, split_undecided
 from solace_agent_mesh_langgraph.mesh.inbound import read_request
-from solace_agent_mesh_langgraph.mesh.parts import read_parts, write_parts
 from solace_agent_mesh_langgraph.mesh.solace import Message
 from solace_agent_mesh_langgraph.mesh.topics import Topics
+from solace_agent_mesh_langgraph.protocol import jsonrpc
+from solace_agent_mesh_langgraph.protocol.parts import read_parts, write_parts
 from solace_agent_mesh_langgraph.tasks import Content, File, conversation_key
 
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -42,9 +42,11 @@ def test_any_message_is_a_request_or_a_json_rpc_error(parts, extras, odd):
     names = "replyTo a2aStatusTopic userId timestamp traceId gatewayCapabilities".split()
     message = Message("topic", payload.encode(), dict.fromkeys(names, odd))
     try:
-        assert read_request(rpc.read_call(message.payload, 10**6), message, Topics("ns")).turn_id
-    except rpc.RpcError as error:
-        assert error.code == rpc.INVALID_PARAMS
+        assert read_request(
+            jsonrpc.read_call(message.payload, 10**6), message, Topics("ns")
+        ).turn_id
+    except jsonrpc.RpcError as error:
+        assert error.code in (jsonrpc.INVALID_PARAMS, jsonrpc.INVALID_REQUEST)
 
 
 def test_the_depth_limit_is_exact():

@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from solace_agent_mesh_langgraph.mesh import directory as directory_module
-from solace_agent_mesh_langgraph.mesh.client import Errand, MeshClient
-from solace_agent_mesh_langgraph.mesh.client_inbox import Inbox
+from solace_agent_mesh_langgraph.mesh.client import MeshClient, OutgoingCall
 from solace_agent_mesh_langgraph.mesh.directory import Directory, is_internal, skill_names
+from solace_agent_mesh_langgraph.mesh.pending_call import PendingCall
 from solace_agent_mesh_langgraph.tasks import Content, File
 
 CARD = json.dumps({"name": "Weather"}).encode()
-ERRAND = Errand("Weather", Content("hello"), "chat", "ada")
+ERRAND = OutgoingCall("Weather", Content("hello"), "chat", "ada")
 
 KEYS = "result error status state message parts text data file kind type artifacts metadata name"
 ANY_JSON = st.recursive(
@@ -29,10 +29,10 @@ def task(state, *parts, **more):
 
 
 async def outcome_of(body):
-    inbox = Inbox(ERRAND, print)
+    pending = PendingCall(ERRAND, print)
     for final in (False, True, True):
-        inbox.receive(json.dumps(body).encode(), final=final)
-    return inbox.outcome.result()
+        pending.receive(json.dumps(body).encode(), final=final)
+    return pending.outcome.result()
 
 
 def test_a_card_expires_unless_it_is_repeated(monkeypatch):

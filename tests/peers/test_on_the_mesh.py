@@ -231,7 +231,7 @@ async def test_calls_to_itself_do_not_deadlock_at_the_limit(caller, node):
 async def test_a_cycle_ends_at_the_depth_limit(caller):
     exchange = await caller.ask("countdown 50", properties={"callDepth": 8})
 
-    assert exchange.text.startswith("50 49 The task failed. Caller was not called")
+    assert exchange.text.startswith("50 49 The agent failed. Caller was not called")
 
 
 async def test_an_agent_off_the_allow_list_is_not_called(caller):

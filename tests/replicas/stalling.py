@@ -9,9 +9,9 @@ from collections import Counter
 from pathlib import Path
 
 from solace_agent_mesh_langgraph.cli import main
-from solace_agent_mesh_langgraph.engine.run import active_run
-from solace_agent_mesh_langgraph.engine.saver import ThreadSaver
-from solace_agent_mesh_langgraph.mesh.reply import Reply
+from solace_agent_mesh_langgraph.engine.turn import active_turn
+from solace_agent_mesh_langgraph.graph.checkpointer import ThreadSaver
+from solace_agent_mesh_langgraph.mesh.reply import MeshChannel
 
 writes = Counter()
 
@@ -31,7 +31,7 @@ def stall_before(owner, name, request_of):
 
 
 for name in ("aput", "aput_writes"):
-    stall_before(ThreadSaver, name, lambda _: active_run.get().request)
-for name in ("pack", "deliver"):  # before the outcome is stored, and before it is sent
-    stall_before(Reply, name, lambda reply: reply._request)
+    stall_before(ThreadSaver, name, lambda _: active_turn.get().request)
+for name in ("prepare", "deliver"):  # before the outcome is stored, and before it is sent
+    stall_before(MeshChannel, name, lambda channel: channel._request)
 main()

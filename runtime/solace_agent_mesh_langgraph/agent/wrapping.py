@@ -6,7 +6,7 @@ import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack
 from typing import Any
-from uuid import uuid4
+from uuid import NAMESPACE_URL, uuid4, uuid5
 
 from langchain_core.messages import AIMessage, AIMessageChunk, AnyMessage, BaseMessage
 from langchain_core.runnables import Runnable, RunnableAssign, RunnableConfig, RunnableLambda
@@ -16,6 +16,7 @@ from langgraph.graph.message import push_message
 from pydantic_core import to_json
 
 from ..errors import SetupError
+from ..tasks import conversation_key
 from .definition import Graph
 
 Answer = Callable[[list[AnyMessage], RunnableConfig], AsyncIterator[object]]
@@ -135,7 +136,10 @@ def wrap_adapter(adapter: Any, resources: AsyncExitStack) -> Graph:
         resources.push_async_callback(adapter.close)
 
     async def answer(messages: list[AnyMessage], config: RunnableConfig) -> AsyncIterator[object]:
-        text, context_id = _text(messages), config["configurable"].get("thread_id")
+        text, known = _text(messages), config["configurable"]
+        # An adapter keeps history by this id alone, and two users can name the same context.
+        conversation = conversation_key(known.get("user_id", ""), known.get("thread_id", ""))
+        context_id = str(uuid5(NAMESPACE_URL, conversation))
         try:
             if streams:
                 async for piece in adapter.stream(text, context_id=context_id):

@@ -35,7 +35,7 @@ class Background:
 
     def _run(self) -> None:
         while True:
-            with contextlib.suppress(SystemExit):  # a node's, which fails only its own task
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # a node's, for its task
                 self.loop.run_forever()
 
 

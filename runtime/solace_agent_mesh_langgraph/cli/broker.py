@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-import signal
-import sys
 from typing import Any
 
 import click
 
+from .. import signals
 from ..devbroker import DevBroker
 from ..devbroker.options import Options
 from ..errors import SetupError
@@ -121,11 +120,8 @@ def broker(queues: tuple[tuple[str, str], ...], **options: Any) -> None:
 
 
 async def _serve(server: DevBroker) -> None:
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
-    if sys.platform != "win32":  # where Ctrl-C cancels this task instead
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, stop.set)
-    async with server:
-        websocket_url = server.url.replace("tcp", "ws", 1)
-        click.echo(f"Development broker listening on {server.url} and {websocket_url}")
-        await stop.wait()
+    with signals.exiting_at_once(), signals.draining(stop := asyncio.Event()):
+        async with server:
+            websocket_url = server.url.replace("tcp", "ws", 1)
+            click.echo(f"Development broker listening on {server.url} and {websocket_url}")
+            await stop.wait()

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import TaskError
-from ..mesh.client import Errand
+from ..mesh.pending_call import OutgoingCall
 from ..tasks import Content, File
 from . import attachments
 from .talk import EXIT_CODES, INTERRUPTED, Talk
@@ -56,7 +56,7 @@ class Chat:
 
     def _send(self, text: str) -> int:
         content, self._attached = Content(text, files=self._attached), []
-        ending = self._talk.ask(Errand(self._agent, content, self._context, self._user))
+        ending = self._talk.ask(OutgoingCall(self._agent, content, self._context, self._user))
         self._asked = ending.exit_code == _ASKED
         saved = self._save(ending.outcome.content.files)
         if self._interactive:

@@ -58,7 +58,7 @@ def send(
       4 canceled    5 no such agent   124 timeout   130 Ctrl-C
     """
     from ..files import make_artifacts
-    from ..mesh.client import Errand
+    from ..mesh.pending_call import OutgoingCall
     from ..tasks import Content
     from . import attachments, mesh
     from .background import Background
@@ -76,15 +76,15 @@ def send(
     config, screen, background = mesh.read_config(directory), Screen(), Background()
     namespace = config.mesh.namespace
     artifacts = make_artifacts(config.files, namespace) if save else None
-    errand = Errand(agent, content, context or uuid.uuid4().hex, user)
+    outgoing = OutgoingCall(agent, content, context or uuid.uuid4().hex, user)
     with background.entered(mesh.joined(config.broker, namespace)) as client:
         talk = Talk(background, client, screen, artifacts, save, not wants_json, timeout, wait)
-        ending = talk.ask(errand)
+        ending = talk.ask(outgoing)
         files, saved = talk.keep_files(ending.outcome.content.files, user)
     if wants_json:
-        click.echo(json.dumps(as_json(errand, ending.outcome, files), indent=2))
+        click.echo(json.dumps(as_json(outgoing, ending.outcome, files), indent=2))
     elif ending.outcome.state == "input-required":
-        screen.note(f"To answer, send again with --context {shlex.quote(errand.context_id)}")
+        screen.note(f"To answer, send again with --context {shlex.quote(outgoing.context_id)}")
     sys.exit(ending.exit_code or int(not saved))
 
 

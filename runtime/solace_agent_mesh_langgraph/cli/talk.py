@@ -10,8 +10,9 @@ from typing import Any
 from ..engine.events import Delta, Event
 from ..errors import TaskError
 from ..files import Artifacts
-from ..mesh.client import Errand, MeshClient, UnknownAgent
+from ..mesh.client import MeshClient, UnknownAgent
 from ..mesh.outbound import is_stored
+from ..mesh.pending_call import OutgoingCall
 from ..mesh.solace import PublishError
 from ..tasks import Content, File, Outcome
 from . import attachments
@@ -41,14 +42,14 @@ class Talk:
     timeout: float | None = None
     wait: float | None = None
 
-    def ask(self, errand: Errand) -> Ending:
+    def ask(self, outgoing: OutgoingCall) -> Ending:
         """Ctrl-C cancels the task, and a second one stops waiting for it."""
-        self.screen.status(f"Waiting for {errand.agent}…")
-        call = self.background.start(self._call(errand))
+        self.screen.status(f"Waiting for {outgoing.agent}…")
+        call = self.background.start(self._call(outgoing))
         try:
             ending = result_of(call)
         except KeyboardInterrupt:
-            self.background.loop.call_soon_threadsafe(self.client.cancel, errand)
+            self.background.loop.call_soon_threadsafe(self.client.cancel, outgoing)
             outcome = Outcome("canceled", Content("Asked the agent to cancel the task."))
             with contextlib.suppress(KeyboardInterrupt, TimeoutError):
                 outcome = call.result(CANCEL_SECONDS).outcome
@@ -92,16 +93,16 @@ class Talk:
             file = result_of(self.background.start(self.artifacts.read(str(file.uri), user_id)))
         return file.content or b""
 
-    async def _call(self, errand: Errand) -> Ending:
+    async def _call(self, outgoing: OutgoingCall) -> Ending:
         try:
             async with asyncio.timeout(self.timeout):
                 outcome = await self.client.call(
-                    replace(errand, streams=True), self._show, self.wait
+                    replace(outgoing, streams=True), self._show, self.wait
                 )
             return Ending(outcome, EXIT_CODES[outcome.state])
         except TimeoutError:
-            self.client.cancel(errand)
-            late = f"{errand.agent} did not answer within {self.timeout:g} seconds (--timeout)."
+            self.client.cancel(outgoing)
+            late = f"{outgoing.agent} did not answer within {self.timeout:g} seconds (--timeout)."
             return _failure(f"{late} It was asked to cancel the task.", TIMED_OUT)
         except UnknownAgent as error:
             others = ", ".join(map(one_line, error.known))
@@ -117,16 +118,18 @@ class Talk:
             self.screen.update(event)
 
 
-def as_json(errand: Errand, outcome: Outcome, files: list[dict[str, Any]]) -> dict[str, Any]:
+def as_json(
+    outgoing: OutgoingCall, outcome: Outcome, files: list[dict[str, Any]]
+) -> dict[str, Any]:
     return {
-        "agent": errand.agent,
+        "agent": outgoing.agent,
         "state": outcome.state,
         "text": outcome.content.text,
         "data": outcome.content.data,
         "files": files,
         "questions": [{"id": each.id, "value": each.value} for each in outcome.questions],
-        "context_id": errand.context_id,
-        "task_id": errand.task_id,
+        "context_id": outgoing.context_id,
+        "task_id": outgoing.task_id,
     }
 
 

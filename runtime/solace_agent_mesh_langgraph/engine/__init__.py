@@ -1,1 +1,1 @@
-"""Runs a task on the graph and yields events. Knows no transport."""
+"""Orders the work. Transports enter through `service`; LangGraph stays behind `execution`."""

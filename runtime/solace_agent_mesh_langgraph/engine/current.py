@@ -2,9 +2,9 @@
 
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from ..tasks import File
+from ..tasks import Content, File, Request
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,12 @@ class Task:
     text: str
     data: list[Any]
     files: list[File]
+
+    @classmethod
+    def of(cls, request: Request, content: Content) -> Self:
+        """`content` is the request's, with its files fetched."""
+        ids = request.task_id, request.context_id, request.message_id, request.user_id
+        return cls(*ids, request.metadata, content.text, content.data, content.files)
 
 
 running_task: ContextVar[Task] = ContextVar("running_task")

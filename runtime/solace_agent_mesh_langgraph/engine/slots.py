@@ -21,7 +21,7 @@ class Slots:
 
     @property
     def capacity(self) -> int:
-        """How many requests to have in hand so that every slot is used; 0 for no bound."""
+        """How many requests to take in so that every slot is used; 0 for no bound."""
         return self.limit and self.limit + min(self._waiting, MAX_WAITING) + self._lent
 
     async def take(self) -> None:

@@ -6,21 +6,22 @@ import logging
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
-from a2a.utils import errors
 from a2a.utils.error_handlers import build_error_details
+from a2a.utils.errors import JSON_RPC_ERROR_CODE_MAP
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from .. import jsontext
-from ..engine.engine import Engine
-from ..settings.http import NEEDS_TOKEN, HttpSettings, is_loopback
-from .calls import Busy, Json
+from ..engine.service import Unavailable
+from ..protocol import jsonrpc
+from ..protocol.jsonrpc import Json, RpcCall, RpcError, RpcId, write_result
+from ..protocol.versions import DIALECTS
+from ..settings.http import NEEDS_TOKEN, is_loopback
 from .card import write_card
-from .desk import Desk
-from .methods import Methods, Stream
+from .handlers import Handler, Stream
 from .probes import Probes
-from .versions import DIALECTS
+from .transport import HttpTransport
 
 log = logging.getLogger(__name__)
 
@@ -28,20 +29,15 @@ JSON = "application/json"
 _CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 _FORWARDING = ("forwarded", "x-forwarded-for", "x-real-ip")
 _STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
-
-RpcId = str | int | float | None
+_DIALECT_OF = {name: dialect for dialect in DIALECTS.values() for name in dialect.methods}
+_SDK_ERRORS = {code: kind for kind, code in JSON_RPC_ERROR_CODE_MAP.items()}
 
 
 class A2AApp:
-    def __init__(self, engine: Engine, settings: HttpSettings, probes: Probes) -> None:
-        self.desk = Desk(engine, settings)
-        self._card, self._settings, self._probes = engine.agent.card, settings, probes
-        self._max_bytes = engine.settings.max_request_bytes
-        self._methods = {
-            name: (read, Methods(self.desk, dialect))
-            for dialect in DIALECTS.values()
-            for name, read in dialect.methods.items()
-        }
+    def __init__(self, card: Json, transport: HttpTransport, probes: Probes) -> None:
+        self.transport = transport
+        self._card, self._settings, self._probes = card, transport.settings, probes
+        self._max_bytes = transport.service.settings.max_request_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -62,7 +58,7 @@ class A2AApp:
             if request.method != "POST":
                 hint = "Send JSON-RPC here by POST. The card is at .well-known/agent-card.json\n"
                 return PlainTextResponse(hint, 405, {"allow": "POST"})
-            return self._turn_away(request) or await self._call(request)
+            return self._refuse_unfit(request) or await self._call(request)
         if path in _CARD_PATHS:
             return self._give_card(request)
         if answer := self._probes.answer(path):
@@ -70,7 +66,7 @@ class A2AApp:
             return Response(body, status, media_type=kind)
         return PlainTextResponse("Not found\n", 404)
 
-    def _turn_away(self, request: Request) -> Response | None:
+    def _refuse_unfit(self, request: Request) -> Response | None:
         if token := self._settings.token:
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             right = hmac.compare_digest(given.strip().encode(), token.get_secret_value().encode())
@@ -81,25 +77,25 @@ class A2AApp:
             return _refusal(403, f"The agent takes requests from its own machine. {NEEDS_TOKEN}")
         # A web page can post any other type to any address without asking the server first.
         if not request.headers.get("content-type", "").partition(";")[0].strip().endswith("json"):
-            return _error(None, errors.ContentTypeNotSupportedError(f"Send {JSON}."), 415)
+            return _error(None, RpcError(jsonrpc.CONTENT_TYPE_NOT_SUPPORTED, f"Send {JSON}."), 415)
         return None
 
     async def _call(self, request: Request) -> Response:
         body = await self._read(request)
         if body is None:
-            reason = f"The request is larger than {self._max_bytes} bytes (SAM_MAX_REQUEST_BYTES)."
-            return _refusal(413, reason)
+            return _error(None, jsonrpc.too_large(self._max_bytes), 413)
         rpc_id = None
         try:
-            envelope = _parse(body)
-            rpc_id = envelope.get("id")
-            result = await self._dispatch(envelope, request)
+            call = jsonrpc.read_call(body, self._max_bytes)
+            rpc_id = call.id
+            result = await self._dispatch(call, request)
             if isinstance(result, AsyncGenerator):
                 # Up to its first event a stream can still be refused, with a status of its own.
                 return EventStream(rpc_id, await anext(result), result)
-            return Response(_result(rpc_id, result), media_type=JSON)
-        except Busy as error:
-            return _error(rpc_id, error, 503, {"retry-after": "1"})
+            return Response(write_result(rpc_id, result), media_type=JSON)
+        except Unavailable as error:
+            busy = RpcError(jsonrpc.INTERNAL_ERROR, str(error))
+            return _error(rpc_id, busy, 503, {"retry-after": "1"})
         except Exception as error:
             return _error(rpc_id, error)
 
@@ -113,20 +109,16 @@ class A2AApp:
                 return None
         return bytes(body)
 
-    async def _dispatch(self, envelope: Json, request: Request) -> Any:
-        method, params = envelope.get("method"), envelope.get("params", {})
-        if envelope.get("jsonrpc") != "2.0" or not isinstance(method, str):
-            raise errors.InvalidRequestError('The request needs "jsonrpc": "2.0" and a method.')
+    async def _dispatch(self, call: RpcCall, request: Request) -> Any:
         if _version(request) not in (None, *DIALECTS):
-            raise errors.VersionNotSupportedError(f"This agent speaks A2A {', '.join(DIALECTS)}.")
-        if method not in self._methods:  # the versions share no method name
-            raise errors.MethodNotFoundError("Method not found.")
-        if not isinstance(params, dict):
-            raise errors.InvalidParamsError("Invalid params: they must be an object.")
+            reason = f"This agent speaks A2A {', '.join(DIALECTS)}."
+            raise RpcError(jsonrpc.VERSION_NOT_SUPPORTED, reason)
+        if not (dialect := _DIALECT_OF.get(call.method)):  # the versions share no method name
+            raise RpcError(jsonrpc.METHOD_NOT_FOUND, "Method not found.")
         headers = request.headers
         trace = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
-        read, methods = self._methods[method]
-        return await methods.answer(read(params), trace)
+        handler = Handler(self.transport, dialect, self._settings.user, trace)
+        return await handler.answer(dialect.methods[call.method](call.params))
 
     def _give_card(self, request: Request) -> Response:
         url = self._settings.public_url or _url_as_called(request)
@@ -147,10 +139,10 @@ class EventStream(StreamingResponse):
         super().__init__(self._events(rpc_id, first), 200, _STREAM_HEADERS, "text/event-stream")
 
     async def _events(self, rpc_id: RpcId, first: Json | None) -> AsyncIterator[bytes]:
-        yield _event(_result(rpc_id, first))
+        yield _event(write_result(rpc_id, first))
         try:
             async for result in self.results:
-                yield _event(_result(rpc_id, result)) if result else b": alive\n\n"
+                yield _event(write_result(rpc_id, result)) if result else b": alive\n\n"
         except Exception as error:
             yield _event(bytes(_error(rpc_id, error).body))
 
@@ -162,38 +154,20 @@ def _event(data: bytes) -> bytes:
     return b"data: %b\n\n" % data
 
 
-def _parse(body: bytes) -> Json:
-    try:
-        envelope = jsontext.parse(body)
-    except jsontext.TooDeep as error:
-        raise errors.InvalidRequestError(f"The request's {error}.") from None
-    except ValueError as error:
-        raise errors.JSONParseError(f"The request is not JSON: {error}.") from None
-    if not isinstance(envelope, dict):
-        raise errors.InvalidRequestError("The request must be one JSON object.")
-    if type(envelope.get("id")) not in (str, int, float, type(None)):
-        raise errors.InvalidRequestError("The request's id must be a string or a number.")
-    return envelope
-
-
-def _result(rpc_id: RpcId, result: Any) -> bytes:
-    return jsontext.encode({"jsonrpc": "2.0", "id": rpc_id, "result": result})
-
-
 def _error(
     rpc_id: RpcId, error: Exception, status: int = 200, headers: dict[str, str] | None = None
 ) -> Response:
-    if not isinstance(error, errors.A2AError):
+    if not isinstance(error, RpcError):
         log.error("The runtime failed on a request", exc_info=error)
-        error = errors.InternalError("The agent ran into an error; its log has the details.")
-    code = errors.JSON_RPC_ERROR_CODE_MAP.get(type(error), -32603)
-    written = {"code": code, "message": str(error), "data": build_error_details(error)}
-    body = jsontext.encode({"jsonrpc": "2.0", "id": rpc_id, "error": written})
+        reason = "The agent ran into an error; its log has the details."
+        error = RpcError(jsonrpc.INTERNAL_ERROR, reason)
+    details = build_error_details(_SDK_ERRORS[error.code](str(error)))
+    body = jsonrpc.write_error(error.rpc_id if rpc_id is None else rpc_id, error, data=details)
     return Response(body, status, headers, JSON)
 
 
 def _refusal(status: int, reason: str, headers: dict[str, str] | None = None) -> Response:
-    return _error(None, errors.InvalidRequestError(reason), status, headers)
+    return _error(None, RpcError(jsonrpc.INVALID_REQUEST, reason), status, headers)
 
 
 def _version(request: Request) -> str | None:

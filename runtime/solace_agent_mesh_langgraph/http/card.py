@@ -4,9 +4,9 @@ from a2a.compat.v0_3.conversions import to_core_agent_card
 from a2a.compat.v0_3.types import AgentCard
 from google.protobuf.json_format import MessageToDict
 
+from ..protocol.jsonrpc import Json
+from ..protocol.versions import DIALECTS
 from ..settings.http import HttpSettings
-from .calls import Json
-from .versions import DIALECTS
 
 # The file's claims about addresses, logins and signatures would not be true of this card.
 _REPLACED = (

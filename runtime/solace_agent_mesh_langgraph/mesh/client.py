@@ -4,43 +4,21 @@ import asyncio
 import contextlib
 import re
 import time
-import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, Self
 
-from .. import jsontext
 from ..engine.events import Event
 from ..errors import TaskError
-from ..tasks import Content, Outcome
-from .client_inbox import Inbox
+from ..protocol.jsonrpc import write_call
+from ..protocol.parts import write_parts
+from ..tasks import Outcome
 from .directory import SLOWEST_ROUND_SECONDS, USUAL_ROUND_SECONDS, Directory
-from .parts import text_part, write_parts
+from .pending_call import OutgoingCall, PendingCall, new_id
 from .solace import Connection, Message, QueueSpec
 from .topics import Topics, publishable
 
 MAX_REQUEST_BYTES = 10_000_000  # SAM's own limit
 GRACE_SECONDS = 3.0  # for an agent that is restarting, or whose card we have not heard yet
-
-
-def _new_id() -> str:
-    return uuid.uuid4().hex
-
-
-@dataclass(frozen=True)
-class Errand:
-    """One message to one agent. Sent twice, it is a repeat and not a second message."""
-
-    agent: str
-    content: Content
-    context_id: str
-    user_id: str
-    task_id: str = field(default_factory=_new_id)
-    message_id: str = field(default_factory=_new_id)
-    paused_task_id: str | None = None  # the task whose question this answers
-    streams: bool = False
-    metadata: dict[str, Any] = field(default_factory=dict)
-    properties: dict[str, Any] = field(default_factory=dict, repr=False)
 
 
 class UnknownAgent(TaskError):
@@ -54,8 +32,8 @@ class MeshClient:
         self.directory = Directory()
         self._connection, self._topics = connection, Topics(namespace)
         # A level of its own, so that replies come to the replica that asked.
-        self._address = f"{name}/{_new_id()[:12]}"
-        self._inboxes: dict[str, Inbox] = {}
+        self._address = f"{name}/{new_id()[:12]}"
+        self._pending: dict[str, PendingCall] = {}
         self._starting: asyncio.Task[None] | None = None
 
     async def started(self) -> Self:
@@ -73,60 +51,60 @@ class MeshClient:
         await self._connection.subscribe([self._topics.cards], self._on_card)
 
     async def call(
-        self, errand: Errand, on_event: Callable[[Event], None], wait: float | None = None
+        self, outgoing: OutgoingCall, on_event: Callable[[Event], None], wait: float | None = None
     ) -> Outcome:
         """Waits for the outcome, however long. Raises `TaskError` or `PublishError`.
 
         `wait` is how long to wait for the agent's card; by default, the rest of one round of cards.
         """
-        payload = _request(errand)
-        has_card = await self._find(errand, wait)
-        inbox = self._inboxes[errand.task_id] = Inbox(errand, on_event)
+        payload = _request(outgoing)
+        has_card = await self._find(outgoing, wait)
+        pending = self._pending[outgoing.task_id] = PendingCall(outgoing, on_event)
         try:
-            topic = self._topics.request(errand.agent)
-            await self._connection.deliver(topic, payload, self._properties(errand))
+            topic = self._topics.request(outgoing.agent)
+            await self._connection.deliver(topic, payload, self._properties(outgoing))
             if not has_card:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(inbox.heard.wait(), GRACE_SECONDS)
-                if not inbox.heard.is_set():
-                    self.cancel(errand)  # it may lie in the durable queue of an absent agent
-                    raise self._unknown(errand)
-            return await inbox.outcome
+                    await asyncio.wait_for(pending.heard.wait(), GRACE_SECONDS)
+                if not pending.heard.is_set():
+                    self.cancel(outgoing)  # it may lie in the durable queue of an absent agent
+                    raise self._unknown(outgoing)
+            return await pending.outcome
         finally:
-            if self._inboxes.get(errand.task_id) is inbox:
-                del self._inboxes[errand.task_id]
+            if self._pending.get(outgoing.task_id) is pending:
+                del self._pending[outgoing.task_id]
 
-    def cancel(self, errand: Errand) -> None:
+    def cancel(self, outgoing: OutgoingCall) -> None:
         """Gets no answer of its own: the call ends as canceled."""
-        if self._is_callable(errand):
-            body = _rpc(_new_id(), "tasks/cancel", {"id": errand.task_id})
-            properties = errand.properties | {"userId": errand.user_id}
-            self._connection.publish(self._topics.request(errand.agent), body, properties)
+        if self._is_callable(outgoing):
+            body = write_call(new_id(), "tasks/cancel", {"id": outgoing.task_id})
+            properties = outgoing.properties | {"userId": outgoing.user_id}
+            self._connection.publish(self._topics.request(outgoing.agent), body, properties)
 
-    async def _find(self, errand: Errand, wait: float | None) -> bool:
+    async def _find(self, outgoing: OutgoingCall, wait: float | None) -> bool:
         """False if there is no card, but SAM 2 sends them too seldom to be sure."""
-        if not self._is_callable(errand):
-            raise TaskError(f"{errand.agent[:200]!r} cannot be the name of an agent on the mesh.")
+        if not self._is_callable(outgoing):
+            raise TaskError(f"{outgoing.agent[:200]!r} cannot be the name of an agent on the mesh.")
         if wait is None:
             wait = max(USUAL_ROUND_SECONDS - self.directory.age, GRACE_SECONDS)
-        if await self.directory.find(errand.agent, wait):
+        if await self.directory.find(outgoing.agent, wait):
             return True
         if self.directory.age > SLOWEST_ROUND_SECONDS:
-            raise self._unknown(errand)
+            raise self._unknown(outgoing)
         return False
 
-    def _is_callable(self, errand: Errand) -> bool:
-        one_level = re.fullmatch(r"[^/*>]+", errand.agent)
-        return bool(one_level and publishable(self._topics.request(errand.agent)))
+    def _is_callable(self, outgoing: OutgoingCall) -> bool:
+        one_level = re.fullmatch(r"[^/*>]+", outgoing.agent)
+        return bool(one_level and publishable(self._topics.request(outgoing.agent)))
 
-    def _unknown(self, errand: Errand) -> UnknownAgent:
-        return UnknownAgent(errand.agent, [card["name"] for card in self.directory.cards()])
+    def _unknown(self, outgoing: OutgoingCall) -> UnknownAgent:
+        return UnknownAgent(outgoing.agent, [card["name"] for card in self.directory.cards()])
 
-    def _properties(self, errand: Errand) -> dict[str, Any]:
-        return errand.properties | {
-            "userId": errand.user_id,
-            "replyTo": self._topic("response", errand.task_id),
-            "a2aStatusTopic": self._topic("status", errand.task_id),
+    def _properties(self, outgoing: OutgoingCall) -> dict[str, Any]:
+        return outgoing.properties | {
+            "userId": outgoing.user_id,
+            "replyTo": self._topic("response", outgoing.task_id),
+            "a2aStatusTopic": self._topic("status", outgoing.task_id),
             "timestamp": int(time.time() * 1000),
         }
 
@@ -136,33 +114,31 @@ class MeshClient:
     def _on_reply(self, message: Message) -> None:
         message.ack()
         task_id = message.topic.rpartition("/")[2]
-        if inbox := self._inboxes.get(task_id):
-            inbox.receive(message.payload, final=message.topic == self._topic("response", task_id))
+        if pending := self._pending.get(task_id):
+            pending.receive(
+                message.payload, final=message.topic == self._topic("response", task_id)
+            )
 
     def _on_card(self, message: Message) -> None:
         self.directory.hear(message.payload, message.properties)
 
 
-def _request(errand: Errand) -> bytes:
+def _request(outgoing: OutgoingCall) -> bytes:
     message = {
         "kind": "message",
         "role": "user",
-        "messageId": errand.message_id,
-        "contextId": errand.context_id,
-        "parts": write_parts(errand.content) or [text_part("")],
-        "metadata": {"agent_name": errand.agent, **errand.metadata},
+        "messageId": outgoing.message_id,
+        "contextId": outgoing.context_id,
+        "parts": write_parts(outgoing.content),
+        "metadata": {"agent_name": outgoing.agent, **outgoing.metadata},
     }
-    if errand.paused_task_id:
-        message["taskId"] = errand.paused_task_id
-    method = "message/stream" if errand.streams else "message/send"
-    payload = _rpc(errand.task_id, method, {"message": message})
+    if outgoing.paused_task_id:
+        message["taskId"] = outgoing.paused_task_id
+    method = "message/stream" if outgoing.streams else "message/send"
+    payload = write_call(outgoing.task_id, method, {"message": message})
     if len(payload) > MAX_REQUEST_BYTES:
         raise TaskError(
-            f"The message for {errand.agent} is larger than the {MAX_REQUEST_BYTES:,} bytes "
+            f"The message for {outgoing.agent} is larger than the {MAX_REQUEST_BYTES:,} bytes "
             "that the mesh carries."
         )
     return payload
-
-
-def _rpc(rpc_id: str, method: str, params: dict[str, Any]) -> bytes:
-    return jsontext.encode({"jsonrpc": "2.0", "id": rpc_id, "method": method, "params": params})

@@ -1,164 +1,141 @@
-"""Decides what each message on the agent's queue asks for, and when it is done with."""
+"""Decodes each message on the agent's queue, and hands it to the service."""
 
-import asyncio
 import logging
-import time
-from dataclasses import replace
+from collections.abc import Coroutine
+from typing import Any
 
-from ..engine.runner import failure, stopped
-from ..tasks import MAX_CALL_DEPTH, Outcome, Request, TurnRecord
-from . import forms, rpc
-from .cancels import Cancels, may_touch
-from .inbound import ORIGIN, read_request, reply_topic, user_of, whole_number
-from .outbound import Shapes
-from .reply import Link, Reply
-from .rpc import Call, RpcError
+from ..engine.answers import answer_to
+from ..protocol import jsonrpc
+from ..protocol.jsonrpc import Json, NotARequest, RpcCall, RpcError, RpcId
+from ..tasks import Request, Requester, TurnRecord
+from . import forms, sessions
+from .backlog import Backlog
+from .context import MeshContext
+from .inbound import ORIGIN, read_request, reply_topic, requester_of, task_ids, user_of
+from .outbound import SamEncoder
+from .reply import MeshChannel
 from .solace import Message
-from .topics import Topics
 
 log = logging.getLogger(__name__)
 
-CANCEL_ANSWER_SECONDS = 3
+_METHODS = "message/send, message/stream, tasks/get and tasks/cancel"
 
 
 class Dispatcher:
-    def __init__(self, link: Link, topics: Topics, ttl_ms: int) -> None:
-        self.cancels = Cancels(link, topics)
-        self._link, self._engine, self._topics = link, link.engine, topics
-        self._ttl_ms = ttl_ms
+    def __init__(self, mesh: MeshContext) -> None:
+        self.backlog = Backlog(mesh)
+        self._mesh, self._service = mesh, mesh.service
+        self._was_full = False
 
-    def on_request(self, message: Message) -> None:
-        """Never waits, so that turns reach the engine in the order in which they came."""
+    def on_message(self, message: Message) -> None:
+        """Never waits, so that turns reach the service in the order in which they came."""
+        if message.topic.startswith(self._mesh.topics.session_event("")):
+            self._start(sessions.on_session_event(self._mesh, message), message, None)
+            return
+        rpc_id = None
         try:
-            self._dispatch(message)
-        except RpcError as error:
-            self._refuse(message, error)
-        except Exception:
-            log.exception("Could not read a request")
-            self._refuse(message, RpcError(rpc.INTERNAL_ERROR, "The request could not be read."))
-
-    def _dispatch(self, message: Message) -> None:
-        call = rpc.read_call(message.payload, self._engine.settings.max_request_bytes)
-        if call is None:
+            call = jsonrpc.read_call(message.payload, self._service.settings.max_request_bytes)
+            rpc_id = call.id
+            self._dispatch(call, message)
+        except NotARequest:
             message.ack()
-        elif call.method in ("tasks/get", "tasks/cancel"):
-            if not rpc.is_id(call.params.get("id")):
-                raise call.invalid("id must name a task")
-            self._link.spawn(self._on_task(call, message))
+        except Exception as error:
+            self._refuse(message, rpc_id, error)
+
+    def _dispatch(self, call: RpcCall, message: Message) -> None:
+        if call.method in ("tasks/get", "tasks/cancel"):
+            jsonrpc.require(jsonrpc.is_id(call.params.get("id")), "id must name a task")
+            handle = self._get if call.method == "tasks/get" else self._cancel
+            self._start(handle(call, message), message, call.id)
         elif call.method not in ("message/send", "message/stream"):
-            known = "message/send, message/stream, tasks/get and tasks/cancel"
-            raise RpcError(
-                rpc.METHOD_NOT_FOUND, f"Unknown method. This agent has {known}.", call.id
-            )
+            raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Unknown method. This agent has {_METHODS}.")
         elif response := forms.response_in(call.params):
-            self._link.spawn(self._on_form(call, response, message))
+            self._start(self._answer_form(call, response, message), message, call.id)
         else:
-            self._on_message(read_request(call, message, self._topics), message)
+            waited = self._was_full or message.redelivered
+            request = read_request(call, message, self._mesh.topics, may_have_waited=waited)
+            self._submit(request, message)
 
-    def _on_message(self, request: Request, message: Message) -> None:
-        if request.route["reply_topic"] is None:
-            raise RpcError(rpc.INVALID_REQUEST, "Its replyTo is not a topic.")
-        canceled = self.cancels.came_first(request)
-        verdict = stopped("canceled") if canceled else self._reason_not_to_run(request, message)
-        told = canceled and not message.redelivered
-        reply = Reply(self._link, request, message.properties, told_of_cancel=told)
-        self._submit(request, reply, message, verdict)
+    def _submit(self, request: Request, message: Message) -> None:
+        channel, ttl_ms = (
+            MeshChannel(self._mesh, request, message),
+            self._mesh.settings.queue_ttl_ms,
+        )
+        self._service.submit(request, channel, ttl_ms=ttl_ms, redelivered=message.redelivered)
+        self._was_full = self._service.full
 
-    def _reason_not_to_run(self, request: Request, message: Message) -> Outcome | None:
-        if (whole_number(message.properties.get("callDepth")) or 0) > MAX_CALL_DEPTH:
-            return failure(f"Agents have called one another more than {MAX_CALL_DEPTH} deep.")
-        if self._ttl_ms and (time.time() - request.sent_at) * 1000 > self._ttl_ms:
-            return failure(f"It expired after {self._ttl_ms} ms in the queue, and was not run.")
-        return None
-
-    def _submit(
-        self, request: Request, reply: Reply, message: Message, verdict: Outcome | None = None
-    ) -> None:
-        run = self._engine.submit(request, reply, verdict)
-        if run.caller is reply:
-            reply.keep_alive()
-
-        def settle(finished: asyncio.Task[None]) -> None:
-            reply.fall_silent()
-            if finished.cancelled() or finished.exception():
-                return
-            if run.outcome:
-                message.ack()
-            elif not self._engine.draining:  # it had joined a run that another replica took over
-                self._submit(request, reply, message, verdict)
-
-        run.finished.add_done_callback(settle)
-
-    async def _on_form(self, call: Call, response: dict[str, object], message: Message) -> None:
+    async def _answer_form(self, call: RpcCall, response: Json, message: Message) -> None:
         """A form's answer has no topics of its own: it goes on with those of its task."""
         task_id = str(call.params["message"].get("taskId") or call.id)
-        turns = await self._turns(task_id, message)
-        asked = {turn.request.turn_id: turn.request for turn in turns}
-        request = asked.get(str(response.get("request_id")))
-        if request and response.get("status") == "cancelled":
-            if await self._engine.is_paused(request):
-                await self.cancels.cancel(task_id, message)
-        elif request:
-            answer = replace(
-                request,
-                message_id=f"answer {request.turn_id}",
+        requester = requester_of(message.properties)
+        turns = {t.request.turn_id: t for t in await self._service.get(task_id, requester)}
+        asked = turns.get(str(response.get("request_id")))
+        if asked and asked.state == "input-required":
+            answer = answer_to(
+                asked,
+                asked.request.route,
+                message_id=f"answer {asked.request.turn_id}",
                 content=forms.answer_in(response.get("data")),
-                metadata=request.metadata | {"invoked_with_artifacts": None},
-                sent_at=time.time(),
+                metadata=asked.request.metadata | {"invoked_with_artifacts": None},
             )
-            resumed = message.redelivered and answer.turn_id in asked
-            if resumed or await self._engine.is_paused(request):
-                self._submit(answer, Reply(self._link, answer, message.properties), message)
+            is_open = await self._service.is_open(asked)
+            if response.get("status") == "cancelled":
+                if is_open:
+                    await self._service.cancel(task_id, requester)
+            elif is_open or (message.redelivered and answer.turn_id in turns):
+                self._submit(answer, message)
                 return
         message.ack()
 
-    async def _on_task(self, call: Call, message: Message) -> None:
-        task_id = str(call.params["id"])
-        if call.method == "tasks/cancel":
-            await self.cancels.cancel(task_id, message)
-            if not message.properties.get("replyTo"):  # SAM's own cancels expect no answer
-                message.ack()
-                return
-        turn = await self._latest(task_id, message)
-        deadline = time.monotonic() + CANCEL_ANSWER_SECONDS
-        while call.method == "tasks/cancel" and _open(turn) and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
-            turn = await self._latest(task_id, message)
-        if turn is None:
-            self._refuse(message, RpcError(rpc.TASK_NOT_FOUND, "Task not found.", call.id))
+    async def _get(self, call: RpcCall, message: Message) -> None:
+        turns = await self._service.get(str(call.params["id"]), _named_user(message))
+        self._reply_with_task(call, message, turns)
+
+    async def _cancel(self, call: RpcCall, message: Message) -> None:
+        named, requester = str(call.params["id"]), requester_of(message.properties)
+        is_open = any([await self._service.cancel(each, requester) for each in task_ids(named)])
+        if not (topic := message.properties.get("replyTo")):  # SAM's own cancels expect no answer
+            message.ack()
             return
-        if call.method == "tasks/cancel":
-            if turn.request.route["reply_topic"] == message.properties["replyTo"]:
-                message.ack()  # the task's own ending is the answer
-                return
-            if not _open(turn) and turn.outcome and turn.outcome.state != "canceled":
-                reason = "The task has already ended."
-                self._refuse(message, RpcError(rpc.TASK_NOT_CANCELABLE, reason, call.id))
-                return
-        task = Shapes(self._engine.agent.name, turn.request).snapshot(turn)
-        self._answer(message, rpc.response(call.id, task))
+        get = self._service.wait_for_end if is_open else self._service.get
+        turns = await get(named, _named_user(message))
+        if turns and turns[-1].request.route["reply_topic"] == topic:
+            message.ack()  # the task's own ending is the answer
+        elif turns and turns[-1].ends_task and turns[-1].state != "canceled":
+            raise RpcError(jsonrpc.TASK_NOT_CANCELABLE, "The task has already ended.")
+        else:
+            self._reply_with_task(call, message, turns)
 
-    async def _latest(self, task_id: str, message: Message) -> TurnRecord | None:
-        user = user_of(message.properties)
-        for run in self._engine.runs(task_id):
-            if run.request.origin == ORIGIN and run.request.user_id == user:
-                return TurnRecord(run.request, run.outcome, run.attempt)
-        turns = [t for t in await self._turns(task_id, message) if t.request.user_id == user]
-        return turns[-1] if turns else None
+    def _reply_with_task(self, call: RpcCall, message: Message, turns: list[TurnRecord]) -> None:
+        if not turns:
+            raise RpcError(jsonrpc.TASK_NOT_FOUND, "Task not found.")
+        task = SamEncoder(self._mesh.agent.name, turns[-1].request).snapshot(turns[-1])
+        self._reply(message, jsonrpc.write_result(call.id, task))
 
-    async def _turns(self, task_id: str, message: Message) -> list[TurnRecord]:
-        turns = await self._engine.store.turns(task_id)
-        return [turn for turn in turns if may_touch(message.properties, turn.request)]
+    def _start(self, work: Coroutine[Any, Any, None], message: Message, rpc_id: RpcId) -> None:
+        """A message that stayed unacknowledged would take a place in the window for ever."""
 
-    def _refuse(self, message: Message, error: RpcError) -> None:
+        async def settle() -> None:
+            try:
+                await work
+            except Exception as error:
+                self._refuse(message, rpc_id, error)
+
+        self._mesh.background.start(settle())
+
+    def _refuse(self, message: Message, rpc_id: RpcId, error: Exception) -> None:
+        if not isinstance(error, RpcError):
+            log.error("The runtime failed on a message", exc_info=error)
+            error = RpcError(jsonrpc.INTERNAL_ERROR, "The request could not be handled.")
         log.warning("Refused a request (%d): %s", error.code, error)
-        self._answer(message, error.encode())
+        self._reply(message, jsonrpc.write_error(error.rpc_id if rpc_id is None else rpc_id, error))
 
-    def _answer(self, message: Message, payload: bytes) -> None:
-        if topic := reply_topic(message.properties, self._topics):
-            self._link.connection.publish(topic, payload)
+    def _reply(self, message: Message, payload: bytes) -> None:
+        if topic := reply_topic(message.properties, self._mesh.topics):
+            self._mesh.connection.publish(topic, payload)
         message.ack()
 
 
-def _open(turn: TurnRecord | None) -> bool:
-    return turn is not None and (turn.outcome is None or turn.outcome.state == "input-required")
+def _named_user(message: Message) -> Requester:
+    """Unlike a cancel, a look at a task is never in nobody's name."""
+    return Requester(ORIGIN, user_of(message.properties))

@@ -3,21 +3,21 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from ..engine.prompts import Prompt, ToolApproval
-from ..engine.questions import prompts
+from ..graph.interrupts.kinds import QuestionKind, ToolApproval
+from ..graph.interrupts.questions import kinds
+from ..protocol.jsonrpc import Json
 from ..tasks import Content, Outcome
-from .parts import Json
 
 FORM_SECONDS = 45 * 60
 _CATALOG = "https://a2ui.org/specification/v0_9/basic_catalog.json"
 
 
 def form(request_id: str, outcome: Outcome) -> Json:
-    asked = prompts(outcome.questions)
+    asked = kinds(outcome.questions)
     shown: list[Json] = []
     buttons = _choice_buttons(asked)
-    for index, prompt in enumerate(asked):
-        text = prompt.text if buttons else f"{prompt.text}\n\n{prompt.hint}".strip()
+    for index, kind in enumerate(asked):
+        text = kind.text if buttons else f"{kind.text}\n\n{kind.hint}".strip()
         shown.append({"id": f"ask{index}", "component": "Text", "text": text})
         if not buttons:
             value = {"path": f"/answers/q{index}"}
@@ -72,7 +72,7 @@ def _typed(answer: Any, other: Any) -> str:
     return str((other if answer == "__other__" else answer) or "")
 
 
-def _choice_buttons(asked: list[Prompt]) -> dict[str, Json]:
+def _choice_buttons(asked: list[QuestionKind]) -> dict[str, Json]:
     approvals = {"yes": True, "approve": True, "no": False, "reject": False}
     choices = asked[0].choices if len(asked) == 1 else []
     if choices in (["yes", "no"], ["approve", "reject"]):

@@ -8,14 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from .. import jsontext
-from ..tasks import MAX_ID_LENGTH, Request
-from .parts import read_parts
-from .rpc import INVALID_REQUEST, Call, RpcError, is_id
+from ..protocol.jsonrpc import INVALID_REQUEST, RpcCall, RpcError, invalid_params, is_id
+from ..protocol.methods import read_content
+from ..tasks import MAX_ID_LENGTH, Content, Request, Requester, Route
 from .solace import Message
 from .topics import Topics, publishable
 
 ORIGIN = "mesh"
 DEFAULT_USER = "default_user"
+SUBTASK_PREFIX = "a2a_subtask_"
 
 _TIMESTAMP = re.compile(r"Request received by gateway at: \d{4}-\S+\s*")
 _PEER_PREAMBLE = re.compile(
@@ -28,23 +29,24 @@ _TRACE_FIELD = re.compile(r"[ -~]{1,512}")
 _REMINDER = re.compile(r"\s*REMINDER: When you complete this task")
 
 
-def read_request(call: Call, message: Message, topics: Topics) -> Request:
-    if call.id is None:
-        raise RpcError(INVALID_REQUEST, "The request needs an id, which becomes the task's id.")
+def read_request(
+    call: RpcCall, message: Message, topics: Topics, *, may_have_waited: bool = True
+) -> Request:
+    """Unless it `may_have_waited` on the queue, its age shows how far its sender's clock lags."""
+    if not is_id(call.id):
+        reason = f"The request needs an id of up to {MAX_ID_LENGTH} characters, to name the task."
+        raise RpcError(INVALID_REQUEST, reason)
     sent = call.params.get("message")
     if not isinstance(sent, dict) or not sent.get("parts"):
-        raise call.invalid("message must be an object with at least one part")
+        raise invalid_params("message must be an object with at least one part")
     metadata = sent.get("metadata") or {}
     if not isinstance(metadata, dict):
-        raise call.invalid("message.metadata must be an object")
+        raise invalid_params("message.metadata must be an object")
     for name in ("contextId", "messageId", "taskId"):
         if sent.get(name) not in (None, "") and not is_id(sent[name]):
-            raise call.invalid(f"message.{name} must be text of up to {MAX_ID_LENGTH} characters")
-    try:
-        node, parts = _without_sams_additions(sent["parts"])
-        content = read_parts(parts)
-    except ValueError as error:
-        raise call.invalid(f"message.{error}") from None
+            raise invalid_params(f"message.{name} must be text of up to {MAX_ID_LENGTH} characters")
+    node, parts = _without_sams_additions(sent["parts"])
+    content = read_content(parts) if parts else Content()
     if preamble := _PEER_PREAMBLE.match(content.text):
         content = replace(content, text=content.text[preamble.end() :])
     task_id, properties = str(call.id), message.properties
@@ -52,6 +54,9 @@ def read_request(call: Call, message: Message, topics: Topics) -> Request:
         metadata = metadata | {"resumes_task_id": sent["taskId"]}
     delegated = node is not None or metadata.get("sessionBehavior") == "RUN_BASED"
     delegator = properties.get("delegating_agent_name") or metadata.get("workflow_name") or ""
+    route, sent_at = _route(call, properties, topics, node), _sent_at(message)
+    route["trace"] = _trace(properties, metadata)
+    route["clock_lag"] = 0 if may_have_waited else time.time() - sent_at
     return Request(
         task_id=task_id,
         context_id=str(sent.get("contextId") or task_id),
@@ -60,11 +65,20 @@ def read_request(call: Call, message: Message, topics: Topics) -> Request:
         content=content,
         origin=ORIGIN,
         metadata=metadata,
-        route=_route(call, properties, topics, node) | {"trace": _trace(properties, metadata)},
+        route=route,
         delegator=str(delegator) if delegated else None,
         parent_task_id=str(metadata.get("parentTaskId") or "") or None,
-        sent_at=_sent_at(message),
+        sent_at=sent_at,
     )
+
+
+def task_ids(named: str) -> list[str]:
+    """What a cancel can mean. SAM 1.28 leaves the prefix off when it cancels after a timeout."""
+    return [named] if named.startswith(SUBTASK_PREFIX) else [named, SUBTASK_PREFIX + named]
+
+
+def requester_of(properties: dict[str, Any]) -> Requester:
+    return Requester(ORIGIN, str(properties["userId"]) if properties.get("userId") else None)
 
 
 def user_of(properties: dict[str, Any]) -> str:
@@ -103,13 +117,15 @@ def _is_reminder(part: Any) -> bool:
 
 
 def _route(
-    call: Call, properties: dict[str, Any], topics: Topics, node: dict[str, Any] | None
-) -> dict[str, Any]:
+    call: RpcCall, properties: dict[str, Any], topics: Topics, node: dict[str, Any] | None
+) -> Route:
+    if (topic := reply_topic(properties, topics)) is None:
+        raise RpcError(INVALID_REQUEST, "Its replyTo is not a topic.")
     status_topic = publishable(properties.get("a2aStatusTopic"))
     sam2 = "traceId" in properties
-    route: dict[str, Any] = {
+    route: Route = {
         "rpc_id": call.id,
-        "reply_topic": reply_topic(properties, topics),
+        "reply_topic": topic,
         "status_topic": status_topic,
         "streams": bool(status_topic) and call.method == "message/stream",
         "sam2": sam2,
@@ -150,4 +166,5 @@ def _can_show_forms(properties: dict[str, Any]) -> bool:
 def _sent_at(message: Message) -> float:
     milliseconds = whole_number(message.properties.get("timestamp"))
     now = time.time()
-    return min(now, milliseconds / 1000 if milliseconds else message.sent_at or now)
+    # Rounded up, or an instant answer would seem to be older than its question.
+    return min(now, (milliseconds + 1) / 1000 if milliseconds else message.sent_at or now)

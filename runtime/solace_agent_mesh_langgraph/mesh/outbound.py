@@ -1,18 +1,22 @@
 """The Tasks and status updates that SAM expects."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from ..errors import TaskError
 from ..files import version_of
+from ..protocol.jsonrpc import Json
+from ..protocol.parts import data_part, file_part, text_part, write_questions
 from ..tasks import File, Outcome, Request, TurnRecord
 from .guillemets import defuse
-from .parts import Json, data_part, file_part, text_part
 from .signals import token_usage
 
 
 @dataclass(frozen=True)
-class Shapes:
+class SamEncoder:
     agent_name: str
     request: Request
 
@@ -35,9 +39,7 @@ class Shapes:
         content = outcome.content
         text, data = [text_part(defuse(content.text))], [*map(data_part, content.data)]
         parts = data + text if "node" in self.request.route else text + data
-        if outcome.questions:
-            interrupts = [{"id": each.id, "value": each.value} for each in outcome.questions]
-            parts.append(data_part({"type": "input_required", "interrupts": interrupts}))
+        parts += map(data_part, write_questions(outcome.questions))
         if with_files:
             parts += map(file_part, content.files)
         status = {
@@ -48,16 +50,14 @@ class Shapes:
         metadata: Json = {}
         if outcome.usage:
             metadata["token_usage"] = token_usage(outcome.usage)
-        if stored := [file for file in content.files if is_stored(file)]:
-            metadata["produced_artifacts"] = [
-                {"filename": file.name, "version": version_of(str(file.uri))} for file in stored
-            ]
+        if produced := list(_produced(content.files)):
+            metadata["produced_artifacts"] = produced
         return self._task(status, metadata)
 
     def snapshot(self, turn: TurnRecord) -> Json:
         if turn.outcome:
             return self.task(turn.outcome)
-        return self._task({"state": "working" if turn.attempts else "submitted"}, {})
+        return self._task({"state": turn.state}, {})
 
     def _task(self, status: Json, metadata: Json) -> Json:
         return {
@@ -77,6 +77,13 @@ class Shapes:
             "contextId": self.request.context_id,
             "parts": parts,
         }
+
+
+def _produced(files: list[File]) -> Iterator[Json]:
+    """A link that the graph wrote itself may name no version. It then goes only as a part."""
+    for file in filter(is_stored, files):
+        with suppress(TaskError):
+            yield {"filename": file.name, "version": version_of(str(file.uri))}
 
 
 def is_stored(file: File) -> bool:

@@ -4,25 +4,25 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_delay, wait_exponential
 
-from ..engine.caller import Caller
-from ..engine.engine import Engine
+from ..engine.channel import ReplyChannel
 from ..engine.events import Delta, Event
-from ..engine.runner import failure
-from ..files import Artifacts
-from ..tasks import Content, Outcome, Request
-from . import forms, rpc, workflow
+from ..errors import TaskError
+from ..protocol.jsonrpc import Json, write_result
+from ..protocol.parts import data_part, file_part, text_part
+from ..tasks import Content, Outcome, Request, Requester, TurnRecord
+from . import forms, workflow
 from .attachments import Attachments
+from .context import MeshContext
 from .guillemets import defuse, split_undecided
-from .outbound import Shapes
-from .parts import Json, data_part, file_part, text_part
+from .inbound import whole_number
+from .outbound import SamEncoder
 from .signals import signal
-from .solace import Connection, PublishError
+from .solace import Message, PublishError
 
 log = logging.getLogger(__name__)
 
@@ -33,55 +33,35 @@ MAX_DELTA_LENGTH = 200_000
 _ECHOED = ("a2aUserConfig", "clientId", "userId", "traceId")
 
 
-@dataclass(frozen=True)
-class Link:
-    """What all replies share."""
-
-    connection: Connection
-    engine: Engine
-    artifacts: Artifacts | None
-    keep_alive: float
-    shared_queue: bool
-    spawn: Callable[[Coroutine[Any, Any, None]], object]  # work that shutdown waits for
-    closing: asyncio.Event
-
-
-class Reply(Caller):
-    def __init__(
-        self,
-        link: Link,
-        request: Request,
-        properties: dict[str, Any] | None = None,
-        *,
-        told_of_cancel: bool = False,
-    ) -> None:
-        """`properties` are None for a request known only from storage, which keeps none."""
+class MeshChannel(ReplyChannel):
+    def __init__(self, mesh: MeshContext, request: Request, message: Message | None = None) -> None:
+        """There is no `message` for a request that is known only from storage."""
         self.streams = request.route["streams"]
-        self.comes_back = link.shared_queue
-        self.properties = properties or {"userId": request.user_id}
-        self._link, self._request, self._route = link, request, request.route
-        self._told_of_cancel = told_of_cancel
+        self.resumable = mesh.settings.queue_type == "shared"
+        self.properties = message.properties if message else {"userId": request.user_id}
+        self.call_depth = whole_number(self.properties.get("callDepth")) or 0
+        self._mesh, self._request, self._route = mesh, request, request.route
+        self._message, self._status_topic = message, request.route["status_topic"] or ""
         self._echo = {name: self.properties[name] for name in _ECHOED if name in self.properties}
-        self._shapes = Shapes(link.engine.agent.name, request)
-        self._attachments = Attachments(link.artifacts, request)
-        self._undecided = ""
+        self._encoder = SamEncoder(mesh.agent.name, request)
+        self._attachments = Attachments(mesh.artifacts, request)
+        self._undecided = ""  # an open quotation, which has to be sent whole
         self._timer: asyncio.TimerHandle | None = None
         self._last_update = 0.0
 
-    def keep_alive(self, delay: float = FIRST_UPDATE_SECONDS) -> None:
-        """Until `fall_silent`. Callers give up on a silent task, and cannot cancel it."""
-        if self._route["status_topic"]:
-            self._timer = asyncio.get_running_loop().call_later(delay, self._show_life)
+    def open(self) -> None:
+        self._keep_alive(FIRST_UPDATE_SECONDS)
 
-    def fall_silent(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+    def close(self, *, answered: bool) -> None:
+        self._stop_keeping_alive()
+        if answered and self._message:
+            self._message.ack()
 
     def emit(self, event: Event) -> None:
         if isinstance(event, Delta):
             ready, self._undecided = split_undecided(self._undecided + event.text)
             self._stream(ready)
-        elif self._route["status_topic"] and (data := signal(event)):
+        elif self._status_topic and (data := signal(event)):
             self._update([data_part(data)])
 
     async def fetch(self, content: Content) -> Content:
@@ -89,20 +69,19 @@ class Reply(Caller):
         if "node" not in self._route:
             return content
         content = workflow.node_input(content)
-        if self._link.engine.agent.takes_messages and _only_text(content.data):
+        if self._mesh.agent.takes_messages and _only_text(content.data):
             return replace(content, data=[])
         return content
 
-    async def pack(self, outcome: Outcome) -> Outcome:
+    async def prepare(self, outcome: Outcome) -> Outcome:
         if "node" in self._route:
             return await workflow.node_output(outcome, self._attachments)
         return await self._attachments.pack(outcome)
 
     async def deliver(self, outcome: Outcome, *, repeated: bool) -> None:
-        self.fall_silent()
-        if repeated and self._told_of_cancel and outcome.state == "canceled":
-            return
+        self._stop_keeping_alive()
         self._stream(self._undecided)
+        self._undecided = ""
         if self.streams:
             # Once anything has streamed, the Web UI shows nothing of the final Task.
             if repeated and outcome.state in ("completed", "input-required"):
@@ -115,50 +94,48 @@ class Reply(Caller):
             await self._end(outcome)
 
     async def _end(self, outcome: Outcome) -> None:
-        task = self._shapes.task(outcome, with_files=not self.streams)
+        task = self._encoder.task(outcome, with_files=not self.streams)
         refusal = await self._confirmed(self._route["reply_topic"], task)
         if refusal and refusal.permanent:
-            notice = failure("The broker refused the answer; it may be too large.")
-            task = self._shapes.task(replace(notice, ended_at=outcome.ended_at))
-            await self._confirmed(self._route["reply_topic"], task)
+            raise TaskError("The broker refused the answer; it may be too large.")
 
     async def _open_form(self, outcome: Outcome) -> None:
         """The task stays open for SAM, but its turn is over: any replica can take the answer."""
-        if await self._link.engine.is_paused(self._request):
+        asked = TurnRecord(self._request, outcome)
+        if await self._mesh.service.is_open(asked):
             part = data_part(forms.form(self._request.turn_id, outcome))
-            update = self._shapes.update([part], f"{self._request.turn_id}-form", "input-required")
-            if await self._confirmed(self._route["status_topic"], update):
+            update = self._encoder.update([part], f"{self._request.turn_id}-form", "input-required")
+            if await self._confirmed(self._status_topic, update):
                 await self._end(outcome)
                 return
-        self._link.spawn(self._watch_form(outcome))
+        self._mesh.background.start(self._watch_form(outcome))
 
     async def _watch_form(self, outcome: Outcome) -> None:
         """Ends the task as a plain question if the form expires or the chat moves on."""
-        engine, closing = self._link.engine, self._link.closing
+        service, closing = self._mesh.service, self._mesh.closing
         while not closing.is_set() and time.time() < outcome.ended_at + forms.FORM_SECONDS:
             try:
-                await asyncio.wait_for(closing.wait(), self._link.keep_alive)
+                await asyncio.wait_for(closing.wait(), self._mesh.settings.keep_alive_interval)
             except TimeoutError:
-                if await self._taken_up():
+                if await self._has_later_turn():
                     return
-                if not await engine.is_paused(self._request):
+                if not await service.is_open(TurnRecord(self._request, outcome)):
                     break
                 self._update([])
-        if not (closing.is_set() and engine.store.durable) and not await self._taken_up():
+        if not (closing.is_set() and service.durable) and not await self._has_later_turn():
             await self._end(outcome)
 
-    async def _taken_up(self) -> bool:
+    async def _has_later_turn(self) -> bool:
         """Whether the form's answer, or a cancel, has begun another turn of this task."""
-        engine, request = self._link.engine, self._request
-        stored = [turn.request for turn in await engine.store.turns(request.task_id)]
-        ours = [each for each in stored if each.conversation == request.conversation]
-        later = ours[-1:] + [run.request for run in engine.runs(request.task_id)]
-        return any(each.turn_id != request.turn_id for each in later)
+        request = self._request
+        requester = Requester(request.origin, request.user_id)
+        turns = await self._mesh.service.get(request.task_id, requester)
+        return bool(turns) and turns[-1].request.turn_id != request.turn_id
 
     async def _confirmed(self, topic: str, result: Json) -> PublishError | None:
         """Returns once the broker has the message, or with its last refusal."""
-        payload = rpc.response(self._route["rpc_id"], result)
-        deliver = self._link.connection.deliver
+        payload = write_result(self._route["rpc_id"], result)
+        deliver = self._mesh.connection.deliver
         try:
             try:
                 await deliver(topic, payload, self._echo)
@@ -177,15 +154,24 @@ class Reply(Caller):
 
     def _update(self, parts: list[Json]) -> None:
         self._last_update = time.monotonic()
-        update = self._shapes.update(parts, uuid.uuid4().hex)
-        payload = rpc.response(self._route["rpc_id"], update)
-        self._link.connection.publish(self._route["status_topic"], payload, self._echo)
+        update = self._encoder.update(parts, uuid.uuid4().hex)
+        payload = write_result(self._route["rpc_id"], update)
+        self._mesh.connection.publish(self._status_topic, payload, self._echo)
+
+    def _keep_alive(self, delay: float) -> None:
+        """Callers give up on a silent task, and cannot cancel it."""
+        if self._status_topic:
+            self._timer = asyncio.get_running_loop().call_later(delay, self._show_life)
+
+    def _stop_keeping_alive(self) -> None:
+        if self._timer:
+            self._timer.cancel()
 
     def _show_life(self) -> None:
-        interval = self._link.keep_alive
+        interval = self._mesh.settings.keep_alive_interval
         if not self._last_update or time.monotonic() - self._last_update >= interval * 0.9:
             self._update([])
-        self.keep_alive(self._last_update + interval - time.monotonic())
+        self._keep_alive(self._last_update + interval - time.monotonic())
 
 
 def _only_text(data: list[Any]) -> bool:

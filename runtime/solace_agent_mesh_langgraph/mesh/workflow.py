@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from .. import jsontext
-from ..engine.prompts import json_or_text
 from ..errors import TaskError
 from ..files import version_of
 from ..tasks import Content, File, Outcome
@@ -51,5 +50,5 @@ async def node_output(outcome: Outcome, attachments: Attachments) -> Outcome:
 def _output(content: Content, has_schema: bool) -> Any:
     if content.data:
         return content.data[0]
-    value = json_or_text(content.text) if has_schema else None
+    value = jsontext.json_or_text(content.text) if has_schema else None
     return value if isinstance(value, dict) else {"text": content.text}

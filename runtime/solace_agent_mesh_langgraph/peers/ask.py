@@ -1,18 +1,21 @@
 """`ask_agent()`."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from langgraph.types import interrupt
 
+from ..engine.turn import active_turn
 from ..jsontext import jsonable
+from ..services import current_services
 from ..settings.peers import PeerSettings
 from ..tasks import Content, File
-from .call import Call, Reply
-from .exchange import exchange
-from .floor import taking_the_floor
-from .open_questions import left_open
+from .call import PeerCall, Reply
+from .exchange import exchange, transport
+from .one_at_a_time import one_at_a_time
 from .steps import in_graph, own_step, recorded
 
 
@@ -73,32 +76,42 @@ def new_call(
     retries: int,
     token: str | None,
     headers: Mapping[str, str] | None,
-) -> Call:
+) -> PeerCall:
     login = {"Authorization": f"Bearer {token.strip()}"} if token else {}
     if timeout is None:
-        timeout = PeerSettings.from_env().timeout
-    return Call(agent, content, remember, timeout, retries, {**(headers or {}), **login})
+        services = current_services.get(None)
+        timeout = (services.settings if services else PeerSettings.from_env()).timeout
+    return PeerCall(agent, content, remember, timeout, retries, {**(headers or {}), **login})
 
 
-async def converse(call: Call, ask_user: bool) -> Reply:
+async def converse(call: PeerCall, ask_user: bool) -> Reply:
     if ask_user and in_graph():
         return await own_step(call, lambda: _until_answered(call))
-    async with taking_the_floor(call) as call:
+    async with one_at_a_time(call) as call:
         return await exchange(call)
 
 
-async def _until_answered(call: Call) -> Reply:
+async def _until_answered(call: PeerCall) -> Reply:
     """The node runs again after each interrupt, and then finds its earlier replies recorded."""
-    async with taking_the_floor(call) as call:
+    async with one_at_a_time(call) as call:
         reply, files = await recorded(call, exchange), []
         while reply.state == "input-required":
             files += reply.files
-            with left_open(call, reply):
+            with _left_open(call, reply):
                 answer = interrupt(_question(reply))
-            content = Content(answer) if isinstance(answer, str) else Content(data=[answer])
+            content = Content(str(answer)) if isinstance(answer, str) else Content(data=[answer])
             reply = await recorded(replace(call, content=content, answering=reply), exchange)
     earlier = [file for file in dict.fromkeys(files) if file not in reply.files]
     return replace(reply, files=earlier + reply.files)
+
+
+def _left_open(call: PeerCall, question: Reply) -> AbstractContextManager[None]:
+    if (turn := active_turn.get(None)) is None:
+        return nullcontext()
+    withdraw = partial(
+        transport(call).withdraw, replace(call, content=Content(), answering=question)
+    )
+    return current_services.get().asking_for_peer(turn.request.thread, question.task_id, withdraw)
 
 
 def _question(reply: Reply) -> str:

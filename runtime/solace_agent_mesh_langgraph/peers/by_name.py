@@ -8,17 +8,18 @@ from typing import Any
 
 from .. import jsontext
 from ..engine.events import Event, Status
-from ..engine.run import Run, active_run
+from ..engine.turn import ActiveTurn, active_turn
 from ..errors import SetupError, TaskError
-from ..mesh.cancels import SUBTASK_PREFIX
-from ..mesh.client import Errand, MeshClient, UnknownAgent
+from ..mesh.client import MeshClient, UnknownAgent
 from ..mesh.directory import USUAL_ROUND_SECONDS, is_internal, skill_names
+from ..mesh.inbound import SUBTASK_PREFIX
 from ..mesh.outbound import is_stored
+from ..mesh.pending_call import OutgoingCall
 from ..mesh.solace import PublishError
-from ..settings.peers import PeerSettings
-from ..tasks import File
+from ..services import current_services
+from ..tasks import File, PeerContext
 from . import lineage
-from .call import Call, PeerError, Reply
+from .call import PeerCall, PeerError, Reply
 from .retrying import attempts
 
 log = logging.getLogger(__name__)
@@ -30,27 +31,32 @@ _PASSED_ON = (
 )
 
 
-async def send(call: Call, run: Run | None) -> Reply:
-    if not PeerSettings.from_env().allows(call.agent):
+async def send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
+    turn, services = _on_the_mesh(turn, f"{call.agent} was not called"), current_services.get()
+    if not services.settings.allows(call.agent):
         raise PeerError(f"{call.agent} was not called: it is not in SAM_PEER_ALLOW_LIST.")
-    run = _on_the_mesh(run, f"{call.agent} was not called")
-    client, errand = await _client(run), _errand(call, run)
-    leaving = call.agent == run.services["agent_name"] and run.services["draining"]()
-    # A task that will be handed back loses nothing by waiting for another replica.
-    if leaving and not (run.caller.comes_back and client.directory.get(call.agent)):
+    client, outgoing = await _client(), _outgoing(call, turn)
+    leaving = call.agent == services.agent_name and services.tasks.draining
+    # A task that another replica can finish loses nothing by waiting for one.
+    if leaving and not (turn.channel.resumable and client.directory.get(call.agent)):
         raise PeerError(f"{call.agent} was not called: it is shutting down.")
+
+    # First, so that deleting the chat reaches the peer's copy even after a crash.
+    await services.tasks.add_peer_context(
+        turn.request, PeerContext(call.agent, outgoing.context_id)
+    )
 
     def on_event(event: Event) -> None:
         if isinstance(event, Status):
-            run.emit(event)
+            turn.emit(event)
 
     try:
-        async for attempt in attempts(call.retries, _is_passing):
+        async for attempt in attempts(call.retries, _is_transient):
             with attempt:
-                outcome = await client.call(errand, on_event)
+                outcome = await client.call(outgoing, on_event)
     except asyncio.CancelledError:
-        if not lineage.goes_on_elsewhere(run):
-            client.cancel(errand)
+        if not turn.goes_on_elsewhere:
+            client.cancel(outgoing)
         raise
     except PublishError as error:
         raise PeerError(f"The broker refused the message for {call.agent}: {error}") from error
@@ -60,72 +66,73 @@ async def send(call: Call, run: Run | None) -> Reply:
     except TaskError as error:
         raise PeerError(str(error)) from None
     content = outcome.content
-    files = [await _opened(file, run) for file in content.files]
-    ids = errand.task_id, errand.context_id, [question.id for question in outcome.questions]
+    files = [await _opened(file, turn) for file in content.files]
+    ids = outgoing.task_id, outgoing.context_id, [question.id for question in outcome.questions]
     return Reply(call.agent, outcome.state, content.text, content.data, files, *ids)
 
 
-async def withdraw(call: Call, run: Run) -> None:
-    errand = _errand(call, run)
-    (await _client(run)).cancel(replace(errand, task_id=str(errand.paused_task_id)))
+async def withdraw(call: PeerCall, turn: ActiveTurn) -> None:
+    outgoing = _outgoing(call, turn)
+    (await _client()).cancel(replace(outgoing, task_id=str(outgoing.paused_task_id)))
 
 
 async def listed_agents(expecting: str | None = None) -> list[dict[str, Any]]:
     """What a model may know of the agents that it may call."""
-    run = _on_the_mesh(active_run.get(None), "Agents cannot be listed")
+    turn = _on_the_mesh(active_turn.get(None), "Agents cannot be listed")
 
     async def listen() -> list[dict[str, Any]]:
-        directory = (await _client(run)).directory
+        directory = (await _client()).directory
         await directory.find(expecting or "", USUAL_ROUND_SECONDS - directory.age)
         return directory.cards()
 
-    loop, settings = run.finished.get_loop(), PeerSettings.from_env()
+    loop, settings = turn.finished.get_loop(), current_services.get().settings
     cards = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(listen(), loop))
     return [
         {"name": card["name"], "description": card.get("description"), "skills": skill_names(card)}
         for card in cards
         if settings.allows(card["name"]) and not is_internal(card)
-        if card["name"] != run.services["agent_name"]
+        if card["name"] != current_services.get().agent_name
     ]
 
 
-def _on_the_mesh(run: Run | None, failure: str) -> Run:
-    if run is None or "mesh" not in run.services:
+def _on_the_mesh(turn: ActiveTurn | None, failure: str) -> ActiveTurn:
+    if turn is None or current_services.get().mesh is None:
         raise PeerError(
             f"{failure}: a name works only in a task that is served with a broker, as under "
             "`sam-langgraph run` or `dev`. Elsewhere, give the agent's URL."
         )
-    return run
+    return turn
 
 
-async def _client(run: Run) -> MeshClient:
+async def _client() -> MeshClient:
+    client = current_services.get().mesh
+    assert client
     try:
-        client: MeshClient = await run.services["mesh"]()
+        return await client.started()
     except SetupError as error:
         log.error("Cannot call other agents: %s", error)
         raise PeerError("The broker does not let this agent call others; see its log.") from None
-    return client
 
 
-def _errand(call: Call, run: Run) -> Errand:
-    given = lineage.properties(run)
+def _outgoing(call: PeerCall, turn: ActiveTurn) -> OutgoingCall:
+    given = lineage.properties(turn)
     properties = {name: given[name] for name in _PASSED_ON if name in given}
-    properties |= lineage.trace_context(run) | {
-        "delegating_agent_name": run.services["agent_name"],
+    properties |= lineage.trace_context(turn) | {
+        "delegating_agent_name": current_services.get().agent_name,
         "callDepth": str(call.depth) if "traceId" in given else call.depth,
         "gatewayCapabilities": _without_forms(given.get("gatewayCapabilities"), "traceId" in given),
     }
-    return Errand(
+    return OutgoingCall(
         call.agent,
         call.content,
         context_id=call.context_id or call.message_id,
-        user_id=run.request.user_id,
+        user_id=turn.request.user_id,
         task_id=SUBTASK_PREFIX + call.message_id,
         message_id=call.message_id,
         paused_task_id=call.answering.task_id if call.answering else None,
         metadata={
             "sessionBehavior": "PERSISTENT" if call.remember else "RUN_BASED",
-            "parentTaskId": run.request.task_id,
+            "parentTaskId": turn.request.task_id,
             "function_call_id": call.tool_call_id,
             **call.intent,
         },
@@ -143,16 +150,16 @@ def _without_forms(capabilities: Any, as_text: bool) -> Any:
     return jsontext.dump(changed) if as_text else changed
 
 
-async def _opened(file: File, run: Run) -> File:
+async def _opened(file: File, turn: ActiveTurn) -> File:
     """A file that cannot be read stays a reference, and the reply is not lost over it."""
-    if is_stored(file) and (artifacts := run.services.get("artifacts")):
+    if is_stored(file) and (artifacts := current_services.get().artifacts):
         try:
-            stored = await artifacts.read(file.uri, run.request.user_id)
-            return replace(stored, name=file.name)  # type: ignore[no-any-return]
+            stored = await artifacts.read(str(file.uri), turn.request.user_id)
+            return replace(stored, name=file.name)
         except TaskError as error:
             log.warning("Could not read a file that a peer returned: %s", error)
     return file
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     return isinstance(error, PublishError) and not error.permanent

@@ -14,47 +14,47 @@ from a2a.utils.errors import A2AError
 from google.protobuf.json_format import ParseError
 
 from ..engine.events import Status
-from ..engine.run import Run
+from ..engine.turn import ActiveTurn
 from . import lineage
-from .call import Call, PeerError, Reply
+from .call import PeerCall, PeerError, Reply
 from .remote_task import RemoteTask, message_of
 from .retrying import attempts
 
 CANCEL_SECONDS = 2
 _CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
-_PASSING_STATUSES = (408, 429, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 502, 503, 504)
 _WRONG_PATH_STATUSES = (301, 307, 308, 404, 405)
 _FAULTS = (A2AError, httpx.HTTPError, httpx.InvalidURL, ParseError, ValueError, KeyError, TypeError)
 
 _SSL_CONTEXT = httpx.create_ssl_context()  # once, since reading the CAs is slow
 
 
-async def send(call: Call, run: Run | None) -> Reply:
-    async with _exchange(call, run) as exchange:
+async def send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
+    async with _exchange(call, turn) as exchange:
         return await exchange.reply()
 
 
-async def withdraw(call: Call, run: Run) -> None:
-    async with _exchange(call, run) as exchange:
+async def withdraw(call: PeerCall, turn: ActiveTurn) -> None:
+    async with _exchange(call, turn) as exchange:
         await exchange.cancel()
 
 
 @contextlib.asynccontextmanager
-async def _exchange(call: Call, run: Run | None) -> AsyncIterator["_Exchange"]:
+async def _exchange(call: PeerCall, turn: ActiveTurn | None) -> AsyncIterator["_Exchange"]:
     try:
         async with httpx.AsyncClient(
-            headers={**lineage.trace_context(run), **call.headers},
+            headers={**lineage.trace_context(turn), **call.headers},
             timeout=httpx.Timeout(None, connect=10),
             verify=_SSL_CONTEXT,
         ) as http:
-            yield _Exchange(call, run, http)
+            yield _Exchange(call, turn, http)
     except _FAULTS as error:
         raise PeerError(f"{call.agent} {_explain(error)}") from error
 
 
 class _Exchange:
-    def __init__(self, call: Call, run: Run | None, http: httpx.AsyncClient) -> None:
-        self._call, self._run, self._http = call, run, http
+    def __init__(self, call: PeerCall, turn: ActiveTurn | None, http: httpx.AsyncClient) -> None:
+        self._call, self._turn, self._http = call, turn, http
         self._clients: list[Client] = []  # one for each path at which the agent may be
         self._task = RemoteTask()
 
@@ -62,10 +62,10 @@ class _Exchange:
         try:
             while not self._task.settled:
                 # Each poll has its own retries, so that a long task survives many small faults.
-                await attempts(self._call.retries, _is_passing)(self._reach, self._advance)
+                await attempts(self._call.retries, _is_transient)(self._reach, self._advance)
             return self._task.reply(self._call.agent)
         except BaseException:
-            if not lineage.goes_on_elsewhere(self._run):
+            if not (self._turn and self._turn.goes_on_elsewhere):
                 await self.cancel()
             raise
 
@@ -93,8 +93,8 @@ class _Exchange:
                 if event.HasField("status_update"):
                     if self._task.settled:
                         return
-                    if self._run and (progress := self._task.progress):
-                        self._run.emit(Status(progress))
+                    if self._turn and (progress := self._task.progress):
+                        self._turn.emit(Status(progress))
         if not (self._task.id or self._task.settled):
             raise httpx.RemoteProtocolError("the stream ended with no task")
 
@@ -159,10 +159,10 @@ def _http_cause(error: BaseException | None) -> httpx.HTTPError | None:
     return _http_cause(error.__cause__)
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     cause = _http_cause(error) if isinstance(error, Exception) else None
     if isinstance(cause, httpx.HTTPStatusError):
-        return cause.response.status_code in _PASSING_STATUSES
+        return cause.response.status_code in _TRANSIENT_STATUSES
     return isinstance(
         cause, httpx.NetworkError | httpx.TimeoutException | httpx.RemoteProtocolError
     )

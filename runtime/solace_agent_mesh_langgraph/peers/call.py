@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from ..engine.delegation import ANSWERS
+from ..engine.answers import ANSWERS
 from ..errors import TaskError
 from ..tasks import Content, File
 
@@ -38,7 +38,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Call:
+class PeerCall:
     target: str = field(repr=False)  # a name on the mesh, or a URL
     content: Content
     remember: bool

@@ -8,74 +8,76 @@ from importlib import import_module
 from typing import Protocol, cast
 from weakref import WeakKeyDictionary
 
-from ..engine.activity import MAX_SHOWN, WITHHELD
 from ..engine.events import ModelResult, ToolCall, ToolResult
-from ..engine.run import Run, active_run
+from ..engine.turn import ActiveTurn, active_turn
+from ..graph.activity import MAX_SHOWN, WITHHELD
+from ..services import current_services
 from ..tasks import MAX_CALL_DEPTH
-from . import lineage
-from .call import Call, PeerError, Reply, digest, tool_name
+from .call import PeerCall, PeerError, Reply, digest, tool_name
 from .steps import position
 
 # A quick peer is waited for in the task's slot, so that the limit still holds work back.
-PARK_AFTER_SECONDS = 0.5
+LEND_SLOT_AFTER_SECONDS = 0.5
 
-_sent: WeakKeyDictionary[Run, Counter[str]] = WeakKeyDictionary()
+_sent: WeakKeyDictionary[ActiveTurn, Counter[str]] = WeakKeyDictionary()
 
 
-class Transport(Protocol):
-    async def send(self, call: Call, run: Run | None) -> Reply: ...
+class PeerTransport(Protocol):
+    async def send(self, call: PeerCall, turn: ActiveTurn | None) -> Reply: ...
 
-    async def withdraw(self, call: Call, run: Run) -> None:
+    async def withdraw(self, call: PeerCall, turn: ActiveTurn) -> None:
         """Cancels the paused task that the call would answer."""
 
 
-def transport(call: Call) -> Transport:
-    return cast(Transport, import_module(".by_url" if call.by_url else ".by_name", __package__))
+def transport(call: PeerCall) -> PeerTransport:
+    return cast(PeerTransport, import_module(".by_url" if call.by_url else ".by_name", __package__))
 
 
-async def exchange(call: Call) -> Reply:
-    run = active_run.get(None)
-    if run is None:
+async def exchange(call: PeerCall) -> Reply:
+    turn = active_turn.get(None)
+    if turn is None:
         return await _send(_identified(call, None), None)
     # A sync node has a loop of its own, and the connection belongs to the runtime's.
-    work = asyncio.run_coroutine_threadsafe(_within(run, call), run.finished.get_loop())
+    work = asyncio.run_coroutine_threadsafe(_as_step(turn, call), turn.finished.get_loop())
     return await asyncio.wrap_future(work)
 
 
-async def _within(run: Run, call: Call) -> Reply:
-    call = _identified(call, run)
+async def _as_step(turn: ActiveTurn, call: PeerCall) -> Reply:
+    call = _identified(call, turn)
     if call.depth > MAX_CALL_DEPTH:
         raise PeerError(
             f"{call.agent} was not called: agents have already called each other {MAX_CALL_DEPTH} "
             "levels deep. Look for a cycle."
         )
-    if run.stop_reason or run.finished.done():
+    if turn.stop_reason or turn.finished.done():
         raise PeerError(f"{call.agent} was not called: the task has stopped.")
     if call.tool_call_id:
-        return await _attend(run, call)
-    shown = run.services.get("show_tool_data", False)
+        return await _wait_for_reply(turn, call)
+    shown = current_services.get().tasks.settings.show_tool_data
     args = {"task": call.content.text[:MAX_SHOWN]} if shown else {}
     step = ToolCall(f"call_{call.message_id}", tool_name(call.target), args)
     # Activity hangs a sub-task under the model's decision to call it, so a node poses as one.
-    run.emit(ModelResult("graph", "", [step], None))
-    run.emit(step)
+    turn.emit(ModelResult("graph", "", [step], None))
+    turn.emit(step)
     result: object = {"error": "no reply"}
     try:
-        reply = await _attend(run, replace(call, tool_call_id=step.id))
+        reply = await _wait_for_reply(turn, replace(call, tool_call_id=step.id))
         result = {"state": reply.state, "text": reply.text[:MAX_SHOWN] if shown else WITHHELD}
         return reply
     finally:
-        run.emit(ToolResult(step.id, step.name, result))
+        turn.emit(ToolResult(step.id, step.name, result))
 
 
-async def _attend(run: Run, call: Call) -> Reply:
-    sending = asyncio.create_task(_send(call, run))
+async def _wait_for_reply(turn: ActiveTurn, call: PeerCall) -> Reply:
+    sending = asyncio.create_task(_send(call, turn))
     # A sync node is not cancelled with its task, so the task's end is watched for too.
-    ends = [sending, run.finished]
+    ends = [sending, turn.finished]
     try:
-        await asyncio.wait(ends, timeout=PARK_AFTER_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(
+            ends, timeout=LEND_SLOT_AFTER_SECONDS, return_when=asyncio.FIRST_COMPLETED
+        )
         if not any(end.done() for end in ends):
-            async with run.parked():
+            async with turn.waiting_for_peer():
                 await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         if not sending.done():
             raise PeerError(f"The call to {call.agent} was dropped: the task has stopped.")
@@ -85,26 +87,26 @@ async def _attend(run: Run, call: Call) -> Reply:
             await asyncio.wait([sending])
 
 
-async def _send(call: Call, run: Run | None) -> Reply:
+async def _send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
     # The first import of the A2A SDK would hold up the loop.
     way = await asyncio.to_thread(transport, call) if call.by_url else transport(call)
     try:
         async with asyncio.timeout(call.timeout):
-            return await way.send(call, run)
+            return await way.send(call, turn)
     except TimeoutError:
         raise PeerError(f"{call.agent} did not answer within {call.timeout:g} seconds.") from None
 
 
-def _identified(call: Call, run: Run | None) -> Call:
+def _identified(call: PeerCall, turn: ActiveTurn | None) -> PeerCall:
     here = position()
-    if run:
-        us = run.services.get("agent_name")
+    if turn:
+        us = current_services.get().agent_name
         # A node that runs again after a crash comes to the same id, and the peer sees a repeat.
-        saying = digest(us, run.request.thread, here.get("checkpoint_ns"), call.fingerprint)
-        sent = _sent.setdefault(run, Counter())
-        sent[saying] += 1
-        message_id = digest(saying, sent[saying])
-        conversation = digest(us, run.request.thread)
+        said = digest(us, turn.request.thread, here.get("checkpoint_ns"), call.fingerprint)
+        sent = _sent.setdefault(turn, Counter())
+        sent[said] += 1
+        message_id = digest(said, sent[said])
+        conversation = digest(us, turn.request.thread)
     else:
         message_id = uuid.uuid4().hex
         conversation = here.get("thread_id")  # type: ignore[assignment]
@@ -120,5 +122,5 @@ def _identified(call: Call, run: Run | None) -> Call:
         message_id=message_id,
         context_id=context_id,
         remember=context_id == remembered,
-        depth=lineage.depth(run) + 1,
+        depth=(turn.channel.call_depth if turn else 0) + 1,
     )

@@ -9,8 +9,8 @@ from langchain_core.messages import AIMessage, HumanMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableLambda
 
 from ..engine.current import running_task
-from ..engine.inputs import user_message
-from ..engine.outputs import files_in
+from ..graph.inputs import user_message
+from ..graph.outputs import files_in
 from ..jsontext import dump
 from ..tasks import Content, File
 from .ask import converse, new_call

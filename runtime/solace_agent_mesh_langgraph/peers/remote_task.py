@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from a2a import types as a2a
 from google.protobuf.json_format import MessageToDict, ParseDict
 
-from ..tasks import Content, File
-from .call import Call, Reply
+from ..protocol.parts import read_parts, write_parts
+from ..tasks import Content
+from .call import PeerCall, Reply
 
 _SETTLED = {
     a2a.TaskState.TASK_STATE_COMPLETED: "completed",
@@ -18,7 +19,7 @@ _SETTLED = {
 }
 
 
-def message_of(call: Call) -> a2a.Message:
+def message_of(call: PeerCall) -> a2a.Message:
     message = a2a.Message(
         role=a2a.Role.ROLE_USER,
         message_id=call.message_id,
@@ -26,14 +27,8 @@ def message_of(call: Call) -> a2a.Message:
         task_id=call.answering.task_id if call.answering else None,
         metadata={"callDepth": call.depth, **call.intent},
     )
-    content = call.content
-    if content.text or not (content.data or content.files):
-        message.parts.add(text=content.text)
-    for value in content.data:
-        ParseDict(value, message.parts.add().data)
-    for file in content.files:
-        url = file.uri if file.content is None else None
-        message.parts.add(raw=file.content, url=url, filename=file.name, media_type=file.mime_type)
+    for part in write_parts(call.content, "1.0"):
+        ParseDict(part, message.parts.add())
     return message
 
 
@@ -108,16 +103,6 @@ class RemoteTask:
 
 
 def _content(parts: Iterable[a2a.Part], between: str = "") -> Content:
-    texts, data, files = [], [], []
-    for part in parts:
-        name, mime_type = part.filename or "file", part.media_type or File.mime_type
-        match part.WhichOneof("content"):
-            case "text":
-                texts.append(part.text)
-            case "data":
-                data.append(MessageToDict(part.data))
-            case "raw":
-                files.append(File(name, mime_type, part.raw))
-            case "url":
-                files.append(File(name, mime_type, uri=part.url))
-    return Content(between.join(texts), data, files)
+    return read_parts(
+        [MessageToDict(part) for part in parts if part.WhichOneof("content")], between
+    )

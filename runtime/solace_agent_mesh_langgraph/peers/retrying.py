@@ -1,4 +1,4 @@
-"""Backoff for passing faults."""
+"""Backoff for transient faults."""
 
 from collections.abc import Callable
 
@@ -11,9 +11,9 @@ from tenacity import (
 )
 
 
-def attempts(retries: int, is_passing: Callable[[BaseException], bool]) -> AsyncRetrying:
+def attempts(retries: int, is_transient: Callable[[BaseException], bool]) -> AsyncRetrying:
     return AsyncRetrying(
-        retry=retry_if_exception(is_passing),
+        retry=retry_if_exception(is_transient),
         stop=stop_after_attempt(retries + 1),
         wait=wait_exponential(multiplier=0.25, max=10) + wait_random(0, 0.25),
         reraise=True,

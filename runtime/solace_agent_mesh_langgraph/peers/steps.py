@@ -8,7 +8,7 @@ from typing import Any
 from langgraph.config import get_config
 from langgraph.func import task
 
-from .call import Call, Reply
+from .call import PeerCall, Reply
 
 Work = Callable[[], Awaitable[Any]]  # gives plain values, which any checkpointer can store
 
@@ -25,7 +25,7 @@ def in_graph() -> bool:
     return bool(position().get("checkpoint_ns"))
 
 
-async def own_step(call: Call, work: Callable[[], Awaitable[Reply]]) -> Reply:
+async def own_step(call: PeerCall, work: Callable[[], Awaitable[Reply]]) -> Reply:
     """Gives the call interrupts of its own, so that no answer goes to a call made beside it."""
 
     async def plain() -> dict[str, Any]:
@@ -34,7 +34,7 @@ async def own_step(call: Call, work: Callable[[], Awaitable[Reply]]) -> Reply:
     return Reply.from_dict(await step("ask", call, plain))
 
 
-async def recorded(call: Call, send: Callable[[Call], Awaitable[Reply]]) -> Reply:
+async def recorded(call: PeerCall, send: Callable[[PeerCall], Awaitable[Reply]]) -> Reply:
     """Sends, unless an earlier run of this node has the reply."""
 
     async def plain() -> dict[str, Any]:
@@ -44,12 +44,12 @@ async def recorded(call: Call, send: Callable[[Call], Awaitable[Reply]]) -> Repl
     return Reply.from_dict(await (_start(name, plain) or _in_sync_graph(name, plain)))
 
 
-async def step(verb: str, call: Call, work: Work) -> Any:
+async def step(verb: str, call: PeerCall, work: Work) -> Any:
     """A sync graph just does the work."""
     return await (_start(_name(verb, call), work) or work())
 
 
-def _name(verb: str, call: Call) -> str:
+def _name(verb: str, call: PeerCall) -> str:
     """LangGraph finds a result by name and order. Order alone could mix up parallel calls."""
     return f"{verb}_agent_{call.fingerprint[:12]}"
 

@@ -1,6 +1,7 @@
 """All the settings of a running agent, checked together."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -24,19 +25,19 @@ class Config:
     broker: dict[str, Any] = field(repr=False)  # the Solace client's properties
 
     @classmethod
-    def from_env(cls, **given: Any) -> Self:
+    def from_env(cls, environ: Mapping[str, str] = os.environ, /, **given: Any) -> Self:
         """A group that is `given` is not read. Raises one `SetupError` for all bad variables."""
 
         def serves(transport: str) -> bool:
             return transport in given.get("process", ProcessSettings.model_construct()).transports
 
-        def read_http() -> HttpSettings:
-            http = HttpSettings.from_env()
+        def read_http(environ: Mapping[str, str]) -> HttpSettings:
+            http = HttpSettings.from_env(environ)
             if serves("http"):
                 http.check_exposure()
             return http
 
-        readers: dict[str, Callable[[], Any]] = {
+        readers: dict[str, Callable[[Mapping[str, str]], Any]] = {
             "process": ProcessSettings.from_env,
             "engine": EngineSettings.from_env,
             "storage": StorageSettings.from_env,
@@ -44,12 +45,12 @@ class Config:
             "files": FileSettings.from_env,
             "peers": PeerSettings.from_env,
             "http": read_http,
-            "broker": lambda: broker_properties_from_env() if serves("solace") else {},
+            "broker": lambda _: broker_properties_from_env() if serves("solace") else {},
         }
         problems: list[str] = []
         for name in [name for name in readers if name not in given]:
             try:
-                given[name] = readers[name]()
+                given[name] = readers[name](environ)
             except SetupError as error:
                 problems += error.problems
         if problems:

@@ -1,6 +1,7 @@
 """Reads a group of settings from the environment."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -21,13 +22,13 @@ class Group(BaseModel):
     )
 
     @classmethod
-    def from_env(cls, **overrides: Any) -> Self:
+    def from_env(cls, environ: Mapping[str, str] = os.environ, /, **overrides: Any) -> Self:
         """Raises one `SetupError` that lists every bad variable. `overrides` go by field name."""
         values: dict[str, Any] = {}
         problems: list[str] = []
         for name, field in cls.model_fields.items():
             try:
-                values |= {name: overrides[name]} if name in overrides else _read(field)
+                values |= {name: overrides[name]} if name in overrides else _read(field, environ)
             except SetupError as error:
                 problems += error.problems
         try:
@@ -48,18 +49,18 @@ def is_secret(field: FieldInfo) -> bool:
     return SecretStr in (field.annotation, *get_args(field.annotation))
 
 
-def _read(field: FieldInfo) -> dict[str, str | SecretStr]:
+def _read(field: FieldInfo, environ: Mapping[str, str]) -> dict[str, str | SecretStr]:
     for name in variables(field):
         if is_secret(field):
-            if secret := _read_secret(name):
+            if secret := _read_secret(name, environ):
                 return {name: SecretStr(secret)}
-        elif value := os.environ.get(name, "").strip():
+        elif value := environ.get(name, "").strip():
             return {name: value}
     return {}
 
 
-def _read_secret(name: str) -> str | None:
-    value, path = os.environ.get(name), os.environ.get(f"{name}_FILE")
+def _read_secret(name: str, environ: Mapping[str, str]) -> str | None:
+    value, path = environ.get(name), environ.get(f"{name}_FILE")
     if not path:
         return value
     if value:

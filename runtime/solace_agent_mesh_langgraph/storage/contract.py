@@ -50,6 +50,10 @@ class TaskStorage(Protocol):
         """Whether records outlive the process and other replicas see them."""
 
     @property
+    def secret(self) -> bytes:
+        """Random, and the same for all who share these records. Known once storage is open."""
+
+    @property
     def ready(self) -> bool: ...
 
     async def open(self) -> None: ...

@@ -1,7 +1,7 @@
 """Prometheus metrics. No label holds anything that a caller chose."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import get_args
@@ -15,8 +15,7 @@ from prometheus_client import (
     generate_latest,
 )
 
-from ..engine.engine import Engine
-from ..engine.run import Run
+from ..engine.turn import ActiveTurn
 from ..tasks import State, Usage
 
 # What `generate_latest` writes. The library's own constant names a version that old servers refuse.
@@ -27,7 +26,7 @@ SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 9
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, task_count: Callable[[], int]) -> None:
         registry = self._registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         turns = Counter("sam_turns", "Turns, by how they ended", ["outcome"], registry=registry)
@@ -47,31 +46,31 @@ class Metrics:
         self._tokens = Counter("sam_tokens", "Model tokens", ["model", "kind"], registry=registry)
         self._models: set[str] = set()
         in_flight = Gauge("sam_tasks_in_flight", "Tasks running or waiting here", registry=registry)
-        in_flight.set_function(lambda: engine.in_hand)
+        in_flight.set_function(task_count)
 
     @contextmanager
-    def observe(self, run: Run) -> Iterator[None]:
+    def observe(self, turn: ActiveTurn) -> Iterator[None]:
         try:
             yield
         finally:
-            self._record(run)
+            self._record(turn)
 
     def render(self) -> tuple[bytes, str]:
         """The body and content type of an answer to a scrape."""
         return generate_latest(self._registry), CONTENT_TYPE
 
-    def _record(self, run: Run) -> None:
-        if run.repeated:  # whichever run reached the outcome has counted it
+    def _record(self, turn: ActiveTurn) -> None:
+        if turn.repeated:  # whichever delivery reached the outcome has counted it
             self._repeated.inc()
             return
-        if run.attempt > 1:
+        if turn.attempt > 1:
             self._resumed.inc()
-        if run.first_token_at is not None:
-            self._first_token.observe(run.first_token_at - run.received_at)
-        self._turns[run.outcome.state if run.outcome else HANDED_BACK].inc()
-        if run.outcome:
-            self._duration.observe(time.monotonic() - run.received_at)
-            for model, usage in run.outcome.usage.items():
+        if turn.first_token_at is not None:
+            self._first_token.observe(turn.first_token_at - turn.received_at)
+        self._turns[turn.outcome.state if turn.outcome else HANDED_BACK].inc()
+        if turn.outcome:
+            self._duration.observe(time.monotonic() - turn.received_at)
+            for model, usage in turn.outcome.usage.items():
                 self._count_tokens(model, usage)
 
     def _count_tokens(self, model: str, usage: Usage) -> None:

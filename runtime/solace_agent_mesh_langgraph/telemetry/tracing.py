@@ -6,28 +6,31 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ..engine.engine import Observer
-from ..engine.run import Run
+from ..engine.scheduler import Observer
+from ..engine.turn import ActiveTurn
 from ..environment import env_str
 from ..errors import SetupError, install_command
 
 if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.trace import Span, Tracer
 
 ENDPOINTS = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 PROTOCOLS = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
 
 
-def tracing_observers(agent_name: str) -> list[Observer]:
+def tracing_observers(agent_name: str, *, hosted: bool = False) -> list[Observer]:
     """Empty unless the user's code has installed a provider, or an OTLP endpoint is set."""
-    if not _has_provider():
-        endpoint = next(filter(env_str, ENDPOINTS), None)
-        if not endpoint or _switched_off():
-            return []
-        _install_provider(agent_name, endpoint)
+    endpoint = None if _switched_off() else next(filter(env_str, ENDPOINTS), None)
+    if not (_has_provider() or endpoint):
+        return []
+    provider = None if _has_provider() else _make_provider(agent_name, str(endpoint))
     from opentelemetry import trace
 
-    return [partial(_span, trace.get_tracer("solace_agent_mesh_langgraph"), agent_name)]
+    if provider and not hosted:  # a guest leaves the global one to its host
+        trace.set_tracer_provider(provider)
+    tracer = trace.get_tracer("solace_agent_mesh_langgraph", tracer_provider=provider)
+    return [partial(_span, tracer, agent_name)]
 
 
 def _has_provider() -> bool:
@@ -40,10 +43,9 @@ def _switched_off() -> bool:
     return disabled or env_str("OTEL_TRACES_EXPORTER") == "none"
 
 
-def _install_provider(agent_name: str, endpoint: str) -> None:
+def _make_provider(agent_name: str, endpoint: str) -> "TracerProvider":
     """The provider flushes its spans when the process exits."""
     try:
-        from opentelemetry import trace
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
         from opentelemetry.sdk.resources import OTELResourceDetector, Resource
         from opentelemetry.sdk.trace import TracerProvider
@@ -62,15 +64,15 @@ def _install_provider(agent_name: str, endpoint: str) -> None:
     resource = Resource.create({"service.name": agent_name}).merge(OTELResourceDetector().detect())
     provider = TracerProvider(resource=resource)
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-    trace.set_tracer_provider(provider)
+    return provider
 
 
 @contextmanager
-def _span(tracer: "Tracer", agent_name: str, run: Run) -> Iterator[None]:
+def _span(tracer: "Tracer", agent_name: str, turn: ActiveTurn) -> Iterator[None]:
     from opentelemetry.trace import SpanKind
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-    request = run.request
+    request = turn.request
     with tracer.start_as_current_span(
         f"invoke_agent {agent_name}",
         TraceContextTextMapPropagator().extract(request.route.get("trace", {})),
@@ -89,18 +91,18 @@ def _span(tracer: "Tracer", agent_name: str, run: Run) -> Iterator[None]:
         try:
             yield
         finally:
-            _describe_ending(span, run)
+            _describe_ending(span, turn)
 
 
-def _describe_ending(span: "Span", run: Run) -> None:
+def _describe_ending(span: "Span", turn: ActiveTurn) -> None:
     from opentelemetry.trace import StatusCode
 
-    state = run.outcome.state if run.outcome else "handed-back"
+    state = turn.outcome.state if turn.outcome else "handed-back"
     span.set_attributes(
-        {"sam.outcome": state, "sam.attempt": run.attempt, "sam.repeated": run.repeated}
+        {"sam.outcome": state, "sam.attempt": turn.attempt, "sam.repeated": turn.repeated}
     )
     if state == "failed":
         span.set_status(StatusCode.ERROR)
-    if run.outcome and not run.repeated and (spent := run.outcome.usage.values()):
+    if turn.outcome and not turn.repeated and (spent := turn.outcome.usage.values()):
         span.set_attribute("gen_ai.usage.input_tokens", sum(each.input_tokens for each in spent))
         span.set_attribute("gen_ai.usage.output_tokens", sum(each.output_tokens for each in spent))

@@ -1,6 +1,7 @@
 """Storage for one process. No call awaits anything, so each is atomic and cannot be cut short."""
 
 import asyncio
+import secrets
 from itertools import islice
 
 from ...settings.service import StorageSettings
@@ -17,6 +18,7 @@ class MemoryStorage:
     ready = True
 
     def __init__(self, settings: StorageSettings, agent: str) -> None:
+        self.secret = secrets.token_bytes()
         self._agent = agent
         self._retention_days = settings.retention_days
         self._retention: asyncio.Task[None] | None = None

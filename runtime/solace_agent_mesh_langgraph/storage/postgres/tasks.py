@@ -73,6 +73,7 @@ _TASKS = """
 
 class PostgresStorage:
     durable = True
+    secret: bytes
 
     def __init__(self, url: str, settings: StorageSettings, agent: str) -> None:
         options = connection_options(url)
@@ -90,6 +91,7 @@ class PostgresStorage:
     async def open(self) -> None:
         try:
             await prepare(self._database, self._replica.register)
+            [(self.secret,)] = await self._database.run("SELECT secret FROM sam_secret")
         except BaseException:
             await self._database.close()
             raise

@@ -147,3 +147,7 @@ BEGIN
         DELETE FROM sam_turns WHERE turn IN (SELECT turn FROM sam_webhook_turns(_conversation));
     END LOOP;
 END $$;
+
+-- One random key for the ids that every replica must derive alike, and no caller may guess.
+CREATE TABLE sam_secret AS
+SELECT sha256(convert_to(gen_random_uuid()::text || gen_random_uuid(), 'UTF8')) AS secret;

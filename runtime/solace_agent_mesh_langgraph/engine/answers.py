@@ -1,0 +1,111 @@
+"""The one rule that ties an answer to its question: it counts only for what its sender saw.
+
+A message that names its question answers that one or none. Any other message answers the open
+question of its thread, unless it was sent before that was asked.
+"""
+
+import re
+import time
+from dataclasses import replace
+from typing import Any
+
+from ..errors import TaskError
+from ..storage.contract import TaskStorage
+from ..tasks import Outcome, Request, Route, TurnRecord
+from .outcomes import rejected
+
+# In a message's metadata: the ids of the questions that it answers. With none, it is a new request.
+ANSWERS = "answersQuestions"
+_REPEATED = "Your message was sent before this question, so it does not count as the answer.\n\n"
+
+
+def is_answer(request: Request, asked: TurnRecord) -> bool:
+    if asked.outcome is None or is_new(request):
+        return False
+    if ids := _named_ids(request):
+        return any(question.id in ids for question in asked.outcome.questions)
+    if "answers" in request.route:
+        return request.route["answers"] == asked.outcome.ended_at
+    lag = min(each.route.get("clock_lag", 0) for each in (request, asked.request))
+    return request.sent_at + lag >= asked.outcome.ended_at
+
+
+def is_new(request: Request) -> bool:
+    """Whether it says that it is no answer. It then replaces its thread's open question."""
+    return bool(request.metadata.get(ANSWERS) == [])
+
+
+def names_its_question(request: Request) -> bool:
+    return bool(_named_ids(request)) or "answers" in request.route
+
+
+def answer_to(asked: TurnRecord, route: Route, **message: Any) -> Request:
+    """The next turn of a paused task, which can answer no other question than this one."""
+    assert asked.outcome
+    route = route | Route(answers=asked.outcome.ended_at)
+    return replace(asked.request, route=route, sent_at=time.time(), **message)
+
+
+def repeat(question: Outcome) -> Outcome:
+    """The reply to a message that is no answer. It keeps `ended_at`, the question's identity."""
+    text = _REPEATED + question.content.text.removeprefix(_REPEATED)
+    return replace(question, content=replace(question.content, text=text), usage={})
+
+
+def no_longer_open() -> Outcome:
+    return rejected("That question is no longer open.")
+
+
+async def open_question(storage: TaskStorage, request: Request) -> TurnRecord | None:
+    """The turn that left this request's thread waiting for an answer."""
+    paused = await storage.paused(request.conversation)
+    return next((turn for turn in paused if turn.request.thread == request.thread), None)
+
+
+async def is_open(storage: TaskStorage, asked: TurnRecord) -> bool:
+    """Whether the question with which a turn ended still waits for its answer."""
+    if asked.outcome is None or asked.ends_task:
+        return False
+    current = await open_question(storage, asked.request)
+    return bool(current and current.outcome and current.outcome.ended_at == asked.outcome.ended_at)
+
+
+async def is_stale(storage: TaskStorage, request: Request) -> bool:
+    """Whether a peer answers one question while another, perhaps another call's, is open."""
+    asked = await open_question(storage, request) if _named_ids(request) else None
+    return asked is not None and not is_answer(request, asked)
+
+
+async def with_branch(storage: TaskStorage, request: Request) -> Request:
+    """Gives a delegated request its thread: that of the paused task it answers, or a new one."""
+    if request.delegator is None or request.branch:
+        return request
+    paused = await storage.paused(request.conversation)
+    waiting = [
+        turn
+        for turn in paused
+        if turn.request.delegator == request.delegator and is_answer(request, turn)
+    ]
+    named = request.task_id, request.metadata.get("resumes_task_id")
+    waiting = [turn for turn in waiting if turn.request.task_id in named][:1] or waiting
+    if len(waiting) < 2:
+        return replace(request, branch=waiting[0].request.branch if waiting else request.turn_id)
+    for turn in waiting:
+        text, found = re.subn(rf"{_reference(turn)}\W*", "", request.content.text)
+        if found:
+            content = replace(request.content, text=text)
+            return replace(request, branch=turn.request.branch, content=content)
+    listed = (f"{_reference(t)}: {t.outcome.content.text}" for t in waiting if t.outcome)
+    raise TaskError(
+        "Several tasks are waiting for an answer. Send each answer on its own, starting with its "
+        "task's reference.\n\n" + "\n\n".join(listed)
+    )
+
+
+def _named_ids(request: Request) -> list[Any]:
+    named = request.metadata.get(ANSWERS)
+    return named if isinstance(named, list) else []
+
+
+def _reference(turn: TurnRecord) -> str:
+    return f"ref-{str(turn.request.branch)[:6]}"

@@ -1,0 +1,39 @@
+"""The way back to whoever sent a request."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..tasks import Content, Outcome
+from .events import Event
+
+
+class ReplyChannel:
+    """Transports subclass this. As it stands, it leads to a caller who has gone away.
+
+    The engine calls the methods in the order in which they stand here.
+    """
+
+    streams = False  # whether the caller wants the text piece by piece
+    resumable = False  # whether another replica will take up a turn that shutdown leaves unfinished
+    call_depth = 0  # how many agents have called one another on the way here
+    properties: Mapping[str, Any] = {}  # what came with the request and is never stored
+
+    def open(self) -> None:
+        """The request has been taken in."""
+
+    async def fetch(self, content: Content) -> Content:
+        """Gives the message as the graph should see it, with the files that it refers to."""
+        return content
+
+    def emit(self, event: Event) -> None:
+        """Passes an event on without waiting."""
+
+    async def prepare(self, outcome: Outcome) -> Outcome:
+        """Gives the outcome as it should be stored, with its files where the caller gets them."""
+        return outcome
+
+    async def deliver(self, outcome: Outcome, *, repeated: bool) -> None:
+        """Sends the stored outcome. It is `repeated` if it was reached by an earlier delivery."""
+
+    def close(self, *, answered: bool) -> None:
+        """Always called. A request that was not `answered` is left for another replica."""

@@ -1,0 +1,259 @@
+"""Orders the turns on this replica, and sees that each ends with exactly one outcome."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack
+from contextvars import Context
+from dataclasses import replace
+from typing import Any
+
+from ..errors import TaskError
+from ..settings.service import EngineSettings
+from ..storage.contract import Lease, LeaseLost, TaskStorage
+from ..tasks import Outcome, Request, TurnRecord
+from . import answers, outcomes
+from .channel import ReplyChannel
+from .isolation import Isolation
+from .slots import Slots
+from .turn import ActiveTurn, Stopped
+from .worker import Worker
+
+log = logging.getLogger(__name__)
+
+Observer = Callable[[ActiveTurn], AbstractContextManager[Any]]  # entered for the life of each turn
+Decide = Callable[[ActiveTurn], Coroutine[Any, Any, Outcome | None]]
+
+SWEEP_SECONDS = 2
+SWEEP_BATCH = 50
+WIND_DOWN_SECONDS = 3  # for a stopped turn to tell its caller
+
+
+class Scheduler:
+    def __init__(self, storage: TaskStorage, worker: Worker, settings: EngineSettings) -> None:
+        self.slots = Slots(settings.max_concurrent)
+        self.draining = False
+        self.observers: list[Observer] = []
+        # By origin: how to reach the caller of a request that is known only from storage.
+        self.channels: dict[str, Callable[[Request], ReplyChannel]] = {}
+        self._storage, self._worker, self._settings = storage, worker, settings
+        self._isolation = Isolation()
+        self._turns: dict[str, list[ActiveTurn]] = {}  # by task id
+
+    def __iter__(self) -> Iterator[ActiveTurn]:
+        return iter([turn for turns in self._turns.values() for turn in turns])
+
+    @property
+    def task_count(self) -> int:
+        return len(self._turns)
+
+    def turns_of(self, task_id: str) -> list[ActiveTurn]:
+        return list(self._turns.get(task_id, ()))
+
+    def find(self, request: Request) -> ActiveTurn | None:
+        turns = self._turns.get(request.task_id, ())
+        return next((turn for turn in turns if turn.request.turn_id == request.turn_id), None)
+
+    def channel_to(self, request: Request) -> ReplyChannel:
+        make = self.channels.get(request.origin)
+        return make(request) if make else ReplyChannel()
+
+    def submit(
+        self, request: Request, channel: ReplyChannel, early_outcome: Outcome | None = None
+    ) -> ActiveTurn:
+        """An `early_outcome` ends the turn without running it, unless it has begun before."""
+        for turn in self._turns.get(request.task_id, ()):
+            if _is_duplicate(request, turn.request):
+                turn.duplicates.append(channel)
+                return turn
+        return self._start(request, channel, lambda turn: self._decide(turn, early_outcome))
+
+    async def sweep(self) -> None:
+        """Takes up, for as long as it runs, the turns that dead replicas left behind."""
+        while not self.draining:
+            room = self.slots.capacity - self.task_count if self.slots.limit else SWEEP_BATCH
+            abandoned = await self._storage.abandoned(min(room, SWEEP_BATCH)) if room > 0 else []
+            for request in abandoned:
+                if request.origin in self.channels and not self.find(request):
+                    self.submit(request, self.channel_to(request))
+            await asyncio.sleep(SWEEP_SECONDS)
+
+    async def drain(self, grace: float) -> None:
+        """Lets the turns finish, then fails those that have not, or leaves them to others."""
+        self.draining = True
+        await wait_for(self, grace)
+        if unfinished := list(self):
+            log.warning("Stopping %d tasks that outlasted the grace period", len(unfinished))
+            for turn in unfinished:
+                turn.stop("shutdown")
+            await wait_for(unfinished)
+        for turn in self:
+            turn.finished.cancel()
+
+    def _start(self, request: Request, channel: ReplyChannel, decide: Decide) -> ActiveTurn:
+        turn = ActiveTurn(request, channel, self.slots, self._isolation)
+        if self.draining:
+            turn.stop("shutdown")
+        self._turns.setdefault(request.task_id, []).append(turn)
+        # A fresh context, or a request made from inside a graph would inherit that graph's turn.
+        turn.finished = asyncio.create_task(self._serve(turn, decide), context=Context())
+        return turn
+
+    async def _serve(self, turn: ActiveTurn, decide: Decide) -> None:
+        """The one way out for every turn, whatever goes wrong on the way."""
+        answered = False
+        try:
+            with ExitStack() as watching:
+                for observer in self.observers:
+                    watching.enter_context(observer(turn))
+                turn.channel.open()
+                try:
+                    turn.outcome = await decide(turn)
+                except Exception:
+                    log.exception("The runtime failed on a task")
+                    turn.outcome = outcomes.failed(outcomes.UNEXPLAINED)
+                if turn.outcome and (turn.repeats_reply or not turn.repeated):
+                    await _deliver(turn, turn.outcome)
+                answered = turn.outcome is not None
+        finally:
+            turns = self._turns[turn.request.task_id]
+            turns.remove(turn)
+            if not turns:
+                del self._turns[turn.request.task_id]
+            turn.channel.close(answered=answered)
+            for channel in turn.duplicates:
+                if answered or self.draining:
+                    channel.close(answered=answered)
+                else:  # another replica has the turn, but this message is still ours to answer
+                    self.submit(turn.request, channel)
+
+    async def _decide(self, turn: ActiveTurn, early_outcome: Outcome | None) -> Outcome | None:
+        refusal = await self._address(turn)
+        outcome = early_outcome or refusal
+        if outcome and await self._storage.settle(turn.request, outcome):
+            return outcome
+        while True:
+            try:
+                return await self._wait_and_run(turn)
+            except LeaseLost:
+                log.warning("Another replica has taken the task over")
+                if not await self._stored(turn.request):  # its conversation was erased
+                    return outcomes.canceled()
+                turn.stop_reason = "shutdown" if self.draining else None
+            except Stopped:
+                if turn.goes_on_elsewhere:
+                    return None
+                leaving = turn.stop_reason == "shutdown"
+                outcome = outcomes.shut_down() if leaving else outcomes.canceled()
+                if await self._storage.settle(turn.request, outcome):
+                    return outcome
+                if leaving:
+                    turn.repeated, stored = True, await self._stored(turn.request)
+                    return stored.outcome if stored else None
+                await self._storage.cancel(turn.record)
+                turn.stop_reason = None  # it has begun before, so whoever gets its lease ends it
+
+    async def _address(self, turn: ActiveTurn) -> Outcome | None:
+        """Finds the turn's thread. Gives a refusal if the turn must leave that thread alone."""
+        request = turn.request
+        if request.delegator is not None:
+            try:
+                # One at a time, so that the requests of a conversation keep their order.
+                async with self.slots.thread(f"addressing {request.conversation}"):
+                    turn.request = await answers.with_branch(self._storage, request)
+            except TaskError as error:
+                turn.request = replace(request, branch=request.turn_id)
+                return outcomes.rejected(str(error))
+        is_stale = await answers.is_stale(self._storage, turn.request)
+        return answers.no_longer_open() if is_stale else None
+
+    async def _wait_and_run(self, turn: ActiveTurn) -> Outcome | None:
+        async with AsyncExitStack() as held:
+            held.callback(turn.give_slot_back)
+            async with turn.interruptible():
+                await held.enter_async_context(self.slots.thread(turn.request.thread))
+                claim = await self._claim(turn, held)
+            if isinstance(claim, TurnRecord):
+                turn.repeated = True
+                return claim.outcome
+            with self._isolation.running():
+                return await self._worker.run(turn, claim)
+
+    async def _claim(self, turn: ActiveTurn, held: AsyncExitStack) -> Lease | TurnRecord:
+        """Gives the turn's lease, or its record if it has ended before."""
+        pause, is_alone = 0.02, False
+        while True:
+            if not turn.request.withdraws:
+                await self._wait_for_room(turn)
+            with self._isolation.running():
+                claim = await self._storage.claim(turn.request)
+                if isinstance(claim, TurnRecord):
+                    return claim
+                if claim and self._is_last_attempt(claim) and not is_alone:
+                    held.enter_context(self._isolation.alone(turn.request.turn_id))
+                    is_alone = True
+                    await claim.release()
+                    continue
+                if claim and claim.turn.request.turn_id == turn.request.turn_id:
+                    return claim
+                turn.give_slot_back()
+                if claim:
+                    await asyncio.wait([self._adopt(claim).finished])
+                    continue
+            with self.slots.waiting():  # for the replica that has the thread
+                await asyncio.sleep(pause := min(pause * 1.5, 0.25))
+
+    async def _wait_for_room(self, turn: ActiveTurn) -> None:
+        await turn.take_slot()
+        while not self._isolation.admits(turn.request.turn_id, turn.channel.call_depth):
+            turn.give_slot_back()
+            with self.slots.waiting():
+                await self._isolation.changed()
+            await turn.take_slot()
+
+    def _is_last_attempt(self, lease: Lease) -> bool:
+        return 1 < lease.turn.attempts == self._settings.max_attempts
+
+    def _adopt(self, lease: Lease) -> ActiveTurn:
+        """Finishes the turn that a dead replica left on a thread, before the next one runs."""
+
+        async def decide(turn: ActiveTurn) -> Outcome | None:
+            try:
+                with self._isolation.running():
+                    return await self._worker.run(turn, lease)
+            except LeaseLost:
+                return None
+            finally:
+                turn.give_slot_back()
+
+        return self._start(lease.turn.request, self.channel_to(lease.turn.request), decide)
+
+    async def _stored(self, request: Request) -> TurnRecord | None:
+        turns = await self._storage.turns(request.task_id)
+        return next((turn for turn in turns if turn.request.turn_id == request.turn_id), None)
+
+
+async def wait_for(turns: Iterable[ActiveTurn], timeout: float = WIND_DOWN_SECONDS) -> None:
+    if tasks := [turn.finished for turn in turns]:
+        await asyncio.wait(tasks, timeout=timeout)
+
+
+def _is_duplicate(one: Request, other: Request) -> bool:
+    """A message that comes again with another reply topic needs a reply of its own."""
+    same_caller = one.route.get("reply_topic") == other.route.get("reply_topic")
+    return same_caller and one.turn_id == other.turn_id
+
+
+async def _deliver(turn: ActiveTurn, outcome: Outcome) -> None:
+    """If the outcome cannot be sent, the caller is told so. It stays stored as it is."""
+    try:
+        return await turn.channel.deliver(outcome, repeated=turn.repeated)
+    except TaskError as error:
+        notice = outcomes.failed(str(error))
+    except Exception:
+        log.exception("Could not send a reply")
+        notice = outcomes.failed("It could not send its answer; its log has the details.")
+    try:
+        await turn.channel.deliver(replace(notice, ended_at=outcome.ended_at), repeated=False)
+    except Exception:
+        log.exception("Could not tell the caller that the reply failed")

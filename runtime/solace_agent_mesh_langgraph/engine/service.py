@@ -1,0 +1,264 @@
+"""The one door of the transports: they decode, call this, and encode what comes back.
+
+A task is given as the list of its turns, oldest first. The list is empty if there is no such task.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+from ..background import BackgroundTasks
+from ..settings.service import EngineSettings
+from ..storage.contract import TaskStorage
+from ..tasks import MAX_CALL_DEPTH, Outcome, PeerContext, PushConfig, Request, Requester, TurnRecord
+from . import answers, outcomes
+from .cancellation import Cancellation
+from .channel import ReplyChannel
+from .execution import Executor
+from .scheduler import Observer, Scheduler, wait_for
+from .subscriptions import SubscriberChannel, Subscriptions, TaskEvent
+from .turn import ActiveTurn
+from .worker import Worker
+
+POLL_SECONDS = 0.5  # for a task that another replica runs
+CANCEL_SECONDS = 5
+
+Turns = list[TurnRecord]
+
+
+class Unavailable(Exception):
+    """The same request may succeed in a moment, here or on another replica."""
+
+
+class TaskService:
+    def __init__(self, storage: TaskStorage, executor: Executor, settings: EngineSettings) -> None:
+        self.settings = settings
+        self.subscriptions = Subscriptions()
+        self._storage, self._executor = storage, executor
+        self._scheduler = Scheduler(storage, Worker(executor, settings), settings)
+        self._cancellation = Cancellation(self._scheduler, storage)
+        self._background = BackgroundTasks()
+        self._accepting = 0
+
+    # The state of this replica.
+
+    @property
+    def ready(self) -> bool:
+        return self._storage.ready
+
+    @property
+    def durable(self) -> bool:
+        """Whether tasks outlive this process, and other replicas see them."""
+        return self._storage.durable
+
+    @property
+    def secret(self) -> bytes:
+        """Random, and the same on all replicas that share their tasks."""
+        return self._storage.secret
+
+    @property
+    def draining(self) -> bool:
+        return self._scheduler.draining
+
+    @property
+    def task_count(self) -> int:
+        """The tasks that run or wait here."""
+        return self._scheduler.task_count
+
+    @property
+    def capacity(self) -> int:
+        """How many tasks this replica wants at once; 0 for no bound."""
+        return self._scheduler.slots.capacity
+
+    @property
+    def full(self) -> bool:
+        return 0 < self.capacity <= self.task_count + self._accepting
+
+    # Start-up and shutdown.
+
+    def add_observer(self, observer: Observer) -> None:
+        self._scheduler.observers.append(observer)
+
+    def add_origin(self, origin: str, channel_to: Callable[[Request], ReplyChannel]) -> None:
+        """Says how to reach the caller of a request that is known only from storage."""
+        self._scheduler.channels[origin] = channel_to
+
+    def on_capacity_change(self, callback: Callable[[], None]) -> None:
+        self._scheduler.slots.on_change = callback
+
+    async def take_up_abandoned(self) -> None:
+        await self._scheduler.sweep()
+
+    def stop_accepting(self) -> None:
+        self._scheduler.draining = True
+
+    async def drain(self, grace: float) -> None:
+        await self._scheduler.drain(grace)
+        await self._background.close(0)
+
+    # Messages.
+
+    def submit(
+        self, request: Request, channel: ReplyChannel, *, ttl_ms: int = 0, redelivered: bool = False
+    ) -> ActiveTurn:
+        """Takes a message from a queue, which keeps it until the channel is closed as answered."""
+        if self._cancellation.came_first(request):
+            turn = self._scheduler.submit(request, channel, outcomes.canceled())
+            turn.repeats_reply = redelivered  # else the cancel itself has had the reply
+            return turn
+        return self._scheduler.submit(request, channel, _refusal(request, channel, ttl_ms))
+
+    async def accept(self, request: Request, push: PushConfig | None = None) -> ActiveTurn:
+        """Takes a message that nothing would deliver again, and stores it first.
+
+        Raises `Unavailable`, or `TaskError` if it is unclear which task the message answers.
+        """
+        if turn := self._scheduler.find(request):
+            return turn
+        if self.draining:
+            raise Unavailable("The agent is shutting down. Send the request again.")
+        if self.full:
+            raise Unavailable(
+                "The agent is at SAM_MAX_CONCURRENT_REQUESTS. Send the request again."
+            )
+        self._accepting += 1
+        # Once it may be in storage it has to be run, whether or not the caller waits.
+        return await asyncio.shield(self._background.start(self._accept(request, push)))
+
+    async def _accept(self, request: Request, push: PushConfig | None) -> ActiveTurn:
+        try:
+            # Before it is stored, since a request keeps the branch that it is stored with.
+            request = await answers.with_branch(self._storage, request)
+            if push:
+                await self._storage.set_push_config(request, push)
+            await self._storage.accept(request)
+        finally:
+            self._accepting -= 1
+        return self.submit(request, self._scheduler.channel_to(request))
+
+    # Tasks.
+
+    async def get(self, task_id: str, requester: Requester) -> Turns:
+        """Includes the turns that wait here and are not stored yet."""
+        here = self._scheduler.turns_of(task_id)
+        stored = {turn.request.turn_id: turn for turn in await self._storage.turns(task_id)}
+        for turn in here:
+            stored.setdefault(turn.request.turn_id, turn.record)
+        return [turn for turn in stored.values() if requester.owns(turn.request)]
+
+    async def get_current(self, task_id: str, requester: Requester) -> Turns:
+        """Like `get`, but first ends a task whose question was answered under another id."""
+        turns = await self.get(task_id, requester)
+        if not turns or turns[-1].state != "input-required" or await self.is_open(turns[-1]):
+            return turns
+        if len(await self.get(task_id, requester)) == len(turns):  # or it was answered just now
+            await self._cancellation.end_superseded(turns[-1])
+        return await self.get(task_id, requester)
+
+    async def list_tasks(self, origin: str, user_id: str, **page: Any) -> tuple[Turns, int]:
+        """The last turn of each task, and their total. `page` is as for `TaskStorage.tasks`."""
+        found, total = await self._storage.tasks(origin, user_id, **page)
+        asking = [turn for turn in found if turn.state == "input-required"]
+        if superseded := [turn for turn in asking if not await self.is_open(turn)]:
+            for turn in superseded:
+                await self.get_current(turn.request.task_id, Requester(origin, user_id))
+            return await self._storage.tasks(origin, user_id, **page)
+        return found, total
+
+    async def is_open(self, asked: TurnRecord) -> bool:
+        """Whether the question with which a turn ended still waits for its answer."""
+        return await answers.is_open(self._storage, asked)
+
+    async def subscribe(
+        self, last: TurnRecord, turn: ActiveTurn | None = None
+    ) -> AsyncGenerator[TaskEvent | None, None]:
+        """The task's events up to its next outcome. None means only that time is passing.
+
+        `turn` is the one that `accept` gave, which may have ended since.
+        """
+        task_id, known = last.request.task_id, last.outcome and last.request.turn_id
+        requester = Requester(last.request.origin, last.request.user_id)
+        with self.subscriptions.subscribe(task_id) as subscription:
+            for active in [turn] if turn else self._scheduler.turns_of(task_id):
+                if (
+                    isinstance(active.channel, SubscriberChannel)
+                    and active.request.turn_id != known
+                ):
+                    for missed in active.channel.so_far():
+                        subscription.put_nowait(missed)
+                    if active.outcome:
+                        subscription.put_nowait(active.record)
+            while True:
+                try:
+                    async with asyncio.timeout(POLL_SECONDS):
+                        if (event := await subscription.get()) is None:
+                            return
+                except TimeoutError:
+                    event = None
+                    if self.ready and not self._scheduler.turns_of(task_id):
+                        if not (turns := await self.get_current(task_id, requester)):
+                            return
+                        event = turns[-1]
+                if not isinstance(event, TurnRecord):
+                    yield event
+                elif event.outcome and event.request.turn_id != known:
+                    yield event
+                    return
+                else:
+                    yield None
+
+    async def cancel(
+        self, task_id: str, requester: Requester, *, may_be_queued: bool = False
+    ) -> bool:
+        """False if no such task is open. One that `may_be_queued` is canceled when it comes."""
+        return await self._cancellation.cancel(task_id, requester, may_be_queued=may_be_queued)
+
+    async def cancel_queued(
+        self, request: Request, channel: ReplyChannel, requester: Requester
+    ) -> None:
+        """Ends a request that is still on the transport's queue."""
+        await self._cancellation.cancel_queued(request, channel, requester)
+
+    async def wait_for_end(self, task_id: str, requester: Requester) -> Turns:
+        """The task once a cancel has ended it, or as it is if its replica seems to be dead."""
+        deadline = time.monotonic() + CANCEL_SECONDS
+        while (turns := await self.get(task_id, requester)) and not turns[-1].ends_task:
+            if time.monotonic() > deadline:
+                break
+            await asyncio.sleep(0.05)
+        return turns
+
+    async def add_peer_context(self, request: Request, peer: PeerContext) -> None:
+        await self._storage.add_peer_context(request, peer)
+
+    async def erase(self, conversation: str) -> list[PeerContext]:
+        """Gives the copies of the conversation that peers have, for the transport to tell them."""
+        turns = [turn for turn in self._scheduler if turn.request.conversation == conversation]
+        for turn in turns:
+            turn.stop("canceled")
+        await wait_for(turns)
+        branches = [turn.request.thread for turn in await self._storage.paused(conversation)]
+        peers = await self._storage.erase(conversation)
+        for thread in {conversation, *branches}:
+            await self._executor.delete_thread(thread)
+        return peers
+
+    # Push settings. `task` is any request to the task.
+
+    async def push_configs(self, task: Request) -> dict[str, PushConfig]:
+        return await self._storage.push_configs(task)
+
+    async def set_push_config(self, task: Request, config: PushConfig) -> None:
+        await self._storage.set_push_config(task, config)
+
+    async def delete_push_config(self, task: Request, config_id: str) -> None:
+        await self._storage.delete_push_config(task, config_id)
+
+
+def _refusal(request: Request, channel: ReplyChannel, ttl_ms: int) -> Outcome | None:
+    if channel.call_depth > MAX_CALL_DEPTH:
+        return outcomes.failed(f"Agents have called one another more than {MAX_CALL_DEPTH} deep.")
+    if ttl_ms and (time.time() - request.sent_at) * 1000 > ttl_ms:
+        return outcomes.failed(f"The request expired after {ttl_ms} ms in the queue.")
+    return None

@@ -1,0 +1,131 @@
+"""Takes a leased turn to its stored outcome, whatever the graph does."""
+
+import asyncio
+import logging
+from dataclasses import replace
+from typing import Any
+
+from ..errors import TaskError
+from ..settings.service import EngineSettings
+from ..storage.contract import Lease, LeaseLost
+from ..tasks import Outcome
+from . import outcomes
+from .events import Began
+from .execution import Execution, Executor
+from .turn import ActiveTurn, Stopped, active_turn
+
+log = logging.getLogger(__name__)
+
+UNWIND_SECONDS = 0.5  # how long a stopped graph may take to clean up
+
+
+class Worker:
+    def __init__(self, executor: Executor, settings: EngineSettings) -> None:
+        self._executor, self._settings = executor, settings
+
+    async def run(self, turn: ActiveTurn, lease: Lease) -> Outcome | None:
+        """Returns None if the turn is left for another replica. Raises `LeaseLost`."""
+        turn.request, turn.attempt = lease.turn.request, lease.turn.attempts
+        turn.executing = True
+        try:
+            execution = self._executor.execution(turn, lease)
+            outcome = await self._attempt(turn, lease, execution)
+            execution.stop()
+            if outcome is None:
+                await lease.release()
+                return None
+            try:
+                outcome = await _store(outcome, turn, lease, execution)
+            except LeaseLost:
+                raise
+            except Exception as error:
+                outcome = await _store(self._failure(error), turn, lease, execution)
+            if turn.channel.streams and outcome.state in ("completed", "input-required"):
+                execution.stream_rest(outcome.content.text)
+        except Exception:
+            await lease.release()  # or the conversation would stay locked
+            raise
+        finally:
+            turn.executing = False
+        if turn.request.branch and outcome.state != "input-required":
+            await self._executor.delete_thread(turn.request.thread)
+        return outcome
+
+    async def _attempt(
+        self, turn: ActiveTurn, lease: Lease, execution: Execution
+    ) -> Outcome | None:
+        if turn.request.withdraws:
+            return outcomes.canceled()
+        if turn.attempt > (limit := self._settings.max_attempts):
+            return outcomes.failed(f"The task was started {limit} times, and it died each time.")
+        try:
+            work = await self._supervise(turn, lease, execution)
+        except Stopped:
+            return self._after_stop(turn)
+        if work.cancelled():
+            return self._failure(RuntimeError("A node raised asyncio.CancelledError."))
+        # Not raised here: it can be any `BaseException`, even one that would end this task.
+        error = work.exception()
+        if isinstance(error, LeaseLost):
+            raise error
+        return work.result() if error is None else self._failure(error)
+
+    async def _supervise(
+        self, turn: ActiveTurn, lease: Lease, execution: Execution
+    ) -> asyncio.Task[Outcome]:
+        """Gives the graph's ended task. It has one of its own, so that it can be left behind."""
+
+        async def execute() -> Outcome:
+            active_turn.set(turn)
+            turn.emit(Began())
+            return await execution.run()
+
+        def on_stopped(reason: asyncio.Future[Any]) -> None:
+            if not reason.cancelled():
+                turn.stop(reason.result())
+
+        if lease.stopped.done():
+            on_stopped(lease.stopped)
+        lease.stopped.add_done_callback(on_stopped)
+        timeout = self._settings.task_timeout
+        timer = timeout and asyncio.get_running_loop().call_later(timeout, turn.stop, "timeout")
+        work = asyncio.create_task(execute())
+        try:
+            async with turn.interruptible():
+                await asyncio.wait([work])
+            return work
+        finally:
+            lease.stopped.remove_done_callback(on_stopped)
+            if timer:
+                timer.cancel()
+            if work.cancel():
+                work.add_done_callback(lambda done: done.cancelled() or done.exception())
+                await asyncio.wait([work], timeout=UNWIND_SECONDS)
+
+    def _after_stop(self, turn: ActiveTurn) -> Outcome | None:
+        match turn.stop_reason:
+            case "lost":
+                raise LeaseLost
+            case "timeout":
+                log.error("The task ran past SAM_TASK_TIMEOUT_SECONDS")
+                seconds = self._settings.task_timeout
+                return outcomes.failed(f"It timed out after {seconds:g} seconds.")
+            case "shutdown":
+                return None if turn.goes_on_elsewhere else outcomes.shut_down()
+        return outcomes.canceled()
+
+    def _failure(self, error: BaseException) -> Outcome:
+        if isinstance(error, TaskError):
+            return outcomes.failed(str(error))
+        log.error("The graph raised an error", exc_info=error)
+        if self._settings.show_errors:
+            return outcomes.failed(f"{type(error).__name__}: {str(error)[:4000]}")
+        return outcomes.failed(outcomes.UNEXPLAINED)
+
+
+async def _store(outcome: Outcome, turn: ActiveTurn, lease: Lease, execution: Execution) -> Outcome:
+    if outcome.state in ("failed", "canceled"):
+        await execution.abandon(outcome.state)
+    outcome = await turn.channel.prepare(replace(outcome, usage=execution.usage))
+    await lease.finish(outcome)
+    return outcome

@@ -1,0 +1,1 @@
+"""Runs LangGraph: makes its input, watches it, and reads its answer or its questions."""

@@ -1,0 +1,194 @@
+"""Lets the graph call its thread by the context id, while storage keys it by agent and user."""
+
+import asyncio
+import copy
+import inspect
+from collections.abc import AsyncIterator, Collection, Coroutine, Iterator, Sequence
+from typing import Any, Self, TypeVar
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+)
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from ..compat import ERROR, ERROR_SOURCE_NODE
+
+T = TypeVar("T")
+
+
+class ThreadSaver(BaseCheckpointSaver[Any]):
+    """One thread of another checkpointer, for one turn. The other may be sync-only."""
+
+    def __init__(self, inner: BaseCheckpointSaver[Any], thread_id: str) -> None:
+        self.serde = inner.serde
+        self.stamp: dict[str, Any] = {}  # added to each checkpoint's metadata
+        self._inner = inner
+        self._thread_id = thread_id
+        self._loop = asyncio.get_running_loop()
+        # Shared with the copies that `with_allowlist` makes.
+        self._peeked: list[CheckpointTuple | None] = []
+        self._omitted: set[str] = set()
+        self._revoked = asyncio.Event()
+
+    def revoke(self) -> None:
+        """Refuses all later writes, from nodes that ignore being cancelled."""
+        self._revoked.set()
+
+    async def peek(self, config: RunnableConfig) -> CheckpointTuple | None:
+        """Reads the latest checkpoint once for both the engine and the graph."""
+        latest = await self.aget_tuple(config)
+        if latest is None or not latest.pending_writes:  # applying writes changes it in place
+            self._peeked[:] = [latest]
+        return latest
+
+    def omit(self, channels: Collection[str]) -> None:
+        """Until the next write, the thread reads as if these had never been written."""
+        self._omitted.update(channels)
+
+    def with_serde(self, serde: SerializerProtocol) -> "ThreadSaver":
+        inner = copy.copy(self._inner)
+        inner.serde = serde
+        return ThreadSaver(inner, self._thread_id)
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        where = config["configurable"]
+        is_root = not where.get("checkpoint_ns")
+        if self._peeked and is_root and not where.get("checkpoint_id"):
+            found = self._peeked[0]
+        else:
+            found = await self._call("get_tuple", self._inward(config))
+            found = found and _renamed(found, where["thread_id"])
+        return _without(found, self._omitted) if found and is_root else found
+
+    async def alist(
+        self, config: RunnableConfig | None, **options: Any
+    ) -> AsyncIterator[CheckpointTuple]:
+        for found in await self._history(config, options):
+            yield found
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        self._begin_write()
+        stamped = {**metadata, **self.stamp}
+        stored = await self._call("put", self._inward(config), checkpoint, stamped, new_versions)
+        return _on_thread(stored, config["configurable"]["thread_id"])
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        self._begin_write()
+        if any(channel == ERROR for channel, _ in writes):
+            # A node that raised or was stopped has to run again from nothing. With its output
+            # stored it would pass for finished, and with its answer it could not be asked again.
+            writes = [write for write in writes if write[0] in (ERROR, ERROR_SOURCE_NODE)]
+        await self._call("put_writes", self._inward(config), writes, task_id, task_path)
+
+    # LangGraph inspects this method on every run.
+    aput_writes.__signature__ = inspect.signature(aput_writes)  # type: ignore[attr-defined]
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        self._begin_write()
+        await self._call("delete_thread", self._thread_id)
+
+    async def aget_transcript(self, *, config: RunnableConfig, ref: Any) -> Any:
+        return await self._call("get_transcript", config=self._inward(config), ref=ref)
+
+    async def aget_delta_channel_history(self, *, config: RunnableConfig, channels: Any) -> Any:
+        inward = self._inward(config)
+        return await self._call("get_delta_channel_history", config=inward, channels=channels)
+
+    def get_next_version(self, current: Any, channel: None) -> Any:
+        return self._inner.get_next_version(current, channel)
+
+    def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> Self:
+        clone = copy.copy(self)
+        clone._inner = self._inner.with_allowlist(extra_allowlist)
+        return clone
+
+    # A subgraph that a sync node invokes calls these, from a worker thread.
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return self._on_loop(self.aget_tuple(config))
+
+    def put(self, *args: Any, **options: Any) -> RunnableConfig:
+        return self._on_loop(self.aput(*args, **options))
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Any, task_id: str, task_path: str = ""
+    ) -> None:
+        self._on_loop(self.aput_writes(config, writes, task_id, task_path))
+
+    def get_transcript(self, **options: Any) -> Any:
+        return self._on_loop(self.aget_transcript(**options))
+
+    def get_delta_channel_history(self, **options: Any) -> Any:
+        return self._on_loop(self.aget_delta_channel_history(**options))
+
+    def _on_loop(self, call: Coroutine[Any, Any, T]) -> T:
+        if asyncio._get_running_loop() is self._loop:
+            call.close()
+            raise RuntimeError("In an async node, call a subgraph with `await ....ainvoke(...)`.")
+        return asyncio.run_coroutine_threadsafe(call, self._loop).result()
+
+    async def _call(self, method: str, *args: Any, **options: Any) -> Any:
+        try:
+            return await getattr(self._inner, f"a{method}")(*args, **options)
+        except NotImplementedError:
+            return await asyncio.to_thread(getattr(self._inner, method), *args, **options)
+
+    async def _history(
+        self, config: RunnableConfig | None, options: dict[str, Any]
+    ) -> Sequence[CheckpointTuple]:
+        if config is None:
+            raise ValueError("A task can list only its own thread's checkpoints.")
+        inward = self._inward(config)
+        try:
+            found = [each async for each in self._inner.alist(inward, **options)]
+        except NotImplementedError:
+            found = await asyncio.to_thread(lambda: [*self._inner.list(inward, **options)])
+        return [_renamed(each, config["configurable"]["thread_id"]) for each in found]
+
+    def _begin_write(self) -> None:
+        if self._revoked.is_set():
+            raise RuntimeError("The task has ended, so its checkpoints are closed.")
+        self._peeked.clear()
+        self._omitted.clear()
+
+    def _inward(self, config: RunnableConfig) -> RunnableConfig:
+        return _on_thread(config, self._thread_id)
+
+    def list(self, config: RunnableConfig | None, **options: Any) -> Iterator[CheckpointTuple]:
+        return iter(self._on_loop(self._history(config, options)))
+
+
+def _on_thread(config: RunnableConfig, thread_id: str) -> RunnableConfig:
+    return {**config, "configurable": {**config["configurable"], "thread_id": thread_id}}
+
+
+def _without(found: CheckpointTuple, channels: set[str]) -> CheckpointTuple:
+    for channel in channels:
+        found.checkpoint["channel_values"].pop(channel, None)
+        found.checkpoint["channel_versions"].pop(channel, None)
+    writes = [write for write in found.pending_writes or () if write[1] not in channels]
+    return found._replace(pending_writes=writes)
+
+
+def _renamed(found: CheckpointTuple, thread_id: str) -> CheckpointTuple:
+    return found._replace(
+        config=_on_thread(found.config, thread_id),
+        parent_config=found.parent_config and _on_thread(found.parent_config, thread_id),
+    )

@@ -1,0 +1,248 @@
+"""One attempt at a turn: begun, answered or resumed, according to its thread's last checkpoint."""
+
+import inspect
+import logging
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langgraph.types import Command, StreamMode
+
+from ..agent.definition import Agent
+from ..engine import answers, outcomes
+from ..engine.current import Task, running_task
+from ..engine.events import Status
+from ..engine.turn import ActiveTurn
+from ..errors import TaskError
+from ..jsontext import json_or_text
+from ..settings.service import EngineSettings
+from ..storage.contract import LeaseLost
+from ..tasks import Content, Outcome, Question, State, Usage
+from . import inputs, outputs, shape
+from .activity import Activity
+from .history import added_since, continues, messages_in, with_history
+from .interrupts.misfit import explain_misfit
+from .interrupts.pending import has_breakpoints
+from .interrupts.questions import BREAKPOINT, ask, read_answers
+from .streaming import TextStream
+from .threads import LAST_EARLIER_MESSAGE, GraphChanged, GraphThread
+
+log = logging.getLogger(__name__)
+
+_MODES: list[StreamMode] = ["values", "custom"]
+_QUESTION_CHANGED = (
+    "The agent has been changed and asks something else, so your answer was not used."
+)
+_QUESTION_GONE = "The agent has been changed and no longer asks that, so your answer was not used."
+
+
+class GraphExecution:
+    def __init__(
+        self, agent: Agent, turn: ActiveTurn, thread: GraphThread, settings: EngineSettings
+    ) -> None:
+        self._agent, self._graph, self._thread = agent, agent.graph, thread
+        self._turn, self._request = turn, turn.request
+        self._text = TextStream(turn.emit)
+        self._activity = Activity(self._text.emit, show_tool_data=settings.show_tool_data)
+        self._earlier: list[BaseMessage] = []  # the history before this turn
+        self._has_run = False
+        self._was_refused = False  # whether it failed before the thread held any of its work
+
+    @property
+    def usage(self) -> dict[str, Usage]:
+        return self._activity.usage
+
+    async def run(self) -> Outcome:
+        try:
+            return await self._run()
+        except GraphChanged:
+            raise
+        except Exception:
+            self._was_refused = not (self._has_run or self._thread.is_ours)
+            raise
+
+    def stop(self) -> None:
+        self._thread.saver.revoke()
+        self._text.end_step()
+        self._text.flush()
+
+    async def abandon(self, state: State) -> None:
+        try:
+            if not self._was_refused:
+                await self._thread.abandon(state)
+        except LeaseLost:
+            raise
+        except Exception as error:
+            log.warning("Could not close the turn's open steps: %s", type(error).__name__)
+
+    def stream_rest(self, text: str) -> None:
+        self._text.say(text)
+        self._text.flush()
+
+    async def _run(self) -> Outcome:
+        request, thread = self._request, self._thread
+        content = await self._turn.channel.fetch(request.content)
+        running_task.set(Task.of(request, content))
+        await thread.load()
+        if thread.is_ours:
+            return await self._resume()
+        asked, pending = await thread.asked(), thread.pending()
+        if (asked or pending) and answers.is_new(request):
+            await thread.abandon("canceled", as_ours=False)
+            await thread.load()
+        elif asked and asked.outcome:
+            if not answers.is_answer(request, asked):
+                return answers.repeat(asked.outcome)
+            await thread.check_resumable()
+            is_checked = asked.outcome.content.text.startswith(_QUESTION_CHANGED)
+            return await self._answer(asked.outcome.questions, pending, content, is_checked)
+        elif pending and thread.in_own_checkpointer:  # which can outlive storage in memory
+            await thread.check_resumable()
+            return await self._answer(pending, pending, content, is_checked=False)
+        elif pending:  # the user's last reply was a failure, not this question
+            return ask(pending)
+        elif answers.names_its_question(request):
+            return answers.no_longer_open()
+        return await self._begin()
+
+    async def _resume(self) -> Outcome:
+        thread = self._thread
+        if thread.ended_as:  # the attempt died before it could store why
+            lost = outcomes.failed("It went down before it could say why.")
+            return outcomes.canceled() if thread.ended_as == "canceled" else lost
+        await thread.check_resumable()
+        thread.mark(thread.marks[LAST_EARLIER_MESSAGE])
+        pending = thread.pending()
+        at_breakpoint = pending and pending[0].id == BREAKPOINT
+        return ask(pending) if at_breakpoint else await self._execute(None)
+
+    async def _begin(self) -> Outcome:
+        agent, thread, message_id = self._agent, self._thread, self._request.turn_id
+        values, has_failed = thread.state and thread.state.values, thread.ended_as == "failed"
+        is_copy = bool(self._request.branch) and thread.state is None
+        if is_copy:
+            values, has_failed = await thread.conversation_values()
+        self._earlier = messages_in(values)
+        thread.mark(message_id)
+        thread.omit_lost_steps()
+        thread.saver.omit(inputs.stale_keys(agent))
+        task = running_task.get()
+        if agent.input_mapper:
+            given = await _awaited(agent.input_mapper(task))
+        else:
+            given = inputs.graph_input(agent, task, message_id)
+        if isinstance(given, dict) and isinstance(new := given.get("messages"), list):
+            messages = with_history(
+                self._graph, values, new, is_copy=is_copy, has_failed=has_failed
+            )
+            given = given | {"messages": messages}
+        try:
+            return await self._execute(given)
+        except KeyError as error:
+            if name := inputs.missing_field(self._graph, error, given):
+                raise TaskError(f"Invalid input. {name}: Field required.") from error
+            raise
+
+    async def _answer(
+        self, asked: list[Question], pending: list[Question], reply: Content, is_checked: bool
+    ) -> Outcome:
+        """Only what was `asked` is answered: a dead attempt may have reached the next one."""
+        thread = self._thread
+        # With nothing pending, what an earlier attempt wrote is this turn's own work.
+        values = (
+            thread.state.values if thread.state and pending else await thread.values_before_step()
+        )
+        self._earlier = messages_in(values)
+        given = read_answers(asked, reply)
+        if not given:
+            return ask(pending or asked, "That is not a clear answer, so nothing has been done.")
+        thread.mark(self._earlier[-1].id if self._earlier else None)
+        if given.get(BREAKPOINT) is False:
+            return outcomes.canceled("Stopped, as you asked.")
+        due = {q.id: given[q.id] for q in pending if q.id in given and q.id != BREAKPOINT}
+        if due and thread.has_other_code and not is_checked:
+            # LangGraph hands an answer to whichever `interrupt()` is in the old one's place.
+            trial = await self._execute(None)
+            if [q for q in trial.questions if q.id in due] != [q for q in pending if q.id in due]:
+                notice = _QUESTION_CHANGED if trial.questions else _QUESTION_GONE
+                text = f"{notice}\n\n{trial.content.text}"
+                return replace(trial, content=replace(trial.content, text=text))
+        return await self._resume_with(due) if due else await self._execute(None)
+
+    async def _resume_with(self, due: dict[str, Any]) -> Outcome:
+        try:
+            return await self._execute(Command(resume=due))
+        except Exception as error:
+            problem = explain_misfit(error, list(due.values()))
+            pending = await self._thread.pending_now() if problem else []
+            if not any(question.id in due for question in pending):  # then a later node raised it
+                raise
+        # Text comes first, since a node may parse it by itself.
+        parsed = {q.id: _structured(due[q.id]) for q in pending if q.id in due}
+        if any(value is not due[key] for key, value in parsed.items()):
+            return await self._resume_with(parsed)
+        return ask(pending, f"That answer does not fit. {problem}")
+
+    async def _execute(self, given: Any) -> Outcome:
+        self._has_run = True
+        values, interrupted = None, False
+        stream: Any = self._graph.astream(
+            given,
+            self._thread.config | {"callbacks": [self._activity], "run_name": self._agent.name},
+            context=shape.context_for(
+                self._graph, user_id=self._request.user_id, thread_id=self._request.context_id
+            ),
+            stream_mode=[*_MODES, "messages"] if self._turn.channel.streams else _MODES,
+            output_keys=self._graph.output_channels,
+            subgraphs=True,
+            durability=self._thread.durability,
+        )
+        async with aclosing(stream):
+            async for subgraph, mode, chunk in stream:
+                if mode == "messages" and self._is_new(chunk[0]):
+                    self._text.add(chunk[0])
+                elif mode == "custom" and isinstance(chunk, str):
+                    self._text.emit(Status(chunk))
+                elif mode == "values" and not subgraph:
+                    if isinstance(chunk, dict) and "__interrupt__" in chunk:
+                        interrupted = True
+                    else:
+                        values = chunk
+                        self._text.end_step()
+        may_be_paused = interrupted or has_breakpoints(self._graph)
+        if may_be_paused and (pending := await self._thread.pending_now()):
+            return outputs.question(pending, self._added(values))
+        if self._agent.output_mapper:
+            answer = outputs.from_value(await _awaited(self._agent.output_mapper(values)))
+        else:
+            answer = outputs.from_state(self._agent, values, self._added(values))
+        return Outcome("completed", answer)
+
+    def _is_new(self, message: BaseMessage) -> bool:
+        """Tokens always are. A whole message may be history that a node hands back."""
+        if isinstance(message, AIMessageChunk):
+            return True
+        if not isinstance(message, AIMessage) or shape.is_functional(self._graph):
+            return False
+        return all(message.id != each.id for each in self._earlier)
+
+    def _added(self, values: Any) -> list[BaseMessage]:
+        """The messages that this turn has added to the history."""
+        messages, earlier = messages_in(values), self._earlier
+        last_earlier = self._thread.saver.stamp[LAST_EARLIER_MESSAGE]
+        # A prefix shows it for messages without ids too, but a replaced list can look the same.
+        replaced = shape.overwrites_messages(self._graph) and len(messages) == len(earlier)
+        begun = last_earlier == self._request.turn_id
+        if earlier and not (begun and replaced) and continues(messages, earlier):
+            messages = messages[len(earlier) :]
+        return added_since(messages, {last_earlier, *(message.id for message in earlier)})
+
+
+def _structured(answer: Any) -> Any:
+    value = json_or_text(answer) if isinstance(answer, str) else answer
+    return value if isinstance(value, dict | list | int | float) else answer
+
+
+async def _awaited(result: Any) -> Any:
+    return await result if inspect.isawaitable(result) else result

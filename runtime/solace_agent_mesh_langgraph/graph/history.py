@@ -1,0 +1,119 @@
+"""Reads the message history in a graph's state, and keeps it fit for a model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    ChatMessage,
+    ToolMessage,
+    convert_to_messages,
+    convert_to_openai_messages,
+)
+from langgraph.channels import BinaryOperatorAggregate
+from langgraph.types import Overwrite
+
+from . import shape
+
+_REMOVED = "\n\n[An attached file was removed, since the agent failed on the message that had it.]"
+
+
+def has_messages(state: Any) -> bool:
+    """Whether it is a state with `messages`, or an entrypoint's bare list of them."""
+    if isinstance(state, list):
+        return bool(state) and all(isinstance(each, BaseMessage) for each in state)
+    return isinstance(state, Mapping) and "messages" in state
+
+
+def stored_messages(state: Any) -> list[Any]:
+    if not has_messages(state):
+        return []
+    found = state if isinstance(state, list) else state["messages"]
+    return list(found if isinstance(found, list | tuple) else filter(None, [found]))
+
+
+def messages_in(state: Any) -> list[BaseMessage]:
+    return [
+        AIMessage(each.content, id=each.id)
+        if isinstance(each, ChatMessage) and each.role in ("assistant", "ai")
+        else each
+        for each in convert_to_messages(stored_messages(state))
+    ]
+
+
+def open_tool_calls(messages: list[BaseMessage]) -> list[dict[str, Any]]:
+    """The calls of the last model turn that have no result."""
+    answered = set()
+    for message in reversed(messages):
+        if isinstance(message, ToolMessage):
+            answered.add(message.tool_call_id)
+        elif isinstance(message, AIMessage):
+            calls = (*message.tool_calls, *message.invalid_tool_calls)
+            return [dict(call) for call in calls if call["id"] and call["id"] not in answered]
+        else:
+            break
+    return []
+
+
+def with_history(graph: Any, state: Any, new: list[Any], *, is_copy: bool, has_failed: bool) -> Any:
+    """The input for `messages` that adds the `new` ones to a history that a model accepts.
+
+    The state `is_copy` if it comes from another thread, and `has_failed` if its last turn did.
+    """
+    stored, messages = stored_messages(state), messages_in(state)
+    closing: Any = _closing_results(messages)
+    if shape.wants_dict_messages(graph):
+        closing = convert_to_openai_messages(closing)
+    edits = _without_last_uploads(stored, messages) if has_failed else {}
+    history = [edits.get(index, each) for index, each in enumerate(stored)]
+    if is_copy or shape.overwrites_messages(graph):
+        return [*history, *closing, *new]
+    if edits and isinstance(channel := graph.channels["messages"], BinaryOperatorAggregate):
+        return Overwrite(channel.operator(history, [*closing, *new]))  # which may only append
+    return [*edits.values(), *closing, *new]
+
+
+def _without_last_uploads(stored: list[Any], messages: list[BaseMessage]) -> dict[int, Any]:
+    """The user's last messages, by position. A file that a model refused would fail every turn."""
+    edits: dict[int, Any] = {}
+    has_met_user = False
+    for index, message in reversed(list(enumerate(messages))):
+        is_user = message.type == "human"
+        # A model that went on to call a tool has taken the message.
+        if not is_user and (has_met_user or message.type == "tool"):
+            break
+        has_met_user |= is_user
+        if is_user and any(map(_is_upload, blocks := message.content_blocks)):
+            kept = (_REMOVED if _is_upload(block) else block.get("text") for block in blocks)
+            edit = {"content": "".join(map(str, kept)).strip()}
+            is_dict = isinstance(stored[index], dict)
+            edits[index] = stored[index] | edit if is_dict else message.model_copy(update=edit)
+    return edits
+
+
+def _is_upload(block: Any) -> bool:
+    return block["type"] != "text" or bool(block["text"].lstrip().startswith('<file name="'))
+
+
+def _closing_results(messages: list[BaseMessage]) -> list[BaseMessage]:
+    """Model providers refuse a history in which a tool call has no result."""
+    text = "This call was interrupted, and may or may not have taken effect."
+    return [
+        ToolMessage(text, tool_call_id=call["id"], name=call["name"], status="error")
+        for call in open_tool_calls(messages)
+    ]
+
+
+def added_since(messages: list[BaseMessage], earlier: set[str | None]) -> list[BaseMessage]:
+    """The messages after the last one whose id is among the `earlier` ones."""
+    for index in reversed(range(len(messages))):
+        if messages[index].id and messages[index].id in earlier:
+            return messages[index + 1 :]
+    return messages
+
+
+def continues(messages: list[BaseMessage], earlier: list[BaseMessage]) -> bool:
+    """Equality of messages ignores their ids, so those are compared too."""
+    start = messages[: len(earlier)]
+    return [each.id for each in start] == [each.id for each in earlier] and start == earlier

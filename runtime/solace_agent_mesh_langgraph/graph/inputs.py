@@ -1,0 +1,131 @@
+"""Turns a task into a graph's input."""
+
+import base64
+from html import escape
+from typing import Any, get_origin
+from uuid import uuid4
+
+from langchain_core.messages import HumanMessage, convert_to_openai_messages
+from pydantic import BaseModel, ValidationError
+
+from ..agent import inspection
+from ..agent.definition import Agent, Graph
+from ..engine.current import Task
+from ..errors import TaskError
+from ..jsontext import dump, json_or_text
+from ..tasks import File
+from . import shape
+
+_TEXT_TYPES = ("json", "xml", "yaml", "toml", "csv", "javascript", "x-sh", "sql")
+
+
+def graph_input(agent: Agent, task: Task, message_id: str) -> Any:
+    if agent.takes_messages and not agent.input_key:
+        return _messages_input(agent, task, message_id)
+    return _structured_input(agent, task)
+
+
+def stale_keys(agent: Agent) -> set[str]:
+    """The state keys that a turn must not take over from the last one."""
+    remembers = agent.takes_messages or agent.input_mapper or agent.input_key
+    one_request = () if remembers or agent.graph.checkpointer else shape.request_keys(agent.graph)
+    return {"structured_response", *one_request}
+
+
+def user_message(task: Task, message_id: str) -> HumanMessage:
+    """Plain text stays a string, which every model and hand-written node can read."""
+    if not task.data and not task.files:
+        return HumanMessage(task.text, id=message_id)
+    texts = filter(None, (task.text, *map(dump, task.data)))
+    blocks: list[Any] = [{"type": "text", "text": text} for text in texts]
+    blocks += map(_block, task.files)
+    for block in [block for block in blocks if block["type"] == "text"][1:]:
+        block["text"] = "\n\n" + block["text"]  # `message.text` joins blocks with nothing between
+    return HumanMessage(blocks, id=message_id)
+
+
+def _block(file: File) -> dict[str, Any]:
+    family = file.mime_type.partition("/")[0]
+    kind = family if family in ("image", "audio", "video") else "file"
+    block = {"type": kind, "mime_type": file.mime_type, "extras": {"filename": file.name}}
+    if file.content is None:
+        return block | {"url": file.uri}
+    media_type = file.mime_type.partition(";")[0]
+    if family == "text" or (kind == "file" and media_type.endswith(_TEXT_TYPES)):
+        text = file.content.decode("utf-8-sig", errors="replace")
+        return {"type": "text", "text": f'<file name="{escape(file.name)}">\n{text}\n</file>'}
+    return block | {"base64": base64.b64encode(file.content).decode()}
+
+
+def _messages_input(agent: Agent, task: Task, message_id: str) -> dict[str, Any]:
+    """A data part fills only keys that an input schema opens to callers, never the state's own."""
+    graph, message = agent.graph, user_message(task, message_id)
+    given: dict[str, Any] = {}
+    if task.data and isinstance(task.data[0], dict) and shape.has_input_schema(graph):
+        fields = set(inspection.input_fields(graph)) - {"messages"}
+        given = {key: value for key, value in task.data[0].items() if key in fields}
+    as_dict = shape.wants_dict_messages(graph)
+    return given | {"messages": [convert_to_openai_messages(message) if as_dict else message]}
+
+
+def _structured_input(agent: Agent, task: Task) -> Any:
+    """A data part, JSON text, or plain text for the one key that takes it."""
+    given = task.data[0] if task.data else json_or_text(task.text)
+    model = shape.input_model(agent.graph)
+    if model is None:
+        return {agent.input_key: task.text} if agent.input_key else _whole(agent.graph, task, given)
+    fields = model.model_fields
+    names = [field.alias or name for name, field in fields.items()]
+    key = agent.input_key or _sole_text_field(model)
+    names_a_field = isinstance(given, dict) and given.keys() & {*names, *fields}
+    if key and not names_a_field and (task.text or not task.data):
+        given = {key: task.text}
+    elif agent.input_key and task.text and isinstance(given, dict):
+        given = {agent.input_key: task.text} | given
+    elif not names_a_field and given != {}:
+        raise TaskError(f"This agent takes a JSON object with the fields: {', '.join(names)}.")
+    try:
+        checked = model.model_validate(given, by_name=True)
+    except ValidationError as error:
+        raise TaskError(f"Invalid input. {explain(error)}") from None
+    values = {name: getattr(checked, name) for name in checked.model_fields_set & fields.keys()}
+    if not shape.is_functional(agent.graph):
+        return values
+    # LangGraph hands an entrypoint its argument as it is, so it has to be of the declared type.
+    declared = shape.input_type(agent.graph)
+    return checked if declared is model else declared(**values)
+
+
+def _whole(graph: Graph, task: Task, given: Any) -> Any:
+    """The argument of an entrypoint that takes text, a list of messages, or any JSON."""
+    kind = shape.input_type(graph)
+    if kind is str:
+        return task.text or dump(given)
+    if get_origin(kind) is list and "Message" in str(kind):
+        return [user_message(task, str(uuid4()))]
+    if (get_origin(kind) or kind) is dict and not isinstance(given, dict):
+        raise TaskError("This agent takes a JSON object.")
+    return given
+
+
+def missing_field(graph: Graph, error: Exception, given: Any) -> str | None:
+    """The input field whose absence made a node fail: a state does not say which it needs."""
+    if not (isinstance(error, KeyError) and error.args and isinstance(given, dict)):
+        return None
+    name = str(error.args[0])
+    if "messages" in given and not shape.has_input_schema(graph):
+        return None  # no caller could have given it
+    return name if name in inspection.input_fields(graph) and name not in given else None
+
+
+def explain(error: ValidationError) -> str:
+    return " ".join(
+        f"{'.'.join(map(str, detail['loc'])) or 'Value'}: {detail['msg']}."
+        for detail in error.errors()[:10]
+    )
+
+
+def _sole_text_field(model: type[BaseModel]) -> str | None:
+    fields = model.model_fields
+    needed = [name for name, field in fields.items() if field.is_required()] or list(fields)
+    return needed[0] if len(needed) == 1 and fields[needed[0]].annotation is str else None

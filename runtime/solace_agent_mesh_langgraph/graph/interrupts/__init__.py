@@ -1,0 +1,1 @@
+"""Puts a paused graph's questions to the user, and reads the answers."""

@@ -1,0 +1,62 @@
+"""Tells an error that comes from the shape of an answer from any other error in its node."""
+
+import json
+import linecache
+import re
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ValidationError
+
+from ...compat import is_invalid_resume
+from ..inputs import explain
+
+_SHAPE_ERRORS = (TypeError, AttributeError, LookupError, ValueError)
+_JSON_HINT = 'To give several values, type them as JSON, such as {"name": "Ada", "guests": 4}.'
+
+
+def explain_misfit(error: Exception, answers: list[Any]) -> str | None:
+    """What to tell the user, or None if the error is not about one of these answers."""
+    parts = list(_parts(answers))
+
+    def is_answer(value: Any) -> bool:
+        # Indexing or splitting text makes a new object.
+        is_piece = isinstance(value, str) and value and any(value in _text(each) for each in parts)
+        return bool(is_piece) or any(value is each for each in parts)
+
+    if isinstance(error, ValidationError):
+        inputs = (detail["input"] for detail in error.errors())
+        fits = is_invalid_resume(error) or any(is_answer(each) or each in parts for each in inputs)
+        return explain(error) if fits else None
+    if isinstance(error, json.JSONDecodeError):
+        return f"It is not JSON: {error}. {_JSON_HINT}" if is_answer(error.doc) else None
+    if isinstance(error, _SHAPE_ERRORS) and any(map(is_answer, _operands(error, answers[0]))):
+        hint = "" if isinstance(error, ValueError) else f" {_JSON_HINT}"
+        return f"{type(error).__name__}: {str(error)[:300].rstrip('.')}.{hint}"
+    return None
+
+
+def _operands(error: Exception, answer: Any) -> list[Any]:
+    """The values of the variables in the expression that raised."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    [place] = traceback.extract_tb(error.__traceback__, limit=-1)
+    first, last = place.lineno or 1, place.end_lineno or place.lineno or 1
+    source = "".join(linecache.getlines(place.filename)[first - 1 : last])
+    if source.lstrip().startswith("raise") and not isinstance(error, TypeError):
+        return []  # the node's own verdict, which may well quote the answer
+    if first == last and "unpack" not in str(error):  # which points at the targets alone
+        source = source.encode()[place.colno : place.end_colno].decode(errors="replace")
+    variables = {**frame.f_locals, "interrupt": answer}
+    return [variables[name] for name in re.findall(r"\w+", source) if name in variables]
+
+
+def _parts(values: Any) -> Iterator[Any]:
+    for value in values:
+        yield value
+        if isinstance(value, dict | list):
+            yield from _parts(value.values() if isinstance(value, dict) else value)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else ""

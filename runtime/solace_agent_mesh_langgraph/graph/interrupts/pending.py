@@ -1,0 +1,59 @@
+"""Finds out whether a thread is paused, and on what."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from langgraph.constants import START
+from langgraph.types import Interrupt, StateSnapshot
+
+from ...jsontext import jsonable
+from ...tasks import Question
+from ..history import messages_in, open_tool_calls
+from .questions import breakpoint_question
+
+
+@cache
+def has_breakpoints(graph: Any) -> bool:
+    graphs = (graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True)))
+    return any(
+        getattr(each, "interrupt_before_nodes", ()) or getattr(each, "interrupt_after_nodes", ())
+        for each in graphs
+    )
+
+
+def pending_questions(graph: Any, state: StateSnapshot) -> list[Question]:
+    if interrupts := {each.id: each for each in _interrupts(state)}:
+        return [_question(each) for each in interrupts.values()]
+    if state.next and START not in state.next and _at_breakpoint(graph, state.next):
+        calls = open_tool_calls(messages_in(state.values))
+        shown = [{"name": call["name"], "args": jsonable(call["args"])} for call in calls]
+        return [breakpoint_question(state.next, shown)]
+    return []
+
+
+def _interrupts(state: StateSnapshot) -> Iterator[Interrupt]:
+    """A subgraph's own record is the newer one: a crash can come before its parent's is written."""
+    for task in state.tasks:
+        if task.name in state.next:
+            inner = [*_interrupts(task.state)] if isinstance(task.state, StateSnapshot) else []
+            yield from inner or task.interrupts
+
+
+def _question(interrupt: Interrupt) -> Question:
+    schema = interrupt.response_schema
+    return Question(interrupt.id, jsonable(interrupt.value), jsonable(schema or {}))
+
+
+def _at_breakpoint(graph: Any, nodes: tuple[str, ...]) -> bool:
+    """After a crash, a step that may have needed approval is asked about rather than run."""
+    if not has_breakpoints(graph):
+        return False
+    before = graph.interrupt_before_nodes
+    inner = (subgraph for name, subgraph in graph.get_subgraphs() if name in nodes)
+    return bool(
+        before == "*"
+        or set(before).intersection(nodes)
+        or graph.interrupt_after_nodes
+        or any(map(has_breakpoints, inner))
+    )

@@ -1,0 +1,31 @@
+"""The engine's `Executor`: gives each turn its execution."""
+
+import logging
+
+from ..agent.definition import Agent
+from ..engine.turn import ActiveTurn
+from ..settings.service import EngineSettings
+from ..storage.contract import Lease, TaskStorage
+from ..tasks import agent_key
+from .execute import GraphExecution
+from .threads import GraphThread, Threads
+
+log = logging.getLogger(__name__)
+
+
+class GraphRunner:
+    def __init__(
+        self, agent: Agent, storage: TaskStorage, settings: EngineSettings, namespace: str
+    ) -> None:
+        self._agent, self._settings = agent, settings
+        self._threads = Threads(agent.graph, storage, agent_key(namespace, agent.name))
+
+    def execution(self, turn: ActiveTurn, lease: Lease) -> GraphExecution:
+        thread = GraphThread(self._threads, turn.request, lease)
+        return GraphExecution(self._agent, turn, thread, self._settings)
+
+    async def delete_thread(self, thread: str) -> None:
+        try:
+            await self._threads.delete(thread)
+        except Exception:
+            log.exception("The graph's checkpointer could not delete a thread")

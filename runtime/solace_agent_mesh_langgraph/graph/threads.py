@@ -1,0 +1,193 @@
+"""A turn's thread of checkpoints: where it is kept, how it stands, and how it is closed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.constants import END
+from langgraph.types import Durability, StateSnapshot
+from pydantic import ValidationError
+
+from ..agent.definition import Graph
+from ..compat import CONFIG_KEY_CHECKPOINTER
+from ..engine import answers
+from ..errors import TaskError
+from ..storage.contract import Lease, TaskStorage
+from ..tasks import Question, Request, State, TurnRecord
+from . import changes
+from .changes import Misfit
+from .checkpointer import ThreadSaver
+from .fingerprint import fingerprint
+from .interrupts.pending import pending_questions
+
+# Keys in a checkpoint's metadata, by which a later attempt or turn knows what has happened.
+TURN = "sam_turn"
+LAST_EARLIER_MESSAGE = "sam_after"
+ENDED_AS = "sam_ended"
+FINGERPRINT = "sam_graph"
+
+
+class Threads:
+    """All threads of one agent: in storage, or in the checkpointer that its graph came with."""
+
+    def __init__(self, graph: Graph, storage: TaskStorage, agent_key: str) -> None:
+        self.graph, self.storage, self.fingerprint = graph, storage, fingerprint(graph)
+        self.own = (
+            graph.checkpointer if isinstance(graph.checkpointer, BaseCheckpointSaver) else None
+        )
+        # Nothing resumes from memory after a crash, so one checkpoint a turn is enough there.
+        self.durability: Durability = "sync" if storage.durable or self.own else "exit"
+        self._agent_key = agent_key
+
+    def writer(self, thread: str, lease: Lease) -> ThreadSaver:
+        return self._own_saver(thread) or ThreadSaver(lease.checkpointer, lease.thread_id)
+
+    def reader(self, conversation: str) -> ThreadSaver:
+        return self._own_saver(conversation) or ThreadSaver(*self.storage.reader(conversation))
+
+    async def delete(self, thread: str) -> None:
+        """Storage deletes the threads that it holds by itself."""
+        if saver := self._own_saver(thread):
+            await saver.adelete_thread(thread)
+
+    def _own_saver(self, thread: str) -> ThreadSaver | None:
+        return ThreadSaver(self.own, f"{self._agent_key}/{thread}") if self.own else None
+
+
+class GraphThread:
+    """The thread of one turn. `load` fills in how it stands."""
+
+    def __init__(self, threads: Threads, request: Request, lease: Lease) -> None:
+        self.saver = threads.writer(request.thread, lease)
+        self.durability, self.in_own_checkpointer = threads.durability, threads.own is not None
+        self.state: StateSnapshot | None = None
+        self.marks: Mapping[str, Any] = {}
+        self._threads, self._graph = threads, threads.graph
+        self._request, self._lease = request, lease
+        self._latest: CheckpointTuple | None = None
+        self._misfits: list[Misfit] = []
+
+    @property
+    def config(self) -> RunnableConfig:
+        return self._config_for(self.saver)
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether an earlier attempt at this very turn wrote the last checkpoint."""
+        return bool(self.marks.get(TURN) == self._request.turn_id)
+
+    @property
+    def ended_as(self) -> State | None:
+        """Set if the last turn was abandoned."""
+        return self.marks.get(ENDED_AS)
+
+    @property
+    def has_other_code(self) -> bool:
+        """Whether the last checkpoint is known to come from another deployment of the graph."""
+        ours = self._threads.fingerprint
+        return bool(self.marks.get(FINGERPRINT, ours) != ours)
+
+    @property
+    def _may_not_fit(self) -> bool:
+        return bool(self.marks) and self.marks.get(FINGERPRINT) != self._threads.fingerprint
+
+    async def load(self) -> None:
+        """Raises `TaskError` if stored values do not fit the graph."""
+        self.state, self._latest = None, await self.saver.peek(self.config)
+        self.marks = self._latest.metadata if self._latest else {}
+        if self._latest is None:
+            return
+        if self._may_not_fit:
+            self._refuse(await changes.unfit_values(self._graph, self.saver, self._latest))
+        try:
+            self.state = await self._graph.aget_state(self.config, subgraphs=True)
+        except ValidationError as error:  # the next node's input, to which a field was added
+            self._refuse([Misfit(f"the earlier fields of `{error.title}`")])
+
+    async def check_resumable(self) -> None:
+        """Raises `TaskError` if the unfinished run cannot go on in this graph."""
+        if self._latest is None or self.state is None:
+            self._refuse([Misfit("checkpoints that the graph's own checkpointer has lost")])
+        elif self._may_not_fit:
+            unfit = changes.unfit_steps(self._graph, self.saver, self._latest, self.state)
+            self._refuse([misfit async for misfit in unfit])
+
+    async def asked(self) -> TurnRecord | None:
+        """The turn whose question the user has. Storage is asked only if there can be one."""
+        has_steps = self.state and self.state.tasks
+        if self.ended_as or not (has_steps or self._may_not_fit or self.in_own_checkpointer):
+            return None
+        return await answers.open_question(self._threads.storage, self._request)
+
+    def pending(self) -> list[Question]:
+        """The questions in the loaded checkpoint, whether or not the user has seen them."""
+        return (
+            pending_questions(self._graph, self.state) if self.state and not self.ended_as else []
+        )
+
+    async def pending_now(self) -> list[Question]:
+        state = await self._graph.aget_state(self.config, subgraphs=True)
+        return pending_questions(self._graph, state)
+
+    async def values_before_step(self) -> Any:
+        """The loaded state includes the writes of an unfinished step. A named one does not."""
+        assert self.state
+        config = self.config
+        config["configurable"]["checkpoint_id"] = self.state.config["configurable"]["checkpoint_id"]
+        return (await self._graph.aget_state(config)).values
+
+    async def conversation_values(self) -> tuple[Any, bool]:
+        """The state from which a delegated task starts, and whether its last turn failed."""
+        config = self._config_for(self._threads.reader(self._request.conversation))
+        state = await self._graph.aget_state(config)
+        return state.values, (state.metadata or {}).get(ENDED_AS) == "failed"
+
+    def mark(self, last_earlier_message: str | None) -> None:
+        """Has every checkpoint from now on say that it is this turn's."""
+        self.saver.stamp = self._stamp({LAST_EARLIER_MESSAGE: last_earlier_message or ""})
+
+    def omit_lost_steps(self) -> None:
+        """LangGraph would carry them along for ever, and run them after a rollback."""
+        if self._latest and self._may_not_fit:
+            self.saver.omit(changes.triggers(self._latest) - self._graph.channels.keys())
+
+    async def abandon(self, state: State, *, as_ours: bool = True) -> None:
+        """Drops the steps and questions still open, and the values that no longer fit."""
+        saver = self._threads.writer(self._request.thread, self._lease)
+        saver.stamp = self._stamp({ENDED_AS: state} | ({} if as_ours else {TURN: ""}))
+        config = self._config_for(saver)
+        if (latest := await saver.peek(config)) is None:
+            return
+        if self._misfits or latest.metadata.get(FINGERPRINT) != self._threads.fingerprint:
+            unfit = await changes.unfit_values(self._graph, saver, latest)
+            saver.omit(changes.triggers(latest) | {misfit.channel for misfit in unfit})
+        await self._graph.aupdate_state(config, None, as_node=END)
+
+    def _stamp(self, marks: dict[str, Any]) -> dict[str, Any]:
+        if self._latest and (retired := changes.retired_keys(self._graph, self._latest)):
+            marks[changes.RETIRED_KEYS] = retired
+        return {TURN: self._request.turn_id, FINGERPRINT: self._threads.fingerprint} | marks
+
+    def _refuse(self, misfits: list[Misfit]) -> None:
+        if misfits:
+            self._misfits = misfits
+            needs = " and ".join(dict.fromkeys(misfit.what for misfit in misfits))
+            raise GraphChanged(
+                f"It has been changed, and what this conversation had stored needs {needs}. "
+                "That part is dropped, and nothing more was done. Please send your request again."
+            )
+
+    def _config_for(self, saver: ThreadSaver) -> RunnableConfig:
+        return {
+            "configurable": {
+                "thread_id": self._request.context_id,
+                "user_id": self._request.user_id,
+                "checkpoint_ns": "",
+                CONFIG_KEY_CHECKPOINTER: saver,
+            }
+        }
+
+
+class GraphChanged(TaskError):
+    """Stored work does not fit the graph."""

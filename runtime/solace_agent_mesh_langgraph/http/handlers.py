@@ -1,0 +1,207 @@
+"""Answers each A2A method with a result, or with a stream of them."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
+
+from ..engine.events import Began, Delta, Status
+from ..engine.service import Turns, Unavailable
+from ..engine.turn import ActiveTurn
+from ..errors import TaskError
+from ..protocol import jsonrpc, methods
+from ..protocol.dialect import Dialect
+from ..protocol.jsonrpc import Json, RpcError
+from ..protocol.methods import Method, SendMessage
+from ..tasks import Requester, Route, TurnRecord
+from .inbound import ORIGIN, first_request, next_request
+from .transport import HttpTransport
+
+STORAGE_SECONDS = 10
+KEEP_ALIVE_SECONDS = 15  # proxies close a stream that is silent for long
+
+Stream = AsyncGenerator[Json | None, None]  # None is a sign of life
+
+
+class Handler:
+    """For one HTTP request."""
+
+    def __init__(
+        self, transport: HttpTransport, dialect: Dialect, user_id: str, trace: dict[str, str]
+    ) -> None:
+        self._transport, self._service, self._dialect = transport, transport.service, dialect
+        self._user_id, self._requester, self._trace = user_id, Requester(ORIGIN, user_id), trace
+
+    async def answer(self, method: Method) -> Any:
+        if not self._transport.ready:
+            raise Unavailable(
+                "The agent is starting, or its database is away. Send the request again."
+            )
+        if isinstance(method, SendMessage):
+            return self._send_and_stream(method) if method.streaming else await self._send(method)
+        if isinstance(method, methods.SubscribeToTask):
+            return self._subscribe(method.task_id)
+        async with _in_time():
+            if isinstance(method, methods.ListTasks):
+                return await self._list(method)
+            if isinstance(method, methods.GetTask):
+                return self._dialect.task(await self._get(method.task_id), method.history_length)
+            if isinstance(method, methods.CancelTask):
+                return self._dialect.task(await self._cancel(method.task_id), 0)
+            return await self._webhook(method)
+
+    async def _get(self, task_id: str) -> Turns:
+        if turns := await self._service.get_current(task_id, self._requester):
+            return turns
+        raise RpcError(jsonrpc.TASK_NOT_FOUND, "Task not found.")
+
+    async def _accept(self, send: SendMessage) -> tuple[Turns, ActiveTurn | None]:
+        """Gives the task as it stands, and the turn that the message has begun, if any."""
+        route = Route(streams=send.streaming or not send.blocking, trace=self._trace)
+        webhooks = self._transport.webhooks
+        if send.webhook:
+            webhooks.check(send.webhook)
+        async with _in_time():
+            turns = await self._get(send.task_id) if send.task_id else []
+            if not turns:
+                request = first_request(send, route, self._user_id, self._service.secret)
+            elif (answer := next_request(send, route, turns)) is None:
+                return turns, None
+            else:
+                request = answer
+            push = send.webhook and await webhooks.admit(request, send.webhook)
+            try:
+                turn = await self._service.accept(request, push)
+            except TaskError as error:
+                raise RpcError(jsonrpc.INVALID_PARAMS, str(error)) from None
+        return [*turns, TurnRecord(turn.request)], turn
+
+    async def _send(self, send: SendMessage) -> Json:
+        turns, turn = await self._accept(send)
+        if send.blocking and turn:
+            await asyncio.wait([turn.finished])
+            turns[-1] = turn.record
+        elif send.blocking and not turns[-1].outcome:
+            async with aclosing(self._service.subscribe(turns[-1])) as events:
+                async for event in events:
+                    if isinstance(event, TurnRecord):
+                        turns[-1] = event
+        if turn and turn.repeated and self._transport.ready:  # it may have had turns since
+            async with _in_time():
+                turns = await self._get(turn.request.task_id)
+        return self._task_event(turns, send.history_length)
+
+    async def _send_and_stream(self, send: SendMessage) -> Stream:
+        turns, turn = await self._accept(send)
+        yield self._task_event(turns, send.history_length)
+        if turns[-1].outcome:
+            yield self._dialect.final_status(turns[-1])
+            return
+        async with aclosing(self._updates(turns[-1], turn)) as updates:
+            async for update in updates:
+                yield update
+
+    async def _subscribe(self, task_id: str) -> Stream:
+        async with _in_time():
+            turns = await self._get(task_id)
+        last = turns[-1]
+        if last.ends_task and self._dialect.subscribes_ahead:
+            reason = f"The task has ended as {last.state}. Get it."
+            raise RpcError(jsonrpc.UNSUPPORTED_OPERATION, reason)
+        yield self._task_event(turns, 0)
+        if last.outcome and not self._dialect.subscribes_ahead:
+            yield self._dialect.final_status(last)
+            return
+        async with aclosing(self._updates(last, None)) as updates:
+            async for update in updates:
+                yield update
+
+    async def _updates(self, last: TurnRecord, turn: ActiveTurn | None) -> Stream:
+        dialect, request = self._dialect, last.request
+        streamed: list[str] = []
+        alive_at = time.monotonic()
+        async with aclosing(self._service.subscribe(last, turn)) as events:
+            async for event in events:
+                match event:
+                    case Began():
+                        yield dialect.working(request)
+                    case Status(text):
+                        yield dialect.working(request, text)
+                    case Delta(text):
+                        yield dialect.chunk(request, text, append=bool(streamed))
+                        streamed.append(text)
+                    case TurnRecord():
+                        for update in dialect.ending(event, "".join(streamed)):
+                            yield update
+                    case None if time.monotonic() - alive_at > KEEP_ALIVE_SECONDS:
+                        alive_at = time.monotonic()
+                        yield None
+
+    async def _cancel(self, task_id: str) -> Turns:
+        turns = await self._get(task_id)
+        if await self._service.cancel(task_id, self._requester):
+            turns = await self._service.wait_for_end(task_id, self._requester) or turns
+            # If its replica is dead, the next to take it up will end it.
+            if turns[-1].state == "canceled" or not turns[-1].ends_task:
+                return turns
+        reason = f"The task has already ended as {turns[-1].state}."
+        raise RpcError(jsonrpc.TASK_NOT_CANCELABLE, reason)
+
+    async def _list(self, asked: methods.ListTasks) -> Json:
+        found, total = await self._service.list_tasks(
+            ORIGIN,
+            self._user_id,
+            context_id=asked.context_id,
+            state=asked.state,
+            changed_after=asked.changed_after,
+            offset=asked.offset,
+            limit=asked.page_size,
+        )
+        tasks = []
+        for last in found:
+            needs_all = asked.history_length or asked.with_artifacts
+            turns = needs_all and await self._service.get(last.request.task_id, self._requester)
+            tasks.append(task := self._dialect.task(turns or [last], asked.history_length))
+            artifacts = task.pop("artifacts", [])
+            task |= {"artifacts": artifacts} if asked.with_artifacts else {}
+        reached = asked.offset + len(tasks)
+        return {
+            "tasks": tasks,
+            "nextPageToken": str(reached) if reached < total else "",
+            "pageSize": asked.page_size,
+            "totalSize": total,
+        }
+
+    async def _webhook(self, method: methods.AboutTask) -> Any:
+        webhooks, dialect = self._transport.webhooks, self._dialect
+        webhooks.check_enabled()
+        task = (await self._get(method.task_id))[0].request
+        if isinstance(method, methods.SetWebhook):
+            webhooks.check(method.webhook)
+            config = await webhooks.admit(task, method.webhook)
+            await self._service.set_push_config(task, config)
+            return dialect.webhook(method.task_id, config)
+        if isinstance(method, methods.DeleteWebhook):
+            await self._service.delete_push_config(task, method.webhook_id)
+            return dialect.nothing
+        found = await self._service.push_configs(task)
+        written = {name: dialect.webhook(method.task_id, each) for name, each in found.items()}
+        if not isinstance(method, methods.GetWebhook):
+            return dialect.webhooks(list(written.values()))
+        if (name := method.webhook_id or next(iter(written), "")) not in written:
+            raise RpcError(jsonrpc.TASK_NOT_FOUND, "The task has no such webhook.")
+        return written[name]
+
+    def _task_event(self, turns: Turns, history_length: int | None) -> Json:
+        return self._dialect.event("task", self._dialect.task(turns, history_length or 0))
+
+
+@asynccontextmanager
+async def _in_time() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(STORAGE_SECONDS):
+            yield
+    except TimeoutError:
+        reason = "The database is away. Send the request again, with the same ids."
+        raise Unavailable(reason) from None

@@ -1,0 +1,45 @@
+"""HTTP's place in the runtime: when it serves, and the way back to its callers."""
+
+from ..engine.service import TaskService
+from ..engine.subscriptions import SubscriberChannel
+from ..settings.http import HttpSettings
+from ..tasks import Outcome, Request
+from .inbound import ORIGIN
+from .push import Webhooks
+
+
+class HttpTransport:
+    def __init__(self, service: TaskService, settings: HttpSettings) -> None:
+        self.service, self.settings = service, settings
+        self.webhooks = Webhooks(service, settings.push_hosts)
+        self._open = False
+
+    @property
+    def ready(self) -> bool:
+        return self._open and self.service.ready
+
+    async def start(self) -> None:
+        self.service.add_origin(ORIGIN, lambda request: HttpChannel(self, request))
+        self._open = True
+
+    async def stop_taking(self) -> None:
+        """The service refuses sends while it drains; the other methods go on."""
+
+    async def close(self) -> None:
+        self._open = False
+        self.service.subscriptions.close()
+        await self.webhooks.close()
+
+
+class HttpChannel(SubscriberChannel):
+    def __init__(self, transport: HttpTransport, request: Request) -> None:
+        super().__init__(request, transport.service.subscriptions)
+        self.streams, self.resumable = request.route["streams"], transport.service.durable
+        self.properties = request.route.get("trace", {})
+        depth = request.metadata.get("callDepth")  # HTTP has no header for it
+        self.call_depth = max(int(depth), 0) if isinstance(depth, int | float) else 0
+        self._webhooks = transport.webhooks
+
+    async def deliver(self, outcome: Outcome, *, repeated: bool) -> None:
+        await super().deliver(outcome, repeated=repeated)
+        self._webhooks.notify(self._request)  # even if repeated: a retry may have missed the first

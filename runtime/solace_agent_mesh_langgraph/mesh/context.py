@@ -1,0 +1,24 @@
+"""What the parts of an agent's presence on the mesh share."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from ..agent.definition import Agent
+from ..background import BackgroundTasks
+from ..engine.service import TaskService
+from ..files import Artifacts
+from ..settings.service import MeshSettings
+from .solace import Connection
+from .topics import Topics
+
+
+@dataclass(frozen=True)
+class MeshContext:
+    agent: Agent
+    service: TaskService
+    connection: Connection
+    settings: MeshSettings
+    topics: Topics
+    artifacts: Artifacts | None
+    background: BackgroundTasks = field(default_factory=BackgroundTasks)
+    closing: asyncio.Event = field(default_factory=asyncio.Event)

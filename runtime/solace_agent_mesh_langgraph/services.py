@@ -1,0 +1,59 @@
+"""What the runtime offers to code inside the graph, for its calls to other agents."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from .background import BackgroundTasks
+from .engine.service import TaskService
+from .engine.turn import ActiveTurn
+from .files import Artifacts
+from .settings.peers import PeerSettings
+
+if TYPE_CHECKING:
+    from .mesh.client import MeshClient
+
+MAX_PAUSED_THREADS = 10_000
+
+Withdraw = Callable[[ActiveTurn], Coroutine[Any, Any, None]]
+
+
+@dataclass
+class Services:
+    peers_in_use: ClassVar[bool] = False  # set once the user's code imports a way to call them
+
+    agent_name: str
+    tasks: TaskService
+    settings: PeerSettings
+    artifacts: Artifacts | None
+    mesh: "MeshClient | None" = None
+    # By thread, then by the peer's task: how to cancel a task whose question our user has.
+    _questions: OrderedDict[str, dict[str | None, Withdraw]] = field(default_factory=OrderedDict)
+    _background: BackgroundTasks = field(default_factory=BackgroundTasks)
+
+    @contextmanager
+    def provide(self, turn: ActiveTurn) -> Iterator[None]:
+        """Observes each turn. No node runs when a paused task is canceled, so this tells peers."""
+        current_services.set(self)
+        yield
+        if turn.attempt and turn.record.ends_task:
+            for withdraw in self._questions.pop(turn.request.thread, {}).values():
+                self._background.start(withdraw(turn))
+
+    @contextmanager
+    def asking_for_peer(
+        self, thread: str, task_id: str | None, withdraw: Withdraw
+    ) -> Iterator[None]:
+        """The question stays on record if the block raises, as `interrupt()` does."""
+        questions = self._questions.setdefault(thread, {})
+        if len(self._questions) > MAX_PAUSED_THREADS:
+            self._questions.popitem(last=False)
+        questions[task_id] = withdraw
+        yield
+        del questions[task_id]
+
+
+current_services: ContextVar[Services] = ContextVar("current_services")

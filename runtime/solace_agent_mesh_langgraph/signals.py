@@ -1,0 +1,83 @@
+"""The one owner of SIGTERM and SIGINT. How many it takes depends on whose process it is."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+WATCH_SECONDS = 0.1
+
+Handler = Callable[[int, object], object]
+
+
+@contextmanager
+def exiting_at_once() -> Iterator[None]:
+    """For a process of our own, while it has nothing to finish."""
+    with _waking_the_loop(), _handling(STOP_SIGNALS, lambda *_: os._exit(0)):
+        yield
+
+
+@contextmanager
+def draining(stop: asyncio.Event, numbers: Iterable[int] = STOP_SIGNALS) -> Iterator[None]:
+    """The first signal sets `stop`, and a second one ends the process."""
+    loop = asyncio.get_running_loop()
+    received: list[int] = []
+
+    def drain(number: int, _: object) -> None:
+        if received:
+            os._exit(128 + number)
+        received.append(number)
+        loop.call_soon_threadsafe(stop.set)
+
+    with _handling(numbers, drain):
+        yield
+
+
+def unclaimed() -> list[int]:
+    """In the user's own program: SIGTERM, if it would kill the process in mid task."""
+    in_main = threading.current_thread() is threading.main_thread()
+    return (
+        [signal.SIGTERM] if in_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL else []
+    )
+
+
+async def wait_as_guest(stop: asyncio.Event) -> None:
+    """Waits for `stop`, and sets it when uvicorn has had its signal. Installs no handler.
+
+    Uvicorn ends its app only after the last stream has closed, and ours would never close.
+    """
+    while not stop.is_set():
+        server = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+        if getattr(server, "should_exit", False):
+            stop.set()
+        await asyncio.sleep(WATCH_SECONDS)
+
+
+@contextmanager
+def _waking_the_loop() -> Iterator[None]:
+    """A signal can land on any thread. Any handler on the loop makes all of them wake it."""
+    if sys.platform == "win32":  # whose loop is always woken, and takes no handlers
+        yield
+        return
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGURG, lambda: None)
+    try:
+        yield
+    finally:
+        loop.remove_signal_handler(signal.SIGURG)
+
+
+@contextmanager
+def _handling(numbers: Iterable[int], handler: Handler) -> Iterator[None]:
+    """Not the loop's own handlers, which never run while an import or a node blocks the loop."""
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, theirs in previous.items():
+            if signal.getsignal(number) is handler:
+                signal.signal(number, theirs)

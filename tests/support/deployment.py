@@ -1,0 +1,56 @@
+"""A graph on the engine, in this process and with no transport."""
+
+import uuid
+
+from solace_agent_mesh_langgraph.agent import build_agent
+from solace_agent_mesh_langgraph.engine.channel import ReplyChannel
+from solace_agent_mesh_langgraph.engine.events import Delta
+from solace_agent_mesh_langgraph.engine.service import TaskService
+from solace_agent_mesh_langgraph.graph.runner import GraphRunner
+from solace_agent_mesh_langgraph.settings.service import EngineSettings, StorageSettings
+from solace_agent_mesh_langgraph.storage import make_storage
+from solace_agent_mesh_langgraph.tasks import Content, Request
+
+
+class Listener(ReplyChannel):
+    streams = resumable = True
+    heard = ""
+    delivered = answered = None
+
+    def emit(self, event):
+        self.heard += event.text if isinstance(event, Delta) else ""
+
+    async def deliver(self, outcome, *, repeated):
+        self.delivered = outcome
+
+    def close(self, *, answered):
+        self.answered = answered
+
+
+def request(said, context="chat", user="ada", **fields):
+    content = {str: Content(said), dict: Content(data=[said]), Content: said}[type(said)]
+    return Request(uuid.uuid4().hex, context, "m", user, content, "test", **fields)
+
+
+class Deployment:
+    """Two deployments that are given one storage stand for a release and the next."""
+
+    @classmethod
+    async def of(cls, graph, storage=None, **settings):
+        self, settings = cls(), EngineSettings(show_errors=True, **settings)
+        self.storage = storage or make_storage(StorageSettings(), "A", "ns")
+        agent = await build_agent(graph, {"name": "A", "description": "d"}, "ns")
+        runner = GraphRunner(agent, self.storage, settings, "ns")
+        self.service = TaskService(self.storage, runner, settings)
+        return self
+
+    def send(self, said, channel=None, **fields):
+        sent = said if isinstance(said, Request) else request(said, **fields)
+        return self.service.submit(sent, channel or Listener())
+
+    async def ask(self, said, channel=None, **fields):
+        """Gives the outcome, and leaves the text that was streamed in `streamed`."""
+        turn = self.send(said, channel, **fields)
+        await turn.finished
+        self.streamed = turn.channel.heard
+        return turn.channel.delivered
