@@ -117,7 +117,7 @@ def test_a_lock_file_decides_the_versions(tmp_path):
         ("pip install 'pydantic<2'", "(constraint) pydantic"),
         ("python -m pip install 'pydantic<2'", "(constraint) pydantic"),
         # Like a lock file, this knows nothing of the constraints.
-        ("PIP_CONSTRAINT= pip install 'click<8' && fit-runtime", "Raise the package"),
+        ("PIP_CONSTRAINT= pip install 'click<8' && fit-runtime", "(constraint) click==7"),
     ],
 )
 def test_a_version_that_the_runtime_cannot_use_fails_the_build(tmp_path, install, says):
