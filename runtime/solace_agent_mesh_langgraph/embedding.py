@@ -7,12 +7,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import uvloop
-
 from . import signals
 from .agent import Agent, build_agent
 from .environment import prepare_environment
 from .errors import SetupError
+from .event_loop import new_event_loop
 from .process import exit_if_a_node_lingers, run_to_end, serve_until_signalled, start_logs
 from .runtime import Runtime
 from .settings.config import Config
@@ -60,7 +59,7 @@ def serve(
     try:
         prepare_environment(Path())
         start_logs()
-        with closing(uvloop.new_event_loop()) as loop:
+        with closing(new_event_loop()) as loop:
             run_to_end(loop, serve_until_signalled(load))
     except SetupError as error:
         raise SystemExit(str(error)) from None

@@ -6,10 +6,13 @@ health check import this module, so it stays light.
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import overload
 
 from .errors import SetupError
+
+Source = Path | Mapping[str, str] | None  # an env file, or the variables themselves
 
 # The user's opt-out. Normalising turns it off too, so no later call or child process does it again.
 _SWITCH = "SAM_NORMALIZE_ENV"
@@ -32,9 +35,9 @@ def env_str(name: str, default: str | None = None) -> str | None:
     return (_clean(value) if _is_raw() else value) or default
 
 
-def prepare_environment(directory: Path | None) -> None:
+def prepare_environment(directory: Path | None, preferred: Source = None) -> None:
     """Makes `os.environ` what `read_environment` gives."""
-    environ = read_environment(directory)
+    environ = read_environment(directory, preferred)
     for name in os.environ.keys() - environ.keys():
         del os.environ[name]
     try:
@@ -45,11 +48,15 @@ def prepare_environment(directory: Path | None) -> None:
         raise SetupError(".env is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def read_environment(directory: Path | None) -> dict[str, str]:
-    """The process's variables, normalised, with what they lack from `directory/.env`."""
+def read_environment(directory: Path | None, preferred: Source = None) -> dict[str, str]:
+    """The process's variables, normalised, filled in from `preferred`, then `directory/.env`."""
     environ = _normalized() if _is_raw() else dict(os.environ)
-    if directory is not None and (directory / ".env").exists():
-        environ |= _read_file(directory / ".env", {k: v for k, v in environ.items() if v})
+    for source in (preferred, directory and directory / ".env"):
+        given = {name: value for name, value in environ.items() if value}
+        if isinstance(source, Mapping):
+            environ |= {**source, **given}
+        elif source and source.exists():
+            environ |= _read_file(source, given)
     return environ
 
 

@@ -12,12 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-import uvloop
-
 from . import signals
 from .agent import Agent, load_agent
-from .environment import env_str, prepare_environment
+from .agent.project import load_environment
 from .errors import SetupError
+from .event_loop import new_event_loop
 from .logs import configure_logs
 from .runtime import WORKER_NAME, Runtime
 from .settings.agent import AgentSettings
@@ -52,13 +51,13 @@ async def load(directory: Path | None, **given: Any) -> tuple[Agent, Config]:
 
 def run_directory(directory: Path | None) -> NoReturn:
     async def load_directory() -> tuple[Agent, Config]:
-        prepare_environment(directory or Path(env_str("AGENT_DIR", ".")))
+        load_environment(directory)
         start_logs()
         return await load(directory)
 
     start_logs()
     try:
-        run_to_end(uvloop.new_event_loop(), serve_until_signalled(load_directory))
+        run_to_end(new_event_loop(), serve_until_signalled(load_directory))
     except SetupError as error:
         for problem in error.problems:
             log.error("%s", problem)

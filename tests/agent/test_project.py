@@ -90,3 +90,20 @@ async def test_an_agent_that_declares_auth_serves_http_only_with_a_token(
         await load(project(auth=AUTH))
     monkeypatch.setenv("SAM_HTTP_TOKEN", "a-long-test-token")
     assert (await load(project(auth=AUTH))).name == "echo"
+
+
+@pytest.mark.parametrize(
+    "env", ["./settings/dev.env", {"A": "named", "B": "named", "SAM_NAMESPACE": 7}]
+)
+def test_env_reaches_the_graph_and_the_settings_between_real_variables_and_dotenv(tmp_path, env):
+    files = project(env=env) | {
+        "agent.py": "import os\nprint(*map(os.getenv, 'ABC'))\n" + ECHO,
+        "settings/dev.env": '\ufeffA=named\r\n\r\nexport B="named"\r\nSAM_NAMESPACE=7\r\n',
+        ".env": "A=dotenv\nB=dotenv\nC=dotenv",
+    }
+    (tmp_path / "settings").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text, "utf-8")
+    checked = command("check", tmp_path, A="real")
+    assert checked.stderr == "real named dotenv\n"
+    assert "namespace   7\n" in checked.stdout

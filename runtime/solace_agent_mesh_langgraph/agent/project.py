@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
+from ..environment import env_str, prepare_environment
 from ..errors import SetupError
 from .json_file import read_object
 
@@ -97,6 +98,16 @@ def read_project(directory: Path) -> Project:
         auth=cast(AuthConfig | None, keys.get("auth")),
         other_keys={key: value for key, value in keys.items() if key not in _SHAPES},
     )
+
+
+def load_environment(directory: Path | None) -> None:
+    """Adds the variables of the project in `directory`, or else in AGENT_DIR, to the process's."""
+    directory = directory or Path(env_str("AGENT_DIR", "."))
+    try:
+        env = read_project(directory).env
+    except SetupError:  # which loading the agent reports, with its other problems
+        env = None
+    prepare_environment(directory, env)
 
 
 def _graph(path: Path, name: str, written: Any) -> GraphEntry:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from ..environment import env_str, prepare_environment
+from ..agent.project import load_environment
 from ..errors import SetupError
 from . import options
 
@@ -23,7 +23,7 @@ def check(directory: Path | None) -> None:
     from ..agent import unused_keys
     from ..process import start_logs
 
-    prepare_environment(directory or Path(env_str("AGENT_DIR", ".")))
+    load_environment(directory)
     start_logs()
     logging.getLogger(unused_keys.__name__).disabled = True  # the summary says the same
     with contextlib.redirect_stdout(sys.stderr):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from ..environment import env_str, prepare_environment
+from ..agent.project import load_environment
 from . import options
 
 
@@ -41,7 +41,7 @@ def dev(directory: Path | None, save: Path | None, port: int, user: str, verbose
     from .screen import Screen, one_line
     from .talk import INTERRUPTED, Talk
 
-    prepare_environment(directory or Path(env_str("AGENT_DIR", ".")))
+    load_environment(directory)
     screen, background = Screen(), Background()
     level = logging.INFO if verbose else logging.WARNING
     logging.basicConfig(level=level, handlers=[ScreenLog(screen)])

@@ -1,11 +1,11 @@
 """The `health` command. It runs every few seconds in a container, so it imports little."""
 
 from http.client import HTTPConnection, HTTPException
-from pathlib import Path
 
 import click
 
-from ..environment import env_str, prepare_environment
+from ..agent.project import load_environment
+from ..environment import env_str
 from ..errors import SetupError
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -17,7 +17,7 @@ def health() -> None:
 
     Asks /healthz on SAM_HTTP_PORT (default 10000), and never through a proxy.
     """
-    prepare_environment(Path(env_str("AGENT_DIR", ".")))
+    load_environment(None)
     host, port = env_str("SAM_HTTP_HOST", "127.0.0.1"), env_str("SAM_HTTP_PORT", "10000").strip()
     if not (port.isdecimal() and 0 < int(port) < 65536):
         raise SetupError(f"SAM_HTTP_PORT={port!r}: give the port that the agent listens on.")

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from ..environment import env_str, prepare_environment
+from ..agent.project import load_environment
 from ..mesh.client import MeshClient
 from ..mesh.solace import Connection
 from ..settings.config import Config
@@ -20,7 +20,7 @@ NOBODY = "No agent has announced itself. Check SOLACE_BROKER_URL and SAM_NAMESPA
 def read_config(directory: Path | None) -> Config:
     """A caller has no use for the settings of a running agent, so they cannot be wrong."""
     logging.basicConfig(level=logging.WARNING, format="%(message)s")
-    prepare_environment(directory or Path(env_str("AGENT_DIR", ".")))
+    load_environment(directory)
     return Config.from_env(
         process=ProcessSettings.model_construct(),
         engine=EngineSettings.model_construct(),
