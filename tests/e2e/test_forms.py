@@ -100,3 +100,19 @@ async def test_an_ordinary_message_answers_too_and_the_forms_task_ends(sam):
 async def test_a_caller_with_no_forms_gets_a_plain_question(sam, properties):
     asked = await sam.ask("ask", properties=properties)
     assert (asked.state, asked.signals, asked.deltas) == ("input-required", [], ["Which city?"])
+
+
+@pytest.mark.parametrize(
+    ("command", "labels"),
+    [("confirm", []), ("twice", ["Your answer"]), ("both", ["Answer 1", "Answer 2"])],
+)
+async def test_slack_and_teams_are_given_each_question_and_a_label(sam, command, labels):
+    task = await sam.send(command, properties=WEB_UI)
+    components = (await form_of(task))["surface"]["components"]
+
+    title, *questions = [c["text"] for c in components if c.get("variant") in ("h3", "body")]
+    assert (title, len(questions)) == ("Input needed", len(labels) or 1)
+    assert all("?" in question for question in questions)
+    assert [c["label"] for c in components if c["component"] == "TextField"] == labels
+    if command == "both":
+        assert [question[:3] for question in questions] == ["1. ", "2. "]

@@ -14,14 +14,24 @@ _CATALOG = "https://a2ui.org/specification/v0_9/basic_catalog.json"
 
 def form(request_id: str, outcome: Outcome) -> Json:
     asked = kinds(outcome.questions)
-    shown: list[Json] = []
     buttons = _choice_buttons(asked)
+    # Slack and Teams drop a text with no variant. Slack neither escapes nor shortens the first
+    # text, so that one is ours. It puts all fields after all texts, so numbers tie them together.
+    title = "Approval needed" if isinstance(asked[0], ToolApproval) else "Input needed"
+    shown = [_text("title", title, "h3")]
     for index, kind in enumerate(asked):
+        number = f"{index + 1}. " if len(asked) > 1 else ""
         text = kind.text if buttons else f"{kind.text}\n\n{kind.hint}".strip()
-        shown.append({"id": f"ask{index}", "component": "Text", "text": text})
+        shown.append(_text(f"ask{index}", number + text, "body"))
         if not buttons:
-            value = {"path": f"/answers/q{index}"}
-            shown.append({"id": f"field{index}", "component": "TextField", "value": value})
+            shown.append(
+                {
+                    "id": f"field{index}",
+                    "component": "TextField",
+                    "label": f"Answer {index + 1}" if number else "Your answer",
+                    "value": {"path": f"/answers/q{index}"},
+                }
+            )
     buttons = buttons or {"Send": {"answers": {"path": "/answers"}}}
     controls = [
         component
@@ -78,6 +88,10 @@ def _choice_buttons(asked: list[QuestionKind]) -> dict[str, Json]:
     if choices in (["yes", "no"], ["approve", "reject"]):
         return {choice.capitalize(): {"approved": approvals[choice]} for choice in choices}
     return {choice: {"choice": choice} for choice in choices}
+
+
+def _text(name: str, text: str, variant: str) -> Json:
+    return {"id": name, "component": "Text", "text": text, "variant": variant}
 
 
 def _button(name: str, label: str, context: Json | None) -> list[Json]:
