@@ -43,6 +43,8 @@ async def _summary(directory: Path | None) -> str:
     try:
         agent, config = await load(directory)
         await agent.resources.aclose()
+        if "solace" in config.process.transports:
+            config.mesh.queue_for(agent.name)
     except SetupError as error:
         problems += error.problems
     for read in (

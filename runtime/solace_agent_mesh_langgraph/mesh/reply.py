@@ -7,7 +7,7 @@ import uuid
 from dataclasses import replace
 from typing import Any
 
-from tenacity import AsyncRetrying, retry_if_exception, stop_after_delay, wait_exponential
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential
 
 from ..engine.channel import ReplyChannel
 from ..engine.events import Delta, Event
@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 # Most tasks send something of their own sooner, which saves a message.
 FIRST_UPDATE_SECONDS = 0.2
 RETRY_REFUSED_SECONDS = 300
+# With no queue for the reply, the caller has gone, unless it is just restoring its subscriptions.
+RETRY_UNMATCHED_SECONDS = 5
 MAX_DELTA_LENGTH = 200_000
 _ECHOED = ("a2aUserConfig", "clientId", "userId", "traceId")
 
@@ -140,7 +142,8 @@ class MeshChannel(ReplyChannel):
             try:
                 await deliver(topic, payload, self._echo)
             except PublishError as error:
-                log.warning("The broker refused a reply to %r: %s", topic, error)
+                if not error.unmatched:
+                    log.warning("The broker refused a reply to %r: %s", topic, error)
                 await _RETRYING.copy()(deliver, topic, payload, self._echo)
         except PublishError as error:
             log.error("Gave up on a reply to %r: %s", topic, error)
@@ -178,9 +181,16 @@ def _only_text(data: list[Any]) -> bool:
     return len(data) == 1 and isinstance(data[0], dict) and data[0].keys() == {"text"}
 
 
+def _has_retried_enough(state: RetryCallState) -> bool:
+    error = state.outcome and state.outcome.exception()
+    unmatched = isinstance(error, PublishError) and error.unmatched
+    limit = RETRY_UNMATCHED_SECONDS if unmatched else RETRY_REFUSED_SECONDS
+    return (state.seconds_since_start or 0) >= limit
+
+
 _RETRYING = AsyncRetrying(
     retry=retry_if_exception(lambda error: isinstance(error, PublishError) and not error.permanent),
     wait=wait_exponential(multiplier=0.2, max=10),
-    stop=stop_after_delay(RETRY_REFUSED_SECONDS),
+    stop=_has_retried_enough,
     reraise=True,
 )

@@ -82,7 +82,7 @@ class MeshServer:
             await asyncio.sleep(0.01)
 
     async def _consume(self) -> Consumer:
-        name = self._settings.queue_name or self._topics.queue(self._mesh.agent.name)
+        name = self._settings.queue_for(self._mesh.agent.name)
         topics = [self._requests, *map(self._topics.session_event, sessions.ACTIONS)]
         consume, window = self._connection.consume, self._service.capacity
         try:

@@ -5,7 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, SecretStr, field_validator
 
+from ..errors import SetupError
 from .group import Group
+
+MAX_QUEUE_NAME = 200
+_QUEUE_NAME = re.compile(r"(?!#)[^/'<>*?&;]+(/[^/'<>*?&;]+)*")
+_QUEUE_RULE = "none of ' < > * ? & ; and no empty level, slash at either end or leading #"
 
 lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
@@ -21,9 +26,32 @@ class MeshSettings(Group):
     queue_type: Annotated[Literal["temporary", "shared"], lower] = Field(
         "temporary", validation_alias="SAM_QUEUE_TYPE"
     )
-    queue_name: str | None = Field(None, max_length=200, validation_alias="SAM_QUEUE_NAME")
+    queue_name: str | None = Field(
+        None, max_length=MAX_QUEUE_NAME, validation_alias="SAM_QUEUE_NAME"
+    )
     queue_ttl_ms: int = Field(0, ge=0, validation_alias="SAM_QUEUE_TTL_MS")
     keep_alive_interval: float = Field(15, gt=0, validation_alias="SAM_KEEP_ALIVE_SECONDS")
+
+    def queue_for(self, agent: str) -> str:
+        """The name of an agent's request queue. Raises `SetupError` if no broker would take it."""
+        name = self.queue_name or f"{self.namespace.strip('/')}/q/a2a/{agent}"
+        if not _QUEUE_NAME.fullmatch(name):
+            rule = _QUEUE_RULE
+        elif self.queue_type == "shared" and len(name) > MAX_QUEUE_NAME:
+            rule = f"at most {MAX_QUEUE_NAME} characters"
+        else:
+            return name
+        raise SetupError(
+            f"SAM_NAMESPACE and the agent's name give the queue name {name!r}, but a queue's name "
+            f"has {rule}. Name the queue in SAM_QUEUE_NAME."
+        )
+
+    @field_validator("queue_name")
+    @classmethod
+    def _is_a_queue_name(cls, name: str | None) -> str | None:
+        if name and not _QUEUE_NAME.fullmatch(name):
+            raise ValueError(f"give a name with {_QUEUE_RULE}")
+        return name
 
     @field_validator("namespace")
     @classmethod
