@@ -2,20 +2,24 @@
 
 import asyncio
 import contextlib
+import logging
 import re
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 from ..engine.events import Event
-from ..errors import TaskError
+from ..errors import SetupError, TaskError
 from ..protocol.jsonrpc import write_call
 from ..protocol.parts import write_parts
 from ..tasks import Outcome
-from .directory import SLOWEST_ROUND_SECONDS, USUAL_ROUND_SECONDS, Directory
+from .directory import SLOWEST_ROUND_SECONDS, Directory
 from .pending_call import OutgoingCall, PendingCall, new_id
-from .solace import Connection, Message, QueueSpec
+from .solace import Connection, Message, PublishError, QueueSpec
 from .topics import Topics, publishable
+
+log = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 10_000_000  # SAM's own limit
 GRACE_SECONDS = 3.0  # for an agent that is restarting, or whose card we have not heard yet
@@ -49,6 +53,33 @@ class MeshClient:
         await self._connection.consume(QueueSpec(None, shared=False), topics, self._on_reply)
         self.directory = Directory()  # its age counts from here
         await self._connection.subscribe([self._topics.cards], self._on_card)
+        await self._ask_for_cards()
+
+    async def _ask_for_cards(self) -> None:
+        """SAM 2's gateways answer with the cards that they hold. SAM 1.28 does not answer."""
+        reply_to = f"{self._topics.card_requests}/reply/{new_id()}"
+        try:
+            await self._connection.subscribe([reply_to], self._on_card_report)
+        except SetupError as error:
+            log.info("Waiting for cards instead of asking for them: %s", error)
+        else:
+            self._connection.broadcast(self._topics.card_requests, b"", {"reply-to": reply_to})
+
+    async def resolve(self, name: str, wait: float | None = None) -> str:
+        """The agent's name, given that or its display name. Raises `TaskError` if it is ambiguous.
+
+        A name outranks a display name, so this waits, at most `wait`, for all cards to be here.
+        """
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(wait):
+                await self.directory.wait_until_complete(name)
+        names = self.directory.names_for(name)
+        if len(names) > 1:
+            raise TaskError(
+                f"Several agents have the display name {name!r}. Call one by its name: "
+                f"{', '.join(map(repr, names))}."
+            )
+        return names[0] if names else name
 
     async def call(
         self, outgoing: OutgoingCall, on_event: Callable[[Event], None], wait: float | None = None
@@ -57,8 +88,10 @@ class MeshClient:
 
         `wait` is how long to wait for the agent's card; by default, the rest of one round of cards.
         """
+        deadline = time.monotonic() + (GRACE_SECONDS if wait is None else wait)
+        outgoing = replace(outgoing, agent=await self.resolve(outgoing.agent, wait))
         payload = _request(outgoing)
-        has_card = await self._find(outgoing, wait)
+        has_card = await self._find(outgoing, deadline - time.monotonic())
         pending = self._pending[outgoing.task_id] = PendingCall(outgoing, on_event)
         try:
             topic = self._topics.request(outgoing.agent)
@@ -70,23 +103,25 @@ class MeshClient:
                     self.cancel(outgoing)  # it may lie in the durable queue of an absent agent
                     raise self._unknown(outgoing)
             return await pending.outcome
+        except PublishError as error:
+            raise self._unknown(outgoing) if error.unmatched else error from None
         finally:
             if self._pending.get(outgoing.task_id) is pending:
                 del self._pending[outgoing.task_id]
 
     def cancel(self, outgoing: OutgoingCall) -> None:
         """Gets no answer of its own: the call ends as canceled."""
+        if len(names := self.directory.names_for(outgoing.agent)) == 1:
+            outgoing = replace(outgoing, agent=names[0])
         if self._is_callable(outgoing):
             body = write_call(new_id(), "tasks/cancel", {"id": outgoing.task_id})
             properties = outgoing.properties | {"userId": outgoing.user_id}
             self._connection.publish(self._topics.request(outgoing.agent), body, properties)
 
-    async def _find(self, outgoing: OutgoingCall, wait: float | None) -> bool:
+    async def _find(self, outgoing: OutgoingCall, wait: float) -> bool:
         """False if there is no card, but SAM 2 sends them too seldom to be sure."""
         if not self._is_callable(outgoing):
             raise TaskError(f"{outgoing.agent[:200]!r} cannot be the name of an agent on the mesh.")
-        if wait is None:
-            wait = max(USUAL_ROUND_SECONDS - self.directory.age, GRACE_SECONDS)
         if await self.directory.find(outgoing.agent, wait):
             return True
         if self.directory.age > SLOWEST_ROUND_SECONDS:
@@ -121,6 +156,9 @@ class MeshClient:
 
     def _on_card(self, message: Message) -> None:
         self.directory.hear(message.payload, message.properties)
+
+    def _on_card_report(self, message: Message) -> None:
+        self.directory.hear_report(message.payload)
 
 
 def _request(outgoing: OutgoingCall) -> bytes:

@@ -1,4 +1,4 @@
-"""SAM's topics and queue names."""
+"""SAM's topics."""
 
 import re
 from dataclasses import dataclass
@@ -28,8 +28,9 @@ class Topics:
     def session_event(self, action: str) -> str:
         return f"{self.namespace.rstrip('/')}/sam/events/session/{action}"
 
-    def queue(self, agent: str) -> str:
-        return f"{self.namespace.strip('/')}/q/a2a/{agent}"
+    @property
+    def card_requests(self) -> str:
+        return f"{self.namespace.rstrip('/')}/sam/v1/discovery/agentcards/request"
 
 
 def publishable(topic: Any) -> str | None:

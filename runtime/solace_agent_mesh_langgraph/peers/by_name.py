@@ -11,7 +11,7 @@ from ..engine.events import Event, Status
 from ..engine.turn import ActiveTurn, active_turn
 from ..errors import SetupError, TaskError
 from ..mesh.client import MeshClient, UnknownAgent
-from ..mesh.directory import USUAL_ROUND_SECONDS, is_internal, skill_names
+from ..mesh.directory import display_name, is_internal, skill_names
 from ..mesh.inbound import SUBTASK_PREFIX
 from ..mesh.outbound import is_stored
 from ..mesh.pending_call import OutgoingCall
@@ -19,7 +19,7 @@ from ..mesh.solace import PublishError
 from ..services import current_services
 from ..tasks import File, PeerContext
 from . import lineage
-from .call import PeerCall, PeerError, Reply
+from .call import PeerCall, PeerError, Reply, is_url
 from .retrying import attempts
 
 log = logging.getLogger(__name__)
@@ -33,18 +33,21 @@ _PASSED_ON = (
 
 async def send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
     turn, services = _on_the_mesh(turn, f"{call.agent} was not called"), current_services.get()
-    if not services.settings.allows(call.agent):
+    client = await _client()
+    try:
+        name = await client.resolve(call.agent)
+    except TaskError as error:
+        raise PeerError(str(error)) from None
+    if not _is_allowed(client.directory.get(name) or {"name": name}):
         raise PeerError(f"{call.agent} was not called: it is not in SAM_PEER_ALLOW_LIST.")
-    client, outgoing = await _client(), _outgoing(call, turn)
-    leaving = call.agent == services.agent_name and services.tasks.draining
+    outgoing = replace(_outgoing(call, turn), agent=name)
+    leaving = name == services.agent_name and services.tasks.draining
     # A task that another replica can finish loses nothing by waiting for one.
-    if leaving and not (turn.channel.resumable and client.directory.get(call.agent)):
+    if leaving and not (turn.channel.resumable and client.directory.get(name)):
         raise PeerError(f"{call.agent} was not called: it is shutting down.")
 
     # First, so that deleting the chat reaches the peer's copy even after a crash.
-    await services.tasks.add_peer_context(
-        turn.request, PeerContext(call.agent, outgoing.context_id)
-    )
+    await services.tasks.add_peer_context(turn.request, PeerContext(name, outgoing.context_id))
 
     def on_event(event: Event) -> None:
         if isinstance(event, Status):
@@ -82,17 +85,26 @@ async def listed_agents(expecting: str | None = None) -> list[dict[str, Any]]:
 
     async def listen() -> list[dict[str, Any]]:
         directory = (await _client()).directory
-        await directory.find(expecting or "", USUAL_ROUND_SECONDS - directory.age)
+        await directory.wait_until_complete(expecting or "")
         return directory.cards()
 
-    loop, settings = turn.finished.get_loop(), current_services.get().settings
+    loop = turn.finished.get_loop()
     cards = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(listen(), loop))
     return [
-        {"name": card["name"], "description": card.get("description"), "skills": skill_names(card)}
+        {
+            "name": card["name"],
+            "display_name": display_name(card),
+            "description": card.get("description"),
+            "skills": skill_names(card),
+        }
         for card in cards
-        if settings.allows(card["name"]) and not is_internal(card)
+        if _is_allowed(card) and not is_internal(card) and not is_url(card["name"])
         if card["name"] != current_services.get().agent_name
     ]
+
+
+def _is_allowed(card: dict[str, Any]) -> bool:
+    return any(map(current_services.get().settings.allows, (card["name"], display_name(card))))
 
 
 def _on_the_mesh(turn: ActiveTurn | None, failure: str) -> ActiveTurn:

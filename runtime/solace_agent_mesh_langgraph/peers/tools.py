@@ -90,7 +90,11 @@ def _discovery_tools(ask: Ask) -> list[BaseTool]:
 
     async def ask_any(agent: str, task: str, files: list[str] | None = None) -> Result:
         # Only what is listed: a model must not be talked into calling a URL.
-        names = [each["name"] for each in await listed_agents(expecting=agent)]
+        listed = await listed_agents(expecting=agent)
+        names = [each["name"] for each in listed]
+        shown_so = [each["name"] for each in listed if each["display_name"] == agent]
+        if agent not in names and len(shown_so) == 1:
+            agent = shown_so[0]
         if agent not in names:
             raise PeerError(
                 f"There is no agent {agent!r}. There are: {', '.join(names) or 'none'}."

@@ -22,4 +22,6 @@ class PeerSettings(Group):
             return value
         if set(value) & set("[]\"'"):
             raise ValueError("give names with commas between them, such as Weather,Billing*")
-        return value.replace(",", " ").split()
+        # A space parts two names, and can also be inside a display name.
+        entries = [entry.strip() for entry in value.split(",") if " " in entry.strip()]
+        return value.replace(",", " ").split() + entries
