@@ -28,7 +28,7 @@ demo: .venv/.runtime ## Chat with the calculator agent over the development brok
 
 setup: .venv/.dev ## Install the package and the development tools in .venv
 
-test: .venv/.dev ## Run the tests that need no container engine, SAM or browser
+test: .venv/.dev $(if $(CI),.cache/pgvector/.ready) ## Run the tests that need no container engine, SAM or browser
 	$(if $(CI),,@echo 'Leaving out the tests marked "tools". CI=true make test runs them too.')
 	$(PYTEST) -n $(WORKERS) $(if $(CI),,-m 'not tools') \
 	  --ignore tests/image --ignore tests/sam --ignore tests/deploy
@@ -102,6 +102,12 @@ $(BIN)/python: | $(UV)
 $(SAM_VENV)/bin/sam: | $(UV)
 	$(UV) venv --quiet --allow-existing --python .cache/uv/bin/python $(SAM_VENV)
 	$(UV) pip install --quiet --python $(SAM_VENV) -r tests/sam/requirements.txt
+
+# A Postgres with pgvector, which Debian 12 does not package.
+.cache/pgvector/.ready:
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels \
+	  --channel conda-forge pgvector postgresql
+	@touch $@
 
 $(TOOLS)/.ready: | $(UV)
 	micromamba create --quiet --yes --prefix $(abspath $(TOOLS)) --override-channels \

@@ -25,6 +25,7 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: sudo apt-get update && sudo apt-get install --yes postgresql pgbouncer
+      - uses: mamba-org/setup-micromamba@v2
       - run: make lint test
 
   real-broker:

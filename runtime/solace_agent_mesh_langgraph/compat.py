@@ -3,7 +3,7 @@
 Each has a test that fails when it changes.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER, ERROR, ERROR_SOURCE_NODE, TASKS
 from langgraph.checkpoint import base
@@ -41,3 +41,8 @@ JOIN_PREFIX = "join:"  # then "a+b:c", for an edge from both a and b to c
 def allow_in_checkpoints(kind: type) -> None:
     """Lets LangGraph load one of our classes with no warning, in its strict mode too."""
     _msgpack.SAFE_MSGPACK_TYPES |= {(kind.__module__, kind.__name__)}
+
+
+def tables_of(store: Any) -> tuple[Any, Any]:
+    """An `InMemoryStore`'s items and their vectors, each by namespace and then by key."""
+    return store._data, store._vectors

@@ -22,11 +22,11 @@ UNPRIVILEGED = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid
 class PostgresServer:
     """`with PostgresServer() as server: url = server.new_database()`. Its methods block."""
 
-    def __init__(self, *, fsync=False):
+    def __init__(self, *, fsync=False, binaries=None):
         """Commits survive every stop without `fsync`. Turn it on to measure speed."""
         self.port = _free_port()
         self._options = ["-c", f"fsync={fsync}", "-c", "max_connections=200"]
-        self._binaries = _postgres_binaries()
+        self._binaries = binaries or _postgres_binaries()
         self._engine = None if self._binaries else _container_engine()
         self._name = f"sam-test-{uuid.uuid4().hex}"
         self._running = False

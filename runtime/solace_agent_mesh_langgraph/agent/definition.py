@@ -24,6 +24,7 @@ class Agent:
     resources: AsyncExitStack = field(default_factory=AsyncExitStack, compare=False, repr=False)
     is_named: bool = True  # False if nothing gave it a name of its own
     project: Project = field(default_factory=Project)  # empty for a graph given as an object
+    store_config: dict[str, Any] = field(default_factory=dict)  # "store" in langgraph.json
 
     @property
     def name(self) -> str:

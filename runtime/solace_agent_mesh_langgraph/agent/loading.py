@@ -17,6 +17,7 @@ from .describing import describe, skills_of
 from .importing import add_to_path, import_object, import_with_module
 from .project import Project, read_project
 from .resolving import resolve
+from .store_config import load_store_config
 from .unused_keys import log_unused_keys
 from .user_code import off_loop
 
@@ -43,6 +44,8 @@ async def load_agent(settings: AgentSettings, namespace: str) -> Agent:
         await draft.set_graph(source)
         draft.known += [{"name": entry.name, "description": entry.description}]
         draft.known += [{"description": describe(project, module.__doc__)}]
+        if project.store:
+            draft.store_config = await off_loop(partial(load_store_config, project))
     draft.known += [{"name": directory.name}]
 
     for side, reference in (("input", settings.input_mapper), ("output", settings.output_mapper)):
@@ -90,6 +93,7 @@ class _Draft:
     def __init__(self, input_key: str | None) -> None:
         self.input_key = input_key
         self.project = Project()
+        self.store_config: dict[str, Any] = {}
         self.graph: Graph | None = None
         self.mappers: dict[str, Mapper | None] = {}  # None: named, but it failed to load
         self.known: list[Mapping[str, Any]] = []  # fields for a made-up card, the best first
@@ -135,6 +139,7 @@ class _Draft:
                     self.resources,
                     is_named=source is not None or card["name"] != UNNAMED,
                     project=self.project,
+                    store_config=self.store_config,
                 )
         await self.resources.aclose()
         raise SetupError(*self.problems)

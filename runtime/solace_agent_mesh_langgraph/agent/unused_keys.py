@@ -9,6 +9,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from .project import FILE_NAME, AuthConfig, Project, StoreConfig
+from .store_config import unknown_store_keys
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +57,8 @@ def warnings(project: Project) -> Iterator[str]:
         for key in written or {}:
             if key not in kind.__annotations__:
                 yield f'"{section}.{key}" is not a known key.'
+    for key in unknown_store_keys(project):
+        yield f'"{key}" is not used.'
     if missing := _missing_dependencies(project):
         yield f'"dependencies" lists what is not installed or not there: {", ".join(missing)}.'
 

@@ -1,9 +1,11 @@
-"""What the engine needs from storage. A store serves one agent and sees no other's records."""
+"""What the engine needs from storage. A storage serves one agent and sees no other's records."""
 
 import asyncio
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.store.base import BaseStore
 
 from ..tasks import Outcome, PeerContext, PushConfig, Request, TurnRecord
 
@@ -60,6 +62,9 @@ class TaskStorage(Protocol):
 
     async def close(self) -> None:
         """Frees all that this replica holds, so that others need not wait for it to expire."""
+
+    async def open_store(self, config: Mapping[str, Any]) -> BaseStore:
+        """The agent's long-term store, as "store" in langgraph.json describes it. Call it once."""
 
     async def accept(self, request: Request) -> None:
         """Records a request that no queue would deliver again. A repeat changes nothing."""

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -73,7 +74,8 @@ class Records:
         self.by_task: dict[str, dict[str, Record]] = {}
         self.conversations: dict[str, Conversation] = {}
         self.by_user: dict[str, set[Conversation]] = {}
-        self._limit = limit
+        self.limit = limit
+        self.store_size: Callable[[], int] = lambda: 0  # which counts towards the limit too
         # Least recently used first. A conversation with an unfinished turn is in neither.
         self._idle: OrderedDict[str, Conversation] = OrderedDict()
         self._paused: OrderedDict[str, Conversation] = OrderedDict()
@@ -162,9 +164,9 @@ class Records:
         if not conversation.unfinished:
             conversation.used_at = time.time()
             (self._paused if conversation.paused else self._idle)[conversation.key] = conversation
-            if conversation.size > self._limit:  # dropping all the others would not make it fit
+            if conversation.size > self.limit:  # dropping all the others would not make it fit
                 self._evict(conversation)
-        while self.size > self._limit and (queue := self._idle or self._paused):
+        while self.size + self.store_size() > self.limit and (queue := self._idle or self._paused):
             self._evict(next(iter(queue.values())))
 
     def _drop_push_configs(self, conversation: Conversation, task_id: str) -> None:
@@ -177,7 +179,7 @@ class Records:
         for _ in range(len(finished) - 1):
             if (
                 len(finished) <= TURNS_PER_CONVERSATION
-                and conversation.turns_size <= self._limit / 8
+                and conversation.turns_size <= self.limit / 8
             ):
                 return
             oldest = next(iter(finished))

@@ -9,8 +9,10 @@ from ...tasks import Outcome, PeerContext, PushConfig, Request, TurnRecord, conv
 from ..codec import decode_request, encode_outcome
 from ..contract import Lease, LeaseLost
 from ..retention import start_retention
+from ..store import Config
 from .records import Record, Records, Thread
 from .saver import MemorySaver
+from .store import MemoryStore
 
 
 class MemoryStorage:
@@ -34,6 +36,11 @@ class MemoryStorage:
         for lease in list(self._leases.values()):
             lease.stop("lost")
             await lease.release()
+
+    async def open_store(self, config: Config) -> MemoryStore:
+        store = MemoryStore(config, self._records.limit // 2)
+        self._records.store_size = lambda: store.size
+        return store
 
     async def accept(self, request: Request) -> None:
         if request.turn_id not in self._records.turns:

@@ -7,8 +7,10 @@ stand between, and a frozen replica holds no lock.
 import asyncio
 import logging
 import socket
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import psycopg
 from psycopg import errors
@@ -18,7 +20,9 @@ from ...errors import SetupError
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Rows = list[tuple[Any, ...]]
+Work = Callable[[psycopg.AsyncConnection], Awaitable[T]]
 
 _SLOWEST_BYTES_PER_SECOND = 1_000_000
 _DEFAULTS = {"connect_timeout": 5, "fallback_application_name": "sam-langgraph"}
@@ -62,19 +66,26 @@ class Database:
         self._slots = asyncio.Semaphore(size)
         self._idle: list[psycopg.AsyncConnection] = []
         self._busy: set[psycopg.AsyncConnection] = set()
-        self._tasks: set[asyncio.Task[Rows]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._closed = False
 
     async def run(self, statement: str, *parameters: Any) -> Rows:
         """The statement must be safe to repeat: a failed try may have been committed."""
         size = sum(len(value) for value in parameters if isinstance(value, bytes))
+        return await self.use(partial(_fetch, statement, parameters), size)
+
+    async def run_once(self, statement: str, *parameters: Any, timeout: float) -> Rows:
+        return await self._use_once(partial(_fetch, statement, parameters), timeout)
+
+    async def use(self, work: Work[T], size: int = 0) -> T:
+        """Lends a connection to `work`, which sends `size` bytes and must be safe to repeat."""
         timeout = self._timeout + size / _SLOWEST_BYTES_PER_SECOND
         clock = asyncio.get_running_loop().time
         tries = 0
         while True:
             began = clock()
             try:
-                return await self.run_once(statement, *parameters, timeout=timeout)
+                return await self._use_once(work, timeout)
             except psycopg.Error as error:
                 if not is_transient(error):
                     raise
@@ -85,10 +96,10 @@ class Database:
             await asyncio.sleep(min(tries * 0.05, 0.5))
             tries += 1
 
-    async def run_once(self, statement: str, *parameters: Any, timeout: float) -> Rows:
+    async def _use_once(self, work: Work[T], timeout: float) -> T:
         """A cancelled caller returns at once, and its statement ends in the background."""
         await self._slots.acquire()
-        task = asyncio.create_task(self._execute(statement, parameters, timeout))
+        task = asyncio.create_task(self._execute(work, timeout))
         self._tasks.add(task)
         task.add_done_callback(self._ended)
         try:
@@ -110,23 +121,20 @@ class Database:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._drop_idle()
 
-    def _ended(self, task: asyncio.Task[Rows]) -> None:
+    def _ended(self, task: asyncio.Task[Any]) -> None:
         self._tasks.remove(task)
         self._slots.release()
         if not task.cancelled():
             task.exception()  # its caller may be gone
 
-    async def _execute(self, statement: str, parameters: tuple[Any, ...], timeout: float) -> Rows:
+    async def _execute(self, work: Work[T], timeout: float) -> T:
         if self._closed:
             raise Closed
         connection = self._idle.pop() if self._idle else await self._connect()
         self._busy.add(connection)
         timer = asyncio.get_running_loop().call_later(timeout, _sever, connection)
         try:
-            cursor = await connection.execute(
-                statement, parameters or None, binary=bool(parameters)
-            )
-            rows = await cursor.fetchall() if cursor.rownumber is not None else []
+            result = await work(connection)
         except BaseException:
             # What broke one connection has most likely broken the idle ones too.
             await connection.close()
@@ -136,19 +144,24 @@ class Database:
             timer.cancel()
             self._busy.remove(connection)
         self._idle.append(connection)
-        return rows
+        return result
 
     async def _connect(self) -> psycopg.AsyncConnection:
         return await psycopg.AsyncConnection.connect(
-            autocommit=True,
-            prepare_threshold=None,
-            cursor_factory=psycopg.AsyncRawCursor,
-            **self._options,
+            autocommit=True, prepare_threshold=None, **self._options
         )
 
     async def _drop_idle(self) -> None:
         while self._idle:
             await self._idle.pop().close()
+
+
+async def _fetch(
+    statement: str, parameters: tuple[Any, ...], connection: psycopg.AsyncConnection
+) -> Rows:
+    cursor = psycopg.AsyncRawCursor(connection)
+    await cursor.execute(statement, parameters or None, binary=bool(parameters))
+    return await cursor.fetchall() if cursor.rownumber is not None else []
 
 
 def _sever(connection: psycopg.AsyncConnection) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from importlib.resources import files
 
 import psycopg
@@ -45,6 +45,35 @@ async def prepare(database: Database, register: Callable[[Database], Awaitable[N
         await asyncio.sleep(0.25)
 
 
+async def prepare_store(database: Database, *, with_vectors: bool) -> None:
+    """Creates the tables of LangGraph's store. Its own `setup` is not safe for two replicas."""
+    from langgraph.store.postgres.base import MIGRATIONS, VECTOR_MIGRATIONS
+
+    extension, table = (migration.sql for migration in VECTOR_MIGRATIONS[:2])
+    # Vectors of any size, and so no approximate index: agents with different models share them.
+    vector_scripts = [extension, table.replace("%(vector_type)s(%(dims)s)", "vector"), "SELECT 1"]
+    while True:
+        try:
+            steps = await _langgraph_steps(database, "store_migrations", MIGRATIONS)
+            if with_vectors:
+                steps += await _langgraph_steps(database, "vector_migrations", vector_scripts)
+            return await _take(database, steps)
+        except psycopg.Error as error:
+            if 'extension "vector"' in str(error) or "vector.control" in str(error):
+                raise SetupError(
+                    'langgraph.json has "store.index", and semantic search needs the extension '
+                    f"pgvector in the database: {describe(error)}. Install it on the server (the "
+                    "image pgvector/pgvector has it), and run CREATE EXTENSION vector as an "
+                    'administrator. Or remove "store.index".'
+                ) from None
+            if not is_transient(error):
+                raise SetupError(
+                    f"SAM_DATABASE_URL: cannot set up the store's tables: {describe(error)}. "
+                    "Let the agent use its store once with a role that can create tables."
+                ) from None
+        await asyncio.sleep(0.25)
+
+
 async def _check_isolation(database: Database) -> None:
     [(level,)] = await database.run_once("SHOW transaction_isolation", timeout=5)
     if level != "read committed":  # a function must see what was committed while it waited
@@ -61,13 +90,7 @@ async def _migrate(database: Database) -> None:
             f"SAM_DATABASE_URL: the database has schema version {required}, and this release knows "
             f"only up to {VERSION}. Upgrade the agent, or give it a database of its own."
         )
-    theirs = await _version(database, "checkpoint_migrations")
-    steps = [
-        # An index cannot be built concurrently inside a transaction.
-        _step("checkpoint_migrations", version, statement.replace(" CONCURRENTLY", ""))
-        for version, statement in enumerate(CHECKPOINT_MIGRATIONS)
-        if version > theirs
-    ]
+    steps = await _langgraph_steps(database, "checkpoint_migrations", CHECKPOINT_MIGRATIONS)
     ours = max(0, required, await _version(database, "sam_compatible_migrations"))
     for version in range(ours + 1, VERSION + 1):
         script = files(__package__).joinpath(f"migrations/{version}.sql").read_text("utf-8")
@@ -75,6 +98,20 @@ async def _migrate(database: Database) -> None:
         # rolling update or a rollback it must start, so versions that it can work with go apart.
         table = "sam_migrations" if version == 1 else "sam_compatible_migrations"
         steps.append(_step(table, version, script))
+    await _take(database, steps)
+
+
+async def _langgraph_steps(database: Database, table: str, scripts: Sequence[str]) -> list[str]:
+    done = await _version(database, table)
+    # An index cannot be built concurrently inside a transaction.
+    return [
+        _step(table, version, script.replace(" CONCURRENTLY", ""))
+        for version, script in enumerate(scripts)
+        if version > done
+    ]
+
+
+async def _take(database: Database, steps: list[str]) -> None:
     if steps:
         # One message is one transaction, which the server ends with no more help from us.
         script = f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK});{''.join(steps)}"

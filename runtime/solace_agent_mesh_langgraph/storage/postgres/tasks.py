@@ -27,11 +27,13 @@ from ..codec import (
 )
 from ..contract import Lease, LeaseLost
 from ..retention import start_retention
+from ..store import Config
 from .database import Database, connection_options
 from .lease import PostgresLease
 from .replica import Replica
 from .saver import PostgresSaver
 from .schema import prepare
+from .store import PostgresStore
 from .values import ThreadValues
 
 _RETENTION_BATCH = 100
@@ -76,7 +78,9 @@ class PostgresStorage:
     secret: bytes
 
     def __init__(self, url: str, settings: StorageSettings, agent: str) -> None:
-        options = connection_options(url)
+        options = self._options = connection_options(url)
+        self._timeout = settings.lease_seconds
+        self._store: PostgresStore | None = None
         self._agent = agent
         self._retention_days = settings.retention_days
         self._retention: asyncio.Task[None] | None = None
@@ -102,9 +106,17 @@ class PostgresStorage:
         if self._retention:
             self._retention.cancel()
         try:
+            if self._store:
+                await self._store.close()
             await self._replica.leave(self._database)
         finally:
             await self._database.close()
+
+    async def open_store(self, config: Config) -> PostgresStore:
+        self._store = PostgresStore(config, self._options, self._timeout, self._agent)
+        if config:
+            await self._store.open()
+        return self._store
 
     async def accept(self, request: Request) -> None:
         record = self._record(request)

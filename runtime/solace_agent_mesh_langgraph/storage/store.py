@@ -1,0 +1,133 @@
+"""LangGraph's long-term store: what is the same in memory and in Postgres.
+
+Texts are embedded before a backend is called, so that no lock or connection waits for a model.
+"""
+
+import asyncio
+import inspect
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, cast
+
+from langchain_core.embeddings import Embeddings
+from langgraph.store.base import (
+    BaseStore,
+    Op,
+    PutOp,
+    Result,
+    SearchOp,
+    TTLConfig,
+    ensure_embeddings,
+    get_text_at_path,
+)
+from pydantic_core import to_jsonable_python
+
+from .namespaces import escape, escaping, map_op, map_result, unescape
+
+Config = Mapping[str, Any]  # "store" in langgraph.json, with a file's `embed` imported
+
+
+@dataclass
+class Batch:
+    """Operations, and the vector of each text that they store or search for."""
+
+    ops: list[Op]
+    vectors: dict[str, list[float]] = field(default_factory=dict)
+
+    def embed(self, texts: Iterable[str]) -> list[list[float]]:
+        return [self.vectors[text] for text in texts]
+
+
+class AgentStore(BaseStore):
+    """Sync and async calls both work, from any thread or event loop."""
+
+    supports_ttl = True
+
+    get, aget = escaping(BaseStore.get), escaping(BaseStore.aget)
+    put, aput = escaping(BaseStore.put), escaping(BaseStore.aput)
+    search, asearch = escaping(BaseStore.search), escaping(BaseStore.asearch)
+    delete, adelete = escaping(BaseStore.delete), escaping(BaseStore.adelete)
+    list_namespaces = escaping(BaseStore.list_namespaces)
+    alist_namespaces = escaping(BaseStore.alist_namespaces)
+
+    def __init__(self, config: Config) -> None:
+        self.index_config: dict[str, Any] | None = config.get("index")
+        self.ttl_config = cast(TTLConfig | None, config.get("ttl"))
+        self._loop = asyncio.get_running_loop()
+
+    @abstractmethod
+    def _apply(self, batch: Batch) -> list[Result]: ...
+
+    @abstractmethod
+    async def _aapply(self, batch: Batch) -> list[Result]: ...
+
+    def batch(self, ops: Iterable[Op]) -> list[Result]:
+        batch = Batch([_as_json(map_op(op, escape)) for op in ops])
+        texts, queries = self._to_embed(batch)
+        if texts or queries:
+            if self._embeds_async and not _runs(self._loop):
+                asyncio.run_coroutine_threadsafe(self._aembed(batch), self._loop).result()
+            else:
+                vectors = self.embeddings.embed_documents(texts) if texts else []
+                vectors = [*vectors, *map(self.embeddings.embed_query, queries)]
+                self._keep(batch, texts + queries, vectors)
+        return [map_result(result, unescape) for result in self._apply(batch)]
+
+    async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+        batch = Batch([_as_json(map_op(op, escape)) for op in ops])
+        await self._aembed(batch)
+        return [map_result(result, unescape) for result in await self._aapply(batch)]
+
+    @cached_property
+    def embeddings(self) -> Embeddings:
+        """Made on first use, since a provider's package is slow to import."""
+        return ensure_embeddings((self.index_config or {}).get("embed"))
+
+    def indexed_texts(self, op: PutOp) -> list[str]:
+        if not self.index_config or op.value is None or op.index is False:
+            return []
+        paths = (self.index_config.get("fields") or ["$"]) if op.index is None else op.index
+        return [text for path in paths for text in get_text_at_path(op.value, path)]
+
+    @property
+    def _embeds_async(self) -> bool:
+        return inspect.iscoroutinefunction((self.index_config or {}).get("embed"))
+
+    async def _aembed(self, batch: Batch) -> None:
+        texts, queries = self._to_embed(batch)
+        if texts or queries:
+            model = vars(self).get("embeddings") or await asyncio.to_thread(lambda: self.embeddings)
+            vectors = await model.aembed_documents(texts) if texts else []
+            vectors = [*vectors, *[await model.aembed_query(query) for query in queries]]
+            self._keep(batch, texts + queries, vectors)
+
+    def _to_embed(self, batch: Batch) -> tuple[list[str], list[str]]:
+        texts = {t for op in batch.ops if isinstance(op, PutOp) for t in self.indexed_texts(op)}
+        queries = {op.query for op in batch.ops if isinstance(op, SearchOp) and op.query}
+        return list(texts), list(queries) if self.index_config else []
+
+    def _keep(self, batch: Batch, texts: list[str], vectors: list[list[float]]) -> None:
+        dims = (self.index_config or {})["dims"]
+        for text, vector in zip(texts, vectors, strict=True):
+            if len(vector) != dims:
+                raise ValueError(
+                    f"langgraph.json has store.index.dims {dims}, but its `embed` gave a vector "
+                    f"of {len(vector)} numbers. Make them agree."
+                )
+            batch.vectors[text] = list(map(float, vector))
+
+
+def _as_json(op: Op) -> Op:
+    """Postgres keeps JSON, so memory does too. Models, dates and the like are converted."""
+    if isinstance(op, PutOp) and op.value is not None:
+        return op._replace(value=to_jsonable_python(dict(op.value), inf_nan_mode="null"))
+    return op
+
+
+def _runs(loop: asyncio.AbstractEventLoop) -> bool:
+    try:
+        return asyncio.get_running_loop() is loop
+    except RuntimeError:
+        return False
