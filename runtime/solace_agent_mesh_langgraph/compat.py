@@ -3,12 +3,14 @@
 Each has a test that fails when it changes.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER, ERROR, ERROR_SOURCE_NODE, TASKS
+from langgraph import errors
+from langgraph._internal import _constants
+from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER, ERROR, TASKS
 from langgraph.checkpoint import base
-from langgraph.checkpoint.serde import _msgpack, types
-from langgraph.errors import is_invalid_resume
+from langgraph.checkpoint.serde import jsonplus, types
 
 __all__ = [
     "CONFIG_KEY_CHECKPOINTER",
@@ -33,6 +35,12 @@ else:  # with no TranscriptChannel, no value is of these types
     Transcript = TranscriptEntry = TranscriptRef = TranscriptWrite = type("Absent", (), {})
     TranscriptConflictError = Exception
 
+# LangGraph 1.0 has no error handlers, and checks no answer against a schema.
+ERROR_SOURCE_NODE: str = getattr(_constants, "ERROR_SOURCE_NODE", "__error_source_node__")
+is_invalid_resume: Callable[[BaseException], bool] = getattr(
+    errors, "is_invalid_resume", lambda _: False
+)
+
 # A checkpoint says which node runs next by the names of its channels.
 EDGE_PREFIX = "branch:to:"  # then the node
 JOIN_PREFIX = "join:"  # then "a+b:c", for an edge from both a and b to c
@@ -40,7 +48,8 @@ JOIN_PREFIX = "join:"  # then "a+b:c", for an edge from both a and b to c
 
 def allow_in_checkpoints(kind: type) -> None:
     """Lets LangGraph load one of our classes with no warning, in its strict mode too."""
-    _msgpack.SAFE_MSGPACK_TYPES |= {(kind.__module__, kind.__name__)}
+    if allowed := getattr(jsonplus, "_lg_msgpack", None):  # LangGraph 1.0 loads any class
+        allowed.SAFE_MSGPACK_TYPES |= {(kind.__module__, kind.__name__)}
 
 
 def tables_of(store: Any) -> tuple[Any, Any]:

@@ -20,9 +20,11 @@ async def open_store():
     """Opens a store, in memory if there is no URL, and closes it after the test."""
     stores = []
 
-    async def open_store(url=None, agent="Agent", namespace="acme", **settings):
+    async def open_store(url=None, agent="Agent", namespace="acme", prepare=None, **settings):
         store = make_storage(StorageSettings(database_url=url, **settings), agent, namespace)
         stores.append(store)
+        if prepare:
+            prepare(store)
         await store.open()
         return store
 

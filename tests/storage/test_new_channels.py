@@ -4,8 +4,11 @@ from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.messages import AIMessage, RemoveMessage
+from langgraph import errors
+from langgraph._internal import _constants
 from langgraph.channels import DeltaChannel
 from langgraph.channels.transcript import TranscriptChannel
+from langgraph.checkpoint.serde import _msgpack
 
 from solace_agent_mesh_langgraph import compat
 from tests.storage.tools import chain, note, query, run_turn
@@ -71,3 +74,11 @@ async def test_unchunking_reaches_what_these_channels_read(url, open_store):
     query(url, "SELECT sam_unchunk('acme/Agent/ann/chat')")
     query(url, "DELETE FROM sam_chunks")
     assert await run_turn(await open_store(url), graph, None) == state
+
+
+def test_the_names_that_langgraph_1_0_lacks_are_found(monkeypatch):
+    assert compat.is_invalid_resume is errors.is_invalid_resume
+    assert compat.ERROR_SOURCE_NODE is _constants.ERROR_SOURCE_NODE
+    monkeypatch.setattr(_msgpack, "SAFE_MSGPACK_TYPES", frozenset())
+    compat.allow_in_checkpoints(int)
+    assert ("builtins", "int") in _msgpack.SAFE_MSGPACK_TYPES

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import shutil
 import stat
 import tempfile
@@ -16,6 +17,7 @@ from langgraph.store.base import GetOp, InvalidNamespaceError
 from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.tasks import Content
 from tests.storage.tools import outcome, query, request, until
+from tests.support.http import HttpAgent
 from tests.support.postgres import PgBouncer, PostgresServer
 
 ANN = ("memories", "ann@example.com")
@@ -24,7 +26,13 @@ ANN = ("memories", "ann@example.com")
 @pytest.fixture
 def open_memory(open_store):
     async def open_memory(url=None, config=None, **settings):
-        return await (await open_store(url, **settings)).open_store(config or {})
+        """Gives LangGraph's store, with the storage that made it as `storage`."""
+        made = []
+        storage = await open_store(
+            url, prepare=lambda each: made.append(each.make_store(config or {})), **settings
+        )
+        made[0].storage = storage
+        return made[0]
 
     return open_memory
 
@@ -143,15 +151,15 @@ async def test_a_wrong_vector_size_is_named(open_memory):
         await store.aput(ANN, "a", {})
 
 
-async def test_a_database_that_cannot_get_pgvector_stops_the_start(url, open_store):
+async def test_a_database_that_cannot_get_pgvector_stops_the_start(url, open_store, open_memory):
     """A role that may not create the extension fails alike on servers with and without it."""
     storage = await open_store(url)
     await storage.close()
     query(url, "GRANT ALL ON SCHEMA public TO pg_monitor")
     query(url, "GRANT ALL ON ALL TABLES IN SCHEMA public TO pg_monitor")
-    storage = await open_store(f"{url}?options=-crole%3Dpg_monitor")
+    limited = f"{url}?options=-crole%3Dpg_monitor"
     with pytest.raises(SetupError, match="needs the extension pgvector"):
-        await storage.open_store({"index": {"embed": embed, "dims": 3}})
+        await open_memory(limited, {"index": {"embed": embed, "dims": 3}})
 
 
 async def test_each_agent_has_its_own_and_replicas_share_it(url, open_memory):
@@ -163,15 +171,14 @@ async def test_each_agent_has_its_own_and_replicas_share_it(url, open_memory):
     assert await other.aget(ANN, "0") is None
 
 
-async def test_an_unused_store_has_no_table_or_thread(url, open_store):
-    storage = await open_store(url)
+async def test_an_unused_store_has_no_table_or_thread(url, open_memory):
     before = set(threading.enumerate())
-    store = await storage.open_store({})
-    assert set(threading.enumerate()) <= before
+    store = await open_memory(url)
+    assert "store" not in [each.name for each in set(threading.enumerate()) - before]
     assert query(url, "SELECT to_regclass('store')") == [(None,)]
     await store.aget(ANN, "key")
     [thread] = (each for each in set(threading.enumerate()) - before if each.name == "store")
-    await storage.close()
+    await store.storage.close()
     await until(lambda: not thread.is_alive())
 
 
@@ -186,19 +193,18 @@ async def test_calls_wait_for_a_database_that_restarts(postgres_server, url, ope
 
 
 @pytest.mark.tools
-async def test_it_works_through_pgbouncer(url, open_store):
+async def test_it_works_through_pgbouncer(url, open_memory):
     with PgBouncer(url) as bouncer:
-        storage = await open_store(bouncer.url)
-        store = await storage.open_store({})
+        store = await open_memory(bouncer.url)
         await asyncio.gather(*(store.aput(ANN, str(n), {"n": n}) for n in range(40)))
         found = await asyncio.gather(*(store.aget(ANN, str(n)) for n in range(40)))
         assert [item.value["n"] for item in found] == list(range(40))
-        await storage.close()
+        await store.storage.close()
 
 
-async def test_memory_gives_the_store_up_to_half_of_its_limit(open_store, caplog):
-    storage = await open_store(memory_limit_mb=1)
-    store, chat = await storage.open_store({}), request(content=Content("x" * 700_000))
+async def test_memory_gives_the_store_up_to_half_of_its_limit(open_memory, caplog):
+    store = await open_memory(memory_limit_mb=1)
+    storage, chat = store.storage, request(content=Content("x" * 700_000))
     await storage.settle(chat, outcome())
     gc.collect()
     tracemalloc.start()
@@ -218,3 +224,47 @@ async def test_memory_gives_the_store_up_to_half_of_its_limit(open_store, caplog
     assert await storage.turns(chat.task_id) == []
     with pytest.raises(ValueError, match="SAM_MEMORY_LIMIT_MB"):
         store.put(ANN, "key", {"text": "x" * 600_000})
+
+
+AGENT = """
+from langgraph.config import get_store
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.store.memory import InMemoryStore
+
+async def embed(texts):
+    return [[text.count("a") + 0.01, text.count("b")] for text in texts]
+
+async def remember(state, runtime):
+    text = state["messages"][-1].text
+    await runtime.store.aput(("notes",), text, {"text": text}, index=None if text[1:] else False)
+
+def recall(state):
+    [best] = get_store().search(("notes",), query=state["messages"][-1].text, limit=1)
+    return {"messages": [("ai", best.key)]}
+
+inner = StateGraph(MessagesState).add_node(recall).add_edge(START, "recall").compile()
+builder = StateGraph(MessagesState).add_sequence([remember, ("inner", inner)])
+graph = builder.add_edge(START, "remember").compile()
+store = InMemoryStore()
+store.put(("notes",), "its own", {})
+own = builder.compile(store=store)
+"""
+
+
+async def test_an_agent_gets_the_store_that_langgraph_json_describes(vector_url, tmp_path):
+    index = {"embed": "./agent.py:embed", "dims": 2, "fields": ["text"]}
+    (tmp_path / "agent.py").write_text(AGENT)
+    (tmp_path / "langgraph.json").write_text(json.dumps({"store": {"index": index}}))
+    settings = {"SAM_DATABASE_URL": vector_url} if vector_url else {}
+    with HttpAgent("agent.py:graph", directory=tmp_path, **settings) as agent:
+        async with agent.caller() as caller:
+            answers = [(await caller.ask(text)).text for text in ("aaa", "bbb", "a", "b")]
+        assert answers == ["aaa", "bbb", "aaa", "bbb"]
+        assert agent.stop() == 0 and "ERROR" not in agent.log
+
+
+async def test_a_graph_with_its_own_store_keeps_it(tmp_path):
+    (tmp_path / "agent.py").write_text(AGENT)
+    with HttpAgent("agent.py:own", directory=tmp_path) as agent:
+        async with agent.caller() as caller:
+            assert (await caller.ask("aaa")).text == "its own"

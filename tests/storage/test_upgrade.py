@@ -70,9 +70,10 @@ async def test_what_the_first_release_stored_opens_whole_and_goes_on(
         assert json.loads(again.text)["files"] == [base64.b64encode(FILE).decode()]
 
         assert said(await caller.ask("Lyon", task_id=paused.task_id)) == ["ask", "Lyon"]
-        assert query(url, "SELECT count(*) FROM sam_push_configs") == [(2,)]
+        await until(lambda: paused.task_id in [body["id"] for *_, body in webhook.received[1:]])
+        assert {headers["x-a2a-notification-token"] for _, headers, _ in webhook.received} == {"t"}
 
-        await until(lambda: not query(url, "SELECT 1 FROM sam_turns WHERE outcome IS NULL"))
+        await until(lambda: held.task_id in [body["id"] for *_, body in webhook.received])
         assert said(await caller.get(held.task_id)) == ["hold"]
     assert (tmp_path / "journal").read_text().split() == ["one", "ask", "hold", "two"]
 
@@ -101,3 +102,14 @@ async def test_both_releases_serve_one_conversation(url, start, first_release, t
         await until(lambda: not query(url, "SELECT 1 FROM sam_turns WHERE outcome IS NULL"))
         assert said(await theirs.get(held.task_id)) == [*words, "hold"]
     assert (tmp_path / "journal").read_text().split().count("hold") == 1
+
+
+async def test_the_first_release_starts_a_delegated_task_from_a_chunked_history(
+    url, site, mesh, first_release, tmp_path
+):
+    settings = {"directory": HERE / "agent", "SAM_DATABASE_URL": url, "FOLDER": tmp_path}
+    new = site.start("agent.py:graph", **settings)
+    assert said(await mesh.ask("one" + PADDING, context="chat")) == ["one"]
+    new.stop()
+    site.start("agent.py:graph", **settings, **first_release)
+    assert said(await (await mesh.delegate("two", context="chat")).ended()) == ["one", "two"]

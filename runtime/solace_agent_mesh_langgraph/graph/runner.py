@@ -1,6 +1,7 @@
 """The engine's `Executor`: gives each turn its execution."""
 
 import logging
+from dataclasses import replace
 
 from ..agent.definition import Agent
 from ..engine.turn import ActiveTurn
@@ -17,6 +18,9 @@ class GraphRunner:
     def __init__(
         self, agent: Agent, storage: TaskStorage, settings: EngineSettings, namespace: str
     ) -> None:
+        if agent.graph.store is None:  # on a copy, since the graph may be a host program's too
+            store = storage.make_store(agent.store_config)
+            agent = replace(agent, graph=agent.graph.copy({"store": store}))
         self._agent, self._settings = agent, settings
         self._threads = Threads(agent.graph, storage, agent_key(namespace, agent.name))
 

@@ -63,8 +63,8 @@ class TaskStorage(Protocol):
     async def close(self) -> None:
         """Frees all that this replica holds, so that others need not wait for it to expire."""
 
-    async def open_store(self, config: Mapping[str, Any]) -> BaseStore:
-        """The agent's long-term store, as "store" in langgraph.json describes it. Call it once."""
+    def make_store(self, config: Mapping[str, Any]) -> BaseStore:
+        """The agent's long-term store, from "store" in langgraph.json. Call it before `open`."""
 
     async def accept(self, request: Request) -> None:
         """Records a request that no queue would deliver again. A repeat changes nothing."""

@@ -37,7 +37,7 @@ class MemoryStorage:
             lease.stop("lost")
             await lease.release()
 
-    async def open_store(self, config: Config) -> MemoryStore:
+    def make_store(self, config: Config) -> MemoryStore:
         store = MemoryStore(config, self._records.limit // 2)
         self._records.store_size = lambda: store.size
         return store

@@ -1,7 +1,7 @@
 """LangGraph's store in Postgres: its `AsyncPostgresStore`, under a namespace for the agent.
 
-Nothing is imported, connected or created until the store is first used. It then has an event loop
-of its own, so that a sync call can wait for it from any thread.
+Nothing is imported, connected or created until the store is first needed. It then has an event
+loop of its own, so that a sync call can wait for it from any thread.
 """
 
 import asyncio
@@ -48,8 +48,9 @@ class PostgresStore(AgentStore):
         self._closed = False
 
     async def open(self) -> None:
-        """Creates the tables now, so that a missing right or extension stops the start."""
-        await asyncio.wrap_future(self._submit(self._prepare()))
+        """Sets up a store that langgraph.json asks for, so that a problem stops the start."""
+        if self.index_config or self.ttl_config:
+            await asyncio.wrap_future(self._submit(self._prepare()))
 
     async def close(self) -> None:
         if self._own_loop and not self._closed:

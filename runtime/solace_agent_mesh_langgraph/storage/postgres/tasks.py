@@ -96,7 +96,11 @@ class PostgresStorage:
         try:
             await prepare(self._database, self._replica.register)
             [(self.secret,)] = await self._database.run("SELECT secret FROM sam_secret")
+            if self._store:
+                await self._store.open()
         except BaseException:
+            if self._store:
+                await self._store.close()
             await self._database.close()
             raise
         self._replica.start()
@@ -112,10 +116,8 @@ class PostgresStorage:
         finally:
             await self._database.close()
 
-    async def open_store(self, config: Config) -> PostgresStore:
+    def make_store(self, config: Config) -> PostgresStore:
         self._store = PostgresStore(config, self._options, self._timeout, self._agent)
-        if config:
-            await self._store.open()
         return self._store
 
     async def accept(self, request: Request) -> None:
