@@ -19,7 +19,10 @@ def project(**keys):
 
 @pytest.mark.parametrize("graph", [None, "agent.py:graph"])
 async def test_the_agent_carries_its_project_however_the_graph_is_chosen(load, graph):
-    store = {"index": {"dims": 3, "embed": "openai:text-embedding-3-small"}, "ttl": {"default_ttl": 5}}
+    store = {
+        "index": {"dims": 3, "embed": "openai:text-embedding-3-small"},
+        "ttl": {"default_ttl": 5},
+    }
     found = (await load(project(store=store, auth=AUTH), graph=graph)).project
     assert (found.store, found.auth) == (store, AUTH)
     assert [(entry.name, entry.reference) for entry in found.graphs] == [

@@ -240,6 +240,23 @@ async def test_an_upload_stays_in_its_request_alone(url, open_store, block):
     assert (copies(url, content), copies(url, base64.b64encode(content))) == (1, 0)
 
 
+@pytest.mark.parametrize("branch", [None, "b"])
+async def test_an_upload_is_sent_once_however_often_it_is_claimed(url, open_store, branch):
+    content = text("file", 1_000_000).encode()
+    message = request(content=Content(files=[File("f", content=content)]), branch=branch)
+    async with Relay(url) as relay:
+        store = await open_store(relay.url)
+        earlier = await store.claim(request(branch=branch))
+        await store.accept(message)
+        assert [await store.claim(message) for _ in range(3)] == [None] * 3
+        await earlier.finish(outcome())
+        await upload(store, content, as_base64(content), message)
+        assert relay.bytes_sent + relay.bytes_received < 1.1 * len(content)
+        changed = replace(message, content=Content(files=[File("f", content=content[::-1])]))
+        assert (await store.claim(changed)).request == message
+        await store.close()
+
+
 async def test_nothing_of_an_erased_conversation_is_taken_for_stored(url, open_store):
     store, other, first = await open_store(url), await open_store(url), request()
     for seed in (1, 2, 2):

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import uuid
+from hashlib import sha256
+from typing import Any
 
 from ...settings.service import StorageSettings
 from ...tasks import (
@@ -28,7 +30,7 @@ from ..codec import (
 from ..contract import Lease, LeaseLost
 from ..retention import start_retention
 from ..store import Config
-from .database import Database, connection_options
+from .database import Database, Rows, connection_options
 from .lease import PostgresLease
 from .replica import Replica
 from .saver import PostgresSaver
@@ -42,9 +44,14 @@ _LINKED_UPLOADS = 64  # of one request; each long text is searched for each of t
 _MAX_BIGINT = 2**63 - 1
 
 _TURNS = "SELECT request, outcome, attempts FROM sam_turns"
-_CLAIM = "SELECT *, false FROM sam_claim_turn($1, $2, $3, $4)"
-_CLAIM_BRANCH = """SELECT *, EXISTS (SELECT FROM sam_chunks WHERE thread_id = $5)
-    FROM sam_claim_turn($1, $2, $3, $4)"""
+_LARGE_REQUEST = 100_000  # bytes
+_CLAIM = "sam_claim_turn($1, $2, $3, $4) claim"
+# Takes the request's digest in its place, and gives no row unless that very request is recorded.
+_CLAIM_RECORDED = """(
+        SELECT request FROM sam_turns
+        WHERE turn = $1::json ->> 'turn' AND sha256(request) = $2 OFFSET 0
+    ) recorded, sam_claim_turn($1, request, $3, $4) claim"""
+_HAS_CHUNKS = "EXISTS (SELECT FROM sam_chunks WHERE thread_id = $5)"
 _ABANDONED = """
     SELECT request FROM sam_turns t
     WHERE outcome IS NULL AND agent = $1
@@ -241,9 +248,7 @@ class PostgresStorage:
     async def _claim(
         self, request: Request, record: tuple[str, bytes], token: int
     ) -> PostgresLease | TurnRecord | None:
-        arguments, main = (*record, self._replica.id, token), self._key(request.conversation)
-        call = (_CLAIM_BRANCH, *arguments, main) if request.branch else (_CLAIM, *arguments)
-        [row] = await self._database.run(*call)
+        row = await self._try_claim(request, record, token)
         result, key, same_request, attempts, canceled, is_empty, inherits = row
         if result == "busy":
             return None
@@ -263,7 +268,7 @@ class PostgresStorage:
             self._cache,
             self._key(request.thread),
             _uploads(request, stored_request),
-            inherits=main if inherits else None,
+            inherits=self._key(request.conversation) if inherits else None,
         )
         turn = TurnRecord(request, attempts=attempts)
         lease = PostgresLease(
@@ -272,6 +277,24 @@ class PostgresStorage:
         if canceled:
             lease.stop("canceled")
         return lease
+
+    async def _try_claim(
+        self, request: Request, record: tuple[str, bytes], token: int
+    ) -> tuple[Any, ...]:
+        """A large request is not sent again if it was accepted, or waits for its thread."""
+        keys, encoded = record
+        inherits, rest = "false", [self._replica.id, token]
+        if request.branch:
+            inherits, rest = _HAS_CHUNKS, [*rest, self._key(request.conversation)]
+
+        async def claim(source: str, sent: bytes) -> Rows:
+            statement = f"SELECT claim.*, {inherits} FROM {source}"
+            return await self._database.run(statement, keys, sent, *rest)
+
+        rows = len(encoded) > _LARGE_REQUEST and await claim(
+            _CLAIM_RECORDED, sha256(encoded).digest()
+        )
+        return (rows or await claim(_CLAIM, encoded))[0]
 
     async def _turns(self, condition: str, key: str) -> list[TurnRecord]:
         rows = await self._database.run(f"{_TURNS} WHERE {condition} ORDER BY number", key)
