@@ -113,9 +113,9 @@ async def test_a_reference_cannot_reach_another_users_file(place, path):
 
 
 @pytest.mark.parametrize("odd", ["", ".", "..", "x/bob", "bob/", "a\0", "a\n", "\ud800", "x" * 256])
-async def test_ids_that_are_no_folder_names_are_refused(place, odd):
-    place.put("demo/bob/chat/secret.txt/0")
-    artifacts = place.open()
+async def test_ids_that_are_no_folder_names_are_refused(folder, odd):
+    folder.put("demo/bob/chat/secret.txt/0")
+    artifacts = folder.open()
 
     with pytest.raises(TaskError, match="user id"):
         await artifacts.read_named("secret.txt", 0, odd, "chat")
@@ -123,7 +123,7 @@ async def test_ids_that_are_no_folder_names_are_refused(place, odd):
         await artifacts.write(NOTE, odd, "chat")
     with pytest.raises(TaskError, match="context id"):
         await artifacts.write(NOTE, "bob", odd)
-    assert place.keys() == {"demo/bob/chat/secret.txt/0"}
+    assert folder.keys() == {"demo/bob/chat/secret.txt/0"}
 
 
 async def test_a_user_id_is_never_respelt_into_anothers(place):

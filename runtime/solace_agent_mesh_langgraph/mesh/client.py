@@ -70,6 +70,8 @@ class MeshClient:
 
         A name outranks a display name, so this waits, at most `wait`, for all cards to be here.
         """
+        if wait is None and not self._is_callable(name):
+            wait = 1  # Most likely a mistake. A gateway reports display names within this time.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(wait):
                 await self.directory.wait_until_complete(name)
@@ -113,14 +115,14 @@ class MeshClient:
         """Gets no answer of its own: the call ends as canceled."""
         if len(names := self.directory.names_for(outgoing.agent)) == 1:
             outgoing = replace(outgoing, agent=names[0])
-        if self._is_callable(outgoing):
+        if self._is_callable(outgoing.agent):
             body = write_call(new_id(), "tasks/cancel", {"id": outgoing.task_id})
             properties = outgoing.properties | {"userId": outgoing.user_id}
             self._connection.publish(self._topics.request(outgoing.agent), body, properties)
 
     async def _find(self, outgoing: OutgoingCall, wait: float) -> bool:
         """False if there is no card, but SAM 2 sends them too seldom to be sure."""
-        if not self._is_callable(outgoing):
+        if not self._is_callable(outgoing.agent):
             raise TaskError(f"{outgoing.agent[:200]!r} cannot be the name of an agent on the mesh.")
         if await self.directory.find(outgoing.agent, wait):
             return True
@@ -128,9 +130,9 @@ class MeshClient:
             raise self._unknown(outgoing)
         return False
 
-    def _is_callable(self, outgoing: OutgoingCall) -> bool:
-        one_level = re.fullmatch(r"[^/*>]+", outgoing.agent)
-        return bool(one_level and publishable(self._topics.request(outgoing.agent)))
+    def _is_callable(self, agent: str) -> bool:
+        one_level = re.fullmatch(r"[^/*>]+", agent)
+        return bool(one_level and publishable(self._topics.request(agent)))
 
     def _unknown(self, outgoing: OutgoingCall) -> UnknownAgent:
         return UnknownAgent(outgoing.agent, [card["name"] for card in self.directory.cards()])
