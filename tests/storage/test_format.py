@@ -1,5 +1,6 @@
 """The stored format: what format 1 wrote, every later release must read."""
 
+import asyncio
 from dataclasses import asdict, fields
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from hypothesis import strategies as st
 from langgraph.types import Command
 
 from solace_agent_mesh_langgraph.errors import TaskError
-from solace_agent_mesh_langgraph.storage import codec
+from solace_agent_mesh_langgraph.storage import StorageSettings, codec, make_storage
 from solace_agent_mesh_langgraph.storage.postgres import schema
+from solace_agent_mesh_langgraph.storage.postgres.database import Database, connection_options
 from solace_agent_mesh_langgraph.tasks import (
     Content,
     File,
@@ -73,10 +75,16 @@ def test_the_samples_set_every_field():
     assert [len(fields(kind)) for kind in kinds] == [13, 5, 3, 4, 3, 3]
 
 
-async def test_a_database_of_format_1_resumes(url, open_store, monkeypatch):
+@pytest.fixture
+async def schema_1(url, monkeypatch):
+    database = Database(connection_options(url), 1, 30)
     with monkeypatch.context() as patch:
         patch.setattr(schema, "VERSION", 1)
-        await (await open_store(url)).close()
+        await schema.prepare(database, lambda _: asyncio.sleep(0))
+    await database.close()
+
+
+async def test_a_database_of_format_1_resumes(url, schema_1, open_store):
     query(url, Path(__file__).with_name("format_1.sql").read_text("utf-8"))
     store = await open_store(url, retention_days=0)
     assert await store.paused("ann/chat") == [TurnRecord(REQUEST, OUTCOME, 1)]
@@ -85,7 +93,7 @@ async def test_a_database_of_format_1_resumes(url, open_store, monkeypatch):
     assert state["log"] == ["hi", "noted", "yes"]
 
 
-async def test_push_settings_that_were_stored_as_turns_are_moved(url, open_store, monkeypatch):
+async def test_push_settings_that_were_stored_as_turns_are_moved(url, schema_1, open_store):
     awkward = 'nul\0 lone\ud800 \\ "},"delegator":"","url":"é'
     task = request(task=awkward * 8)
     kept, dropped, late = (PushConfig(awkward + n, awkward, "", "", "", "1.0") for n in "123")
@@ -94,9 +102,7 @@ async def test_push_settings_that_were_stored_as_turns_are_moved(url, open_store
         turn = request(task=f"webhooks of {task.task_id}", origin="webhook", route=route)
         await store.settle(turn, outcome())
 
-    with monkeypatch.context() as patch:
-        patch.setattr(schema, "VERSION", 1)
-        old = await open_store(url, retention_days=0)
+    old = make_storage(StorageSettings(database_url=url), "Agent", "acme")  # opening would migrate
     for route in (asdict(kept) | {"url": "x"}, asdict(dropped), asdict(kept), {"id": dropped.id}):
         await change(old, route)
     store = await open_store(url)
@@ -104,5 +110,6 @@ async def test_push_settings_that_were_stored_as_turns_are_moved(url, open_store
     assert query(url, "SELECT turn FROM sam_turns") == []
     await change(old, asdict(late))
     assert list((await store.push_configs(task)).values()) == [kept, late]
+    await old.close()
     await store.delete_push_config(task, late.id)
     assert query(url, "SELECT turn FROM sam_turns") == []
