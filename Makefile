@@ -5,6 +5,8 @@ SAM_VENV ?= .venv-sam
 IMAGE    ?= solace-agent-mesh-langgraph:latest
 # Tests mostly wait for sockets and processes, so more workers than cores pay off.
 WORKERS  ?= 4
+# Branch coverage, of the agents that the tests start too. `make test COVERAGE=` is quicker.
+COVERAGE ?= --cov
 # The docker client can be installed with no engine behind it.
 ENGINE   ?= $(shell docker info >/dev/null 2>&1 && echo docker || echo podman)
 
@@ -30,7 +32,7 @@ setup: .venv/.dev ## Install the package and the development tools in .venv
 
 test: .venv/.dev $(if $(CI),.cache/pgvector/.ready) ## Run the tests that need no container engine, SAM or browser
 	$(if $(CI),,@echo 'Leaving out the tests marked "tools". CI=true make test runs them too.')
-	$(PYTEST) -n $(WORKERS) $(if $(CI),,-m 'not tools') \
+	$(PYTEST) -n $(WORKERS) $(if $(CI),,-m 'not tools') $(COVERAGE) \
 	  --ignore tests/image --ignore tests/sam --ignore tests/deploy
 
 test-image: .venv/.dev image ## Test the image and build every example on it

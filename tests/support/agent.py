@@ -1,5 +1,6 @@
 """An agent as a real process."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -74,10 +75,19 @@ class AgentProcess:
         self.process.kill()
         self.process.wait()
 
+    def _exit_at_once(self):
+        """As a second signal makes it. Unlike a kill, that lets coverage save what it measured."""
+        for patience in (0.1, 3):
+            self.signal(signal.SIGTERM)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.wait(patience)
+
     def __enter__(self):
         return self.start()
 
     def __exit__(self, kind, *_):
+        if "COVERAGE_PROCESS_CONFIG" in os.environ:
+            self._exit_at_once()
         self.kill()
         if kind:
             print(self.log)
