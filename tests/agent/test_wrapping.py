@@ -20,7 +20,11 @@ from langchain_openai import ChatOpenAI
 
 from solace_agent_mesh_langgraph.agent import build_agent
 from solace_agent_mesh_langgraph.errors import SetupError
+from tests.support.deployment import Deployment
 from tests.support.openai_server import OpenAIServer
+
+# For the thread "context-1". Adapters store their history under it, so it must never change.
+ADAPTER_CONTEXT = "4f326cba-8b56-5605-85f4-3f5c98225a31"
 
 HISTORY = [("user", "before"), ("ai", "noted")]
 
@@ -170,8 +174,17 @@ async def test_the_callable_adapter():
     adapter = CallableAdapter(reply, name="Parrot bot", description="Repeats.")
     card = (await build_agent(adapter, None, "acme")).card
     assert (card["name"], card["description"]) == ("Parrot_bot", "Repeats.")
-    assert (await run(adapter))[0] == ["hi there in context-1"]
-    assert (await run(CallableAdapter(stream, streaming=True)))[0] == ["hi there", "context-1"]
+    assert (await run(CallableAdapter(stream, streaming=True)))[0] == ["hi there", ADAPTER_CONTEXT]
+    assert (await run(adapter))[0] == [f"hi there in {ADAPTER_CONTEXT}"]
+
+
+async def test_an_adapter_gets_another_context_id_for_each_user():
+    async def reply(inputs):
+        return inputs["context_id"]
+
+    deployment = await Deployment.of(CallableAdapter(reply))
+    ids = [(await deployment.ask("hi", user=user)).content.text for user in ("ada", "eve", "ada")]
+    assert ids[0] == ids[2] != ids[1]
 
 
 async def test_the_n8n_adapter():
@@ -188,7 +201,7 @@ async def test_the_n8n_adapter():
         threading.Thread(target=webhook.handle_request, daemon=True).start()
         pieces, _ = await run(N8nAdapter(f"http://127.0.0.1:{webhook.server_port}/webhook"))
     assert pieces == ["from n8n"]
-    assert posted == [{"message": "hi there", "metadata": {"context_id": "context-1"}}]
+    assert posted == [{"message": "hi there", "metadata": {"context_id": ADAPTER_CONTEXT}}]
 
 
 async def test_an_adapters_parts_become_content_blocks():
@@ -223,7 +236,7 @@ async def test_an_adapter_hears_of_a_cancel():
     await started.wait()
     task.cancel()
     await asyncio.wait([task])
-    assert canceled == ["context-1"]
+    assert canceled == [ADAPTER_CONTEXT]
 
 
 @pytest.mark.parametrize(

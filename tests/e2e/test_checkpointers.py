@@ -19,5 +19,7 @@ async def test_history_and_questions_outlive_the_process(site, mesh, tmp_path, r
     aside = await (await mesh.delegate("history", context=context)).ended()
     assert aside.text.startswith('["one", "echo: one", "ask"')
     await mesh.session_event("deleted", session_id=context, user_id="ada")
-    while "one" in (await (await mesh.delegate("history", context=context)).ended()).text:
-        pass
+    history = aside
+    while history.text != "[]":
+        history = await (await mesh.delegate("history", context=context)).ended()
+        assert history.state == "completed"

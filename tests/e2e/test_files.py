@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.broker import BrokerProcess
 from tests.support.fixtures import Site
 
@@ -43,3 +45,9 @@ async def test_an_answer_past_the_brokers_own_limit_is_a_clear_failure():
         async with site.caller() as mesh:
             asked = await mesh.ask("long 60000", stream=False)
     assert asked.state == "failed" and "too large" in asked.text
+
+
+@pytest.mark.parametrize("link", ["artifact://app/ada/chat/report.pdf", "artifact://nonsense"])
+async def test_a_link_with_no_version_is_passed_on_as_it_is(sam, link):
+    done = await sam.ask(f"link {link}", stream=False)
+    assert (done.state, done.files[0]["uri"]) == ("completed", link)

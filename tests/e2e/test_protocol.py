@@ -1,6 +1,8 @@
 """SAM's dialect of A2A, with messages written from its contract."""
 
+import asyncio
 import json
+import time
 
 import pytest
 
@@ -173,3 +175,14 @@ async def test_models_and_tools_appear_as_signals(site, mesh, shown):
     assert "".join(asked.deltas) == "Results: sum 42"
     usage = asked.task["metadata"]["token_usage"]
     assert (usage["total_input_tokens"], usage["total_tokens"]) == (14, 20)
+
+
+async def test_a_gateway_whose_clock_is_behind_can_still_answer(sam):
+    def behind():
+        return {"timestamp": int(time.time() * 1000) - 60_000}
+
+    asked = await sam.ask("ask", properties=behind())
+    await asyncio.sleep(0.5)
+    assert (
+        await sam.ask("Lyon", context=asked.context_id, properties=behind())
+    ).text == 'got "Lyon"'

@@ -17,12 +17,41 @@ PAY = Question(
 )
 
 
-@pytest.mark.parametrize("text", ["yes", " Yes!", "ok, go ahead", '"approve"', "I approve. Thanks"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "yes",
+        " Yes!",
+        "ok, go ahead",
+        '"approve"',
+        "I approve. Thanks",
+        "Ja, bitte",
+        "¡Sí!",
+        "oui",
+        "Да.",
+        "はい。",
+        "是的",
+    ],
+)
 def test_a_yes(text):
     assert consent(text) is True
 
 
-@pytest.mark.parametrize("text", ["no", "No.", "reject: too dear", "don't", "no, not yes"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "no",
+        "No.",
+        "reject: too dear",
+        "don't",
+        "no, not yes",
+        "Nein, zu teuer",
+        "non merci",
+        "Não",
+        "不要",
+        "아니요",
+    ],
+)
 def test_a_no(text):
     assert consent(text) is False
 
@@ -41,6 +70,11 @@ def test_a_no(text):
         "The user has to approve this.",
         "Please confirm",
         "do you approve",
+        "ja, aber später",
+        "non c'è problema",
+        "no hay problema",
+        "si es barato",
+        "是吗",
     ],
 )
 def test_neither(text):

@@ -1,6 +1,11 @@
 """`serve` and `create_app`, in programs as users write them."""
 
+import asyncio
+import gc
+import os
 import re
+import signal
+import threading
 
 import httpx
 import pytest
@@ -75,6 +80,36 @@ async def test_with_no_token_only_this_machine_may_call(monkeypatch, client, hea
         assert (await http.get("http://localhost/agent/readyz")).status_code == 200
     assert response.status_code == status
     assert ("TASK_STATE_COMPLETED" in response.text) == (status == 200)
+
+
+async def test_the_app_reads_its_settings_and_changes_nothing_in_its_host(monkeypatch, tmp_path):
+    def host():
+        return dict(os.environ), signal.getsignal(signal.SIGINT), gc.get_threshold()
+
+    (tmp_path / ".env").write_text("SAM_PUBLIC_URL=https://agent.example\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("SAM_NORMALIZE_ENV", raising=False)
+    monkeypatch.setenv("SAM_HTTP_TOKEN", '"t"  # as Docker passes it')
+    before, agent = host(), create_app(echo)
+    transport, login = httpx.ASGITransport(agent), {"authorization": "Bearer t"}
+    async with (
+        agent.lifespan(),
+        httpx.AsyncClient(transport=transport, base_url="http://a") as http,
+    ):
+        assert "TASK_STATE_COMPLETED" in (await http.post("/", json=SEND, headers=login)).text
+        assert (await http.get("/.well-known/agent.json")).json()["url"] == "https://agent.example"
+        assert host() == before
+        assert (await asyncio.to_thread(threading.current_thread)).name.startswith("asyncio")
+
+
+def test_the_ids_of_a_task_cannot_be_worked_out_from_its_message():
+    def ids():
+        with TestClient(create_app(echo), "http://localhost", client=("127.0.0.1", 1)) as client:
+            tasks = [client.post("/", json=SEND).json()["result"]["task"] for _ in range(2)]
+        return {task[key] for task in tasks for key in ("id", "contextId")}
+
+    one, other = ids(), ids()
+    assert len(one) == len(other) == 2 and not one & other
 
 
 def test_a_bad_card_stops_the_server_with_its_reason():

@@ -344,3 +344,14 @@ async def test_the_supervisor_example():
             assert await say("1 + 1") == (
                 "I could not get that done. There is no agent named 'Calculator' on the mesh."
             )
+
+
+async def test_deleting_a_chat_deletes_its_copies_at_the_peers(caller):
+    context = new_id()
+    await reply_to(caller, order("a secret"), context=context)
+    copy = await reply_to(caller, order("history"), context=context)
+    assert "a secret" in copy["text"]
+    await caller.session_event("deleted", session_id=context, user_id="ada")
+    caller.agent = "Tester"
+    while await reply_to(caller, "history", context=copy["context_id"]) != []:
+        await asyncio.sleep(0.05)

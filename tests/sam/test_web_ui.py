@@ -75,6 +75,13 @@ def test_an_approval_round_trip(page, clerk):
     assert finished_chat(page, "is refunded.").count("Order W9 is refunded.") == 1
 
 
+def test_a_failure_shows_its_reason(page):
+    send(page, "lose A17")
+
+    shown = finished_chat(page, "its log has the details")
+    assert "could not be completed" not in shown
+
+
 def test_an_upload_reaches_the_agent(page):
     notes = {"name": "my notes.txt", "mimeType": "text/plain", "buffer": b"buy more tea"}
     page.locator("input[type=file]").set_input_files(notes)

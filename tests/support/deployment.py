@@ -2,6 +2,9 @@
 
 import uuid
 
+from langchain_core.messages import AIMessage
+from langgraph.graph import START, MessagesState, StateGraph
+
 from solace_agent_mesh_langgraph.agent import build_agent
 from solace_agent_mesh_langgraph.engine.channel import ReplyChannel
 from solace_agent_mesh_langgraph.engine.events import Delta
@@ -54,3 +57,13 @@ class Deployment:
         await turn.finished
         self.streamed = turn.channel.heard
         return turn.channel.delivered
+
+
+def chain(*nodes, state=MessagesState, **options):
+    """The nodes in a row. Each is a function, or a pair of a name and a function or graph."""
+    first = nodes[0][0] if isinstance(nodes[0], tuple) else nodes[0].__name__
+    return StateGraph(state, **options).add_sequence(nodes).add_edge(START, first)
+
+
+def say(text):
+    return {"messages": [AIMessage(text)]}

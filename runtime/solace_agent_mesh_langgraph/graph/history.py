@@ -1,5 +1,6 @@
 """Reads the message history in a graph's state, and keeps it fit for a model."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from langgraph.types import Overwrite
 
 from . import shape
 
+_TEXT_FILE = re.compile(r'<file name=".*</file>', re.DOTALL)  # as `inputs` writes one
 _REMOVED = "\n\n[An attached file was removed, since the agent failed on the message that had it.]"
 
 
@@ -84,16 +86,18 @@ def _without_last_uploads(stored: list[Any], messages: list[BaseMessage]) -> dic
         if not is_user and (has_met_user or message.type == "tool"):
             break
         has_met_user |= is_user
-        if is_user and any(map(_is_upload, blocks := message.content_blocks)):
-            kept = (_REMOVED if _is_upload(block) else block.get("text") for block in blocks)
-            edit = {"content": "".join(map(str, kept)).strip()}
+        if is_user and (text := _without_files(message)) != message.text:
+            edit = {"content": text}
             is_dict = isinstance(stored[index], dict)
             edits[index] = stored[index] | edit if is_dict else message.model_copy(update=edit)
     return edits
 
 
-def _is_upload(block: Any) -> bool:
-    return block["type"] != "text" or bool(block["text"].lstrip().startswith('<file name="'))
+def _without_files(message: BaseMessage) -> str:
+    texts = (
+        each["text"] if each["type"] == "text" else _REMOVED for each in message.content_blocks
+    )
+    return _TEXT_FILE.sub(_REMOVED, "".join(texts))
 
 
 def _closing_results(messages: list[BaseMessage]) -> list[BaseMessage]:

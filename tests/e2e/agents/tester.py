@@ -77,6 +77,11 @@ def leave(state):
 
 
 @command
+async def abort(state):
+    raise KeyboardInterrupt
+
+
+@command
 async def sleep(state):
     seconds = float(argument().split()[0])
     get_stream_writer()("sleeping")
@@ -168,6 +173,18 @@ async def twice(state):
 @command
 async def confirm(state):
     return say("done" if interrupt("Delete it?", response_schema=bool) else "kept")
+
+
+@command
+async def hesitate(state):
+    get_stream_writer()("thinking")
+    await asyncio.sleep(1)
+    return say("done" if interrupt("Delete it?") else "kept")
+
+
+@command
+async def link(state):
+    return say([{"type": "file", "url": argument(), "mime_type": "application/pdf"}])
 
 
 @command

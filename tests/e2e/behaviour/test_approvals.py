@@ -26,6 +26,14 @@ async def test_a_data_part_answers_with_its_value(caller):
     assert (await converse(caller, "ask", {"zip": 69001}))[1].text == 'got {"zip": 69001}'
 
 
+async def test_a_message_sent_while_the_graph_works_answers_nothing(caller):
+    first = await (await caller.send("hesitate")).reached("thinking")
+    early = await caller.ask("ok", context=first.context_id)
+    assert early.state == "input-required" and early.text.endswith("Delete it?")
+    assert (await caller.get(first.task_id)).state == "input-required"
+    assert (await caller.ask("no", context=first.context_id)).text == "kept"
+
+
 async def test_a_node_can_ask_twice(caller):
     _, second, done = await converse(caller, "twice", "a", "b")
     assert second.text.startswith("Second?") and '"cost": 42' in second.text

@@ -23,9 +23,10 @@ async def test_an_error_fails_the_task_and_its_details_stay_in_the_log(caller):
     assert (await caller.ask("next", context=asked.context_id)).text == "echo: next"
 
 
-async def test_a_node_that_exits_fails_only_its_own_task(caller):
+@pytest.mark.parametrize("command", ["leave", "abort"])
+async def test_a_node_that_exits_fails_only_its_own_task(caller, command):
     other = await (await caller.send("sleep 0.3")).reached("sleeping")
-    assert (await caller.ask("leave")).state == "failed"
+    assert (await caller.ask(command)).state == "failed"
     assert (await other.ended()).text == "awake"
 
 

@@ -1,0 +1,172 @@
+"""An answer counts only for the question that the user saw, and means what the user meant."""
+
+import asyncio
+import json
+import time
+
+import pytest
+from langgraph.graph import MessagesState
+from langgraph.types import interrupt
+from pydantic import BaseModel
+
+from solace_agent_mesh_langgraph.engine.answers import answer_to
+from solace_agent_mesh_langgraph.tasks import Content
+from tests.support.deployment import Deployment, chain, request, say
+
+
+def delete(state):
+    return say("deleted" if interrupt("Delete?") else "kept")
+
+
+async def test_messages_sent_before_the_question_get_it_in_reply(storage):
+    deployment = await Deployment.of(chain(delete), storage)
+    turns = [deployment.send(text) for text in ("tidy up", "ok", "yes")]
+    await asyncio.wait([turn.finished for turn in turns])
+    asked, *early = (turn.outcome for turn in turns)
+    for reply in early:
+        assert reply.questions == asked.questions
+        assert reply.content.text.count("sent before") == 1 and "Delete?" in reply.content.text
+    assert all([await deployment.service.is_open(turn.record) for turn in turns])
+    assert (await deployment.ask("yes")).content.text == "deleted"
+    assert not any([await deployment.service.is_open(turn.record) for turn in turns])
+
+
+async def test_a_second_yes_does_not_answer_the_next_question(storage):
+    deployment = await Deployment.of(chain(("one", delete), ("two", delete)), storage)
+    asked = deployment.send("tidy up")
+    await asked.finished
+    for second in (
+        request("yes"),
+        answer_to(asked.record, {}, message_id="2", content=Content("y")),
+    ):
+        if await deployment.service.is_open(asked.record):
+            deployment.send("yes")
+        assert (await deployment.ask(second)).state == "input-required"
+    assert (await deployment.ask("no")).content.text == "kept"
+
+
+@pytest.mark.parametrize(("lag", "state"), [(60, "completed"), (0, "input-required")])
+async def test_an_old_timestamp_is_forgiven_only_as_far_as_the_clock_is_known_to_lag(lag, state):
+    deployment = await Deployment.of(chain(delete))
+    await deployment.ask("tidy up", sent_at=time.time() - lag, route={"clock_lag": lag})
+    late = await deployment.ask("yes", sent_at=time.time() - 60, route={"clock_lag": 60})
+    assert late.state == state
+
+
+@pytest.mark.parametrize("text", ["no", "No.", "no, thanks", "Nein!", "нет", "いいえ。"])
+async def test_a_bare_no_is_false_and_still_the_text(text):
+    def echo(state):
+        answer = interrupt("Delete?")
+        return say(json.dumps([bool(answer), answer, f"{answer}", repr(answer), answer == text]))
+
+    deployment = await Deployment.of(chain(echo))
+    await deployment.ask("tidy up")
+    reply = await deployment.ask(text)
+    assert json.loads(reply.content.text) == [False, text, text, repr(text), True]
+
+
+async def test_a_no_stays_false_when_it_is_replayed_or_loaded_from_the_state(storage, caplog):
+    class State(MessagesState):
+        approved: str
+
+    def twice(state):
+        first = interrupt("Delete?")
+        interrupt("Sure?")
+        return {"approved": first} | say(f"replayed as {bool(first)}")
+
+    def later(state):
+        interrupt("Anything else?")
+        return say(f"{state['approved']} loaded as {bool(state['approved'])}")
+
+    deployment = await Deployment.of(chain(twice, later, state=State), storage)
+    *_, replayed, loaded = [await deployment.ask(text) for text in ("go", "No", "yes", "no onions")]
+    assert replayed.content.text.startswith("replayed as False")
+    assert loaded.content.text == "No loaded as False"
+    assert "unregistered" not in caplog.text
+
+
+class Booking(BaseModel):
+    guests: int
+
+
+def by_key(answer):
+    return answer["guests"]
+
+
+def by_method(answer):
+    return answer.get("guests")
+
+
+def by_unpacking(answer):
+    (guests,) = answer
+    return guests
+
+
+def by_position(answer):
+    first = answer[0]
+    return first["guests"]
+
+
+@pytest.mark.parametrize(
+    ("read", "bad", "good"),
+    [
+        (by_key, "four", '{"guests": 4}'),
+        (by_key, '{"people": 4}', {"guests": 4}),
+        (by_method, "four", '```json\n{"guests": 4}\n```'),
+        (by_unpacking, "four", "[4]"),
+        (by_position, "four", '[{"guests": 4}]'),
+        (lambda answer: int(answer), "four", "4"),
+        (lambda answer: answer + 1, "four", "3"),
+        (lambda answer: json.loads(answer)["guests"], "four", '{"guests": 4}'),
+        (lambda answer: Booking(**answer).guests, '{"guests": "many"}', '{"guests": 4}'),
+        (lambda answer: Booking.model_validate(answer).guests, "four", '{"guests": 4}'),
+    ],
+)
+async def test_an_answer_of_the_wrong_shape_leaves_the_question_open(read, bad, good):
+    def book(state):
+        return say(f"booked for {read(interrupt('How many?'))}")
+
+    deployment = await Deployment.of(chain(book))
+    await deployment.ask("book")
+    again = await deployment.ask(bad)
+    assert again.state == "input-required"
+    assert "does not fit" in again.content.text and "How many?" in again.content.text
+    assert (await deployment.ask(good)).content.text == "booked for 4"
+
+
+async def test_a_bad_answer_in_a_subgraph_keeps_the_earlier_answers(storage):
+    def book(state):
+        return say(f"{interrupt('Where?')} for {interrupt('How many?')['guests']}")
+
+    deployment = await Deployment.of(chain(("inner", chain(book).compile())), storage)
+    replies = [await deployment.ask(text) for text in ("go", "Lyon", "four", '{"guests": 4}')]
+    assert "string indices" in replies[2].content.text
+    assert replies[3].content.text == "Lyon for 4"
+
+
+def broken_lookup(state):
+    answer = interrupt("Go?")
+    return say(f"{answer} {state['missing']}")
+
+
+def refused(state):
+    answer = interrupt("Go?")
+    raise ValueError(f"the bank declined {answer}")
+
+
+def keeps_the_answer(state):
+    return say(interrupt("Go?"))
+
+
+def indexes_it_later(state):
+    text = state["messages"][-1].content
+    return say(text["guests"])
+
+
+@pytest.mark.parametrize(
+    "nodes", [[broken_lookup], [refused], [keeps_the_answer, indexes_it_later]]
+)
+async def test_any_other_error_fails_the_task(nodes):
+    deployment = await Deployment.of(chain(*nodes))
+    await deployment.ask("go")
+    assert (await deployment.ask("yes")).state == "failed"
