@@ -161,7 +161,7 @@ class GraphExecution:
         if given.get(BREAKPOINT) is False:
             return outcomes.canceled("Stopped, as you asked.")
         due = {q.id: given[q.id] for q in pending if q.id in given and q.id != BREAKPOINT}
-        if due and thread.has_other_code and not is_checked:
+        if due and thread.may_ask_otherwise and not is_checked:
             # LangGraph hands an answer to whichever `interrupt()` is in the old one's place.
             trial = await self._execute(None)
             if [q for q in trial.questions if q.id in due] != [q for q in pending if q.id in due]:

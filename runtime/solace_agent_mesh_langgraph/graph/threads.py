@@ -83,10 +83,21 @@ class GraphThread:
         return self.marks.get(ENDED_AS)
 
     @property
-    def has_other_code(self) -> bool:
-        """Whether the last checkpoint is known to come from another deployment of the graph."""
+    def may_ask_otherwise(self) -> bool:
+        """Whether another deployment asked the pending question, and it has had no answer yet."""
         ours = self._threads.fingerprint
-        return bool(self.marks.get(FINGERPRINT, ours) != ours)
+        return self.marks.get(FINGERPRINT, ours) != ours and not self._went_on(self.state)
+
+    def _went_on(self, state: StateSnapshot | None) -> bool:
+        """Whether a subgraph took an earlier attempt's answer before its parent could note it."""
+        inner = (task.state for task in (state.tasks if state else ()))
+        return any(
+            (each.metadata or {}).get(TURN) == self._request.turn_id
+            or (bool(each.tasks) and not each.next)
+            or self._went_on(each)
+            for each in inner
+            if isinstance(each, StateSnapshot)
+        )
 
     @property
     def _may_not_fit(self) -> bool:
