@@ -17,9 +17,11 @@ PYTEST   := $(BIN)/pytest $(PYTEST_FLAGS)
 EXAMPLES := $(patsubst examples/%/Dockerfile,%,$(wildcard examples/*/Dockerfile))
 LOCK     := $(UV) pip compile pyproject.toml --quiet --universal --python-version 3.11 \
             --generate-hashes --no-annotate --custom-compile-command 'make lock' $(LOCK_FLAGS)
+# How replicas share a database does not depend on LangGraph, and takes long to test.
+OLDEST_TESTS ?= tests/engine tests/storage --ignore tests/storage/test_replicas.py
 
 .DEFAULT_GOAL := help
-.PHONY: help demo setup test test-image test-sam test-deploy lint image examples lock \
+.PHONY: help demo setup test test-oldest test-image test-sam test-deploy lint image examples lock \
         bench chaos soak
 
 help: ## List the targets
@@ -34,6 +36,10 @@ test: .venv/.dev $(if $(CI),.cache/pgvector/.ready) ## Run the tests that need n
 	$(if $(CI),,@echo 'Leaving out the tests marked "tools". CI=true make test runs them too.')
 	$(PYTEST) -n $(WORKERS) $(if $(CI),,-m 'not tools') $(COVERAGE) \
 	  --ignore tests/image --ignore tests/sam --ignore tests/deploy
+
+test-oldest: .cache/oldest/.ready ## Test graphs and storage on the oldest supported LangGraph
+	.cache/oldest/bin/pytest $(PYTEST_FLAGS) -n $(WORKERS) $(OLDEST_TESTS) \
+	  -m 'not newer_langgraph and not tools'
 
 test-image: .venv/.dev image ## Test the image and build every example on it
 	ENGINE=$(ENGINE) IMAGE=$(IMAGE) $(PYTEST) -n $(WORKERS) tests/image
@@ -69,6 +75,7 @@ lock: | $(UV) ## Pin the dependencies in pyproject.toml (LOCK_FLAGS=--upgrade mo
 	  --constraints image/requirements.txt
 	$(LOCK) --output-file requirements-dev.txt --all-extras --group dev \
 	  --constraints image/requirements-full.txt
+	$(LOCK) --output-file tests/requirements-oldest.txt --group oldest
 
 bench: .venv/.dev ## Measure the runtime beside the bare graph
 	$(BIN)/python -m tests.bench $(ARGS)
@@ -98,6 +105,12 @@ $(BIN)/python: | $(UV)
 .venv/.dev: requirements-dev.txt .venv/.runtime | $(UV)
 	@echo 'Installing the development tools in .venv' >&2
 	@$(UV) pip install --quiet --python .venv --require-hashes -r $<
+	@touch $@
+
+.cache/oldest/.ready: tests/requirements-oldest.txt | $(UV)
+	@$(UV) venv --quiet --clear --python .cache/uv/bin/python $(@D)
+	@$(UV) pip install --quiet --python $(@D) --require-hashes -r $<
+	@$(UV) pip install --quiet --python $(@D) --no-deps --editable .
 	@touch $@
 
 # SAM pins versions that conflict with ours. An existing SAM_VENV is used as it is.

@@ -3,12 +3,20 @@
 Each has a test that fails when it changes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from langgraph import errors
 from langgraph._internal import _constants
-from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER, ERROR, TASKS
+from langgraph._internal._constants import (
+    CONFIG_KEY_CHECKPOINTER,
+    ERROR,
+    NO_WRITES,
+    NULL_TASK_ID,
+    RESUME,
+    TASKS,
+)
 from langgraph.checkpoint import base
 from langgraph.checkpoint.serde import jsonplus, types
 
@@ -16,6 +24,7 @@ __all__ = [
     "CONFIG_KEY_CHECKPOINTER",
     "ERROR",
     "ERROR_SOURCE_NODE",
+    "RESUME",
     "TASKS",
     "Transcript",
     "TranscriptConflictError",
@@ -44,6 +53,18 @@ is_invalid_resume: Callable[[BaseException], bool] = getattr(
 # A checkpoint says which node runs next by the names of its channels.
 EDGE_PREFIX = "branch:to:"  # then the node
 JOIN_PREFIX = "join:"  # then "a+b:c", for an edge from both a and b to c
+
+_MARKS_FINISHED_TASKS = find_spec("langgraph.pregel._task_status") is not None
+
+
+def marked_if_finished(
+    writes: Sequence[tuple[str, Any]], task_id: str
+) -> Sequence[tuple[str, Any]]:
+    """Before LangGraph 1.3, a node that took an answer and returned nothing looks still paused."""
+    if _MARKS_FINISHED_TASKS or task_id == NULL_TASK_ID:
+        return writes
+    is_silent = {channel for channel, _ in writes} == {RESUME}
+    return [*writes, (NO_WRITES, None)] if is_silent else writes
 
 
 def allow_in_checkpoints(kind: type) -> None:

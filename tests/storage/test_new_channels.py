@@ -4,14 +4,18 @@ from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.messages import AIMessage, RemoveMessage
-from langgraph import errors
-from langgraph._internal import _constants
-from langgraph.channels import DeltaChannel
-from langgraph.channels.transcript import TranscriptChannel
-from langgraph.checkpoint.serde import _msgpack
+from langgraph import channels
 
 from solace_agent_mesh_langgraph import compat
 from tests.storage.tools import chain, note, query, run_turn
+
+pytestmark = pytest.mark.newer_langgraph
+
+
+def transcript():
+    from langgraph.channels.transcript import TranscriptChannel
+
+    return TranscriptChannel(list)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +37,7 @@ async def test_a_delta_channel_keeps_every_write(store, snapshots):
         return [*log, *(item for batch in batches for item in batch)]
 
     class State(TypedDict):
-        log: Annotated[list, DeltaChannel(extend, snapshot_frequency=snapshots)]
+        log: Annotated[list, channels.DeltaChannel(extend, snapshot_frequency=snapshots)]
 
     expected = []
     for n in range(6):
@@ -43,7 +47,7 @@ async def test_a_delta_channel_keeps_every_write(store, snapshots):
 
 async def test_a_transcript_channel_appends_edits_and_removes(store):
     class State(TypedDict):
-        messages: Annotated[list, TranscriptChannel(list)]
+        messages: Annotated[list, transcript()]
 
     async def answer(state):
         return {"messages": [AIMessage(f"{len(state['messages'])}\0")]}
@@ -65,8 +69,8 @@ async def test_unchunking_reaches_what_these_channels_read(url, open_store):
         return [*log, *(item for batch in batches for item in batch)]
 
     class State(TypedDict):
-        log: Annotated[list, DeltaChannel(extend, snapshot_frequency=5)]
-        messages: Annotated[list, TranscriptChannel(list)]
+        log: Annotated[list, channels.DeltaChannel(extend, snapshot_frequency=5)]
+        messages: Annotated[list, transcript()]
 
     store, graph = await open_store(url), chain(note, state=State)
     for n in range(4):
@@ -74,11 +78,3 @@ async def test_unchunking_reaches_what_these_channels_read(url, open_store):
     query(url, "SELECT sam_unchunk('acme/Agent/ann/chat')")
     query(url, "DELETE FROM sam_chunks")
     assert await run_turn(await open_store(url), graph, None) == state
-
-
-def test_the_names_that_langgraph_1_0_lacks_are_found(monkeypatch):
-    assert compat.is_invalid_resume is errors.is_invalid_resume
-    assert compat.ERROR_SOURCE_NODE is _constants.ERROR_SOURCE_NODE
-    monkeypatch.setattr(_msgpack, "SAFE_MSGPACK_TYPES", frozenset())
-    compat.allow_in_checkpoints(int)
-    assert ("builtins", "int") in _msgpack.SAFE_MSGPACK_TYPES

@@ -13,6 +13,8 @@ from tests.http.conftest import webhook  # noqa: F401
 from tests.storage.tools import query, until
 from tests.support.http import HttpAgent
 
+pytestmark = pytest.mark.newer_langgraph  # the first release needs LangGraph 1.3
+
 FIRST_RELEASE = "1090418"
 HERE = Path(__file__).parent
 PADDING = " " + random.Random(1).randbytes(1500).hex()  # enough to be stored in chunks

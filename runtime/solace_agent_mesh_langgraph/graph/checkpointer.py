@@ -16,7 +16,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from ..compat import ERROR, ERROR_SOURCE_NODE
+from ..compat import ERROR, ERROR_SOURCE_NODE, RESUME, marked_if_finished
 
 T = TypeVar("T")
 
@@ -30,9 +30,11 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
         self._inner = inner
         self._thread_id = thread_id
         self._loop = asyncio.get_running_loop()
+        self._hides_answers = False
         # Shared with the copies that `with_allowlist` makes.
         self._peeked: list[CheckpointTuple | None] = []
         self._omitted: set[str] = set()
+        self._amended: dict[str, Any] = {}
         self._revoked = asyncio.Event()
 
     def revoke(self) -> None:
@@ -50,6 +52,16 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
         """Until the next write, the thread reads as if these had never been written."""
         self._omitted.update(channels)
 
+    def amend(self, channel: str, value: Any) -> None:
+        """Until the next write, the channel reads as this. Its next update stores the result."""
+        self._amended[channel] = value
+
+    def for_snapshots(self) -> Self:
+        """Before LangGraph 1.3, a node with one answer passes for finished, though it asks on."""
+        view = copy.copy(self)
+        view._hides_answers = True
+        return view
+
     def with_serde(self, serde: SerializerProtocol) -> "ThreadSaver":
         inner = copy.copy(self._inner)
         inner.serde = serde
@@ -63,7 +75,12 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
         else:
             found = await self._call("get_tuple", self._inward(config))
             found = found and _renamed(found, where["thread_id"])
-        return _without(found, self._omitted) if found and is_root else found
+        if found and self._hides_answers:
+            found = _without(found, {RESUME})
+        if found and is_root:
+            found.checkpoint["channel_values"].update(self._amended)
+            return _without(found, self._omitted)
+        return found
 
     async def alist(
         self, config: RunnableConfig | None, **options: Any
@@ -95,6 +112,7 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
             # A node that raised or was stopped has to run again from nothing. With its output
             # stored it would pass for finished, and with its answer it could not be asked again.
             writes = [write for write in writes if write[0] in (ERROR, ERROR_SOURCE_NODE)]
+        writes = marked_if_finished(writes, task_id)
         await self._call("put_writes", self._inward(config), writes, task_id, task_path)
 
     # LangGraph inspects this method on every run.
@@ -167,6 +185,7 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
             raise RuntimeError("The task has ended, so its checkpoints are closed.")
         self._peeked.clear()
         self._omitted.clear()
+        self._amended.clear()
 
     def _inward(self, config: RunnableConfig) -> RunnableConfig:
         return _on_thread(config, self._thread_id)

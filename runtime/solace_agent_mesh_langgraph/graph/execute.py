@@ -134,7 +134,7 @@ class GraphExecution:
             given = inputs.graph_input(agent, task, message_id)
         if isinstance(given, dict) and isinstance(new := given.get("messages"), list):
             messages = with_history(
-                self._graph, values, new, is_copy=is_copy, has_failed=has_failed
+                self._graph, thread.saver, values, new, is_copy=is_copy, has_failed=has_failed
             )
             given = given | {"messages": messages}
         try:

@@ -13,9 +13,9 @@ from langchain_core.messages import (
     convert_to_openai_messages,
 )
 from langgraph.channels import BinaryOperatorAggregate
-from langgraph.types import Overwrite
 
 from . import shape
+from .checkpointer import ThreadSaver
 
 _TEXT_FILE = re.compile(r'<file name=".*</file>', re.DOTALL)  # as `inputs` writes one
 _REMOVED = "\n\n[An attached file was removed, since the agent failed on the message that had it.]"
@@ -58,7 +58,9 @@ def open_tool_calls(messages: list[BaseMessage]) -> list[dict[str, Any]]:
     return []
 
 
-def with_history(graph: Any, state: Any, new: list[Any], *, is_copy: bool, has_failed: bool) -> Any:
+def with_history(
+    graph: Any, saver: ThreadSaver, state: Any, new: list[Any], *, is_copy: bool, has_failed: bool
+) -> list[Any]:
     """The input for `messages` that adds the `new` ones to a history that a model accepts.
 
     The state `is_copy` if it comes from another thread, and `has_failed` if its last turn did.
@@ -71,8 +73,9 @@ def with_history(graph: Any, state: Any, new: list[Any], *, is_copy: bool, has_f
     history = [edits.get(index, each) for index, each in enumerate(stored)]
     if is_copy or shape.overwrites_messages(graph):
         return [*history, *closing, *new]
-    if edits and isinstance(channel := graph.channels["messages"], BinaryOperatorAggregate):
-        return Overwrite(channel.operator(history, [*closing, *new]))  # which may only append
+    if edits and isinstance(graph.channels["messages"], BinaryOperatorAggregate):
+        saver.amend("messages", history)  # since its reducer may only append
+        return [*closing, *new]
     return [*edits.values(), *closing, *new]
 
 

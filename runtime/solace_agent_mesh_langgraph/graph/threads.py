@@ -112,7 +112,7 @@ class GraphThread:
         if self._may_not_fit:
             self._refuse(await changes.unfit_values(self._graph, self.saver, self._latest))
         try:
-            self.state = await self._graph.aget_state(self.config, subgraphs=True)
+            self.state = await self._snapshot()
         except ValidationError as error:  # the next node's input, to which a field was added
             self._refuse([Misfit(f"the earlier fields of `{error.title}`")])
 
@@ -138,8 +138,7 @@ class GraphThread:
         )
 
     async def pending_now(self) -> list[Question]:
-        state = await self._graph.aget_state(self.config, subgraphs=True)
-        return pending_questions(self._graph, state)
+        return pending_questions(self._graph, await self._snapshot())
 
     async def values_before_step(self) -> Any:
         """The loaded state includes the writes of an unfinished step. A named one does not."""
@@ -174,6 +173,10 @@ class GraphThread:
             unfit = await changes.unfit_values(self._graph, saver, latest)
             saver.omit(changes.triggers(latest) | {misfit.channel for misfit in unfit})
         await self._graph.aupdate_state(config, None, as_node=END)
+
+    async def _snapshot(self) -> StateSnapshot:
+        config = self._config_for(self.saver.for_snapshots())
+        return await self._graph.aget_state(config, subgraphs=True)
 
     def _stamp(self, marks: dict[str, Any]) -> dict[str, Any]:
         if self._latest and (retired := changes.retired_keys(self._graph, self._latest)):

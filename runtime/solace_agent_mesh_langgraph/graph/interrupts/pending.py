@@ -41,7 +41,7 @@ def _interrupts(state: StateSnapshot) -> Iterator[Interrupt]:
 
 
 def _question(interrupt: Interrupt) -> Question:
-    schema = interrupt.response_schema
+    schema = getattr(interrupt, "response_schema", None)  # which came with LangGraph 1.3
     return Question(interrupt.id, jsonable(interrupt.value), jsonable(schema or {}))
 
 

@@ -1,0 +1,177 @@
+"""What `compat.py` assumes of LangGraph, and that no other module assumes anything private."""
+
+import ast
+import operator
+import tomllib
+from pathlib import Path
+from typing import Annotated, TypedDict
+
+import pytest
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.graph import START, StateGraph
+from langgraph.store.memory import InMemoryStore
+from langgraph.types import Command, Send, interrupt
+from packaging.requirements import Requirement
+from packaging.version import Version
+from pydantic import ValidationError
+
+from solace_agent_mesh_langgraph import compat
+from solace_agent_mesh_langgraph.graph.interrupts.consent import BareNo
+from tests.support.deployment import Deployment
+
+ROOT = Path(__file__).parents[2]
+
+
+class State(TypedDict):
+    log: Annotated[list, operator.add]
+
+
+def side_by_side(**nodes):
+    builder = StateGraph(State)
+    for name, node in nodes.items():
+        builder.add_node(name, node).add_edge(START, name)
+    return builder
+
+
+class Thread:
+    """A graph that is handed its checkpointer as the runtime hands it."""
+
+    def __init__(self, builder):
+        self.graph, self.saver = builder.compile(), InMemorySaver()
+        where = {"thread_id": "t", compat.CONFIG_KEY_CHECKPOINTER: self.saver}
+        self.config = {"configurable": where}
+
+    def run(self, given=None):
+        return self.graph.invoke(given or {"log": []}, self.config)
+
+    @property
+    def channels(self):
+        return self.saver.get_tuple(self.config).checkpoint["channel_values"]
+
+    @property
+    def writes(self):
+        return self.saver.get_tuple(self.config).pending_writes
+
+
+def asks(state):
+    interrupt("Sure?")
+
+
+def fails(state):
+    raise ValueError("no")
+
+
+def test_a_checkpoint_names_the_next_nodes_by_edges_joins_and_sends():
+    builder = side_by_side(a=lambda _: None).add_node("b", asks).add_node("c", asks)
+    builder.add_edge("a", "b").add_edge(["a", "b"], "c")
+    thread = Thread(builder.add_conditional_edges("a", lambda _: [Send("c", {})]))
+    thread.run()
+    assert f"{compat.EDGE_PREFIX}b" in thread.channels
+    assert thread.channels[f"{compat.JOIN_PREFIX}a+b:c"] == {"a"}
+    assert thread.channels[compat.TASKS] == [Send("c", {})]
+
+
+def test_a_failure_is_a_write_to_the_error_channel():
+    thread = Thread(side_by_side(a=fails))
+    with pytest.raises(ValueError):
+        thread.run()
+    assert [channel for _, channel, _ in thread.writes] == [compat.ERROR]
+
+
+@pytest.mark.newer_langgraph
+def test_a_handled_failure_names_its_node():
+    thread = Thread(StateGraph(State).add_node("a", fails, error_handler=asks).add_edge(START, "a"))
+    thread.run()
+    assert (compat.ERROR_SOURCE_NODE, "a") in [write[1:] for write in thread.writes]
+
+
+def test_an_answer_is_a_write_to_the_resume_channel():
+    thread = Thread(side_by_side(a=lambda _: interrupt("One?") and interrupt("Two?")))
+    thread.run()
+    thread.run(Command(resume="yes"))
+    assert (compat.NULL_TASK_ID, compat.RESUME, "yes") in thread.writes
+    assert (compat.RESUME, ["yes"]) in [write[1:] for write in thread.writes]
+
+
+def test_a_node_that_returns_nothing_is_marked_as_finished():
+    thread = Thread(side_by_side(a=lambda _: None, b=asks))
+    thread.run()
+    assert compat.NO_WRITES in [channel for _, channel, _ in thread.writes]
+
+
+@pytest.mark.newer_langgraph
+def test_a_later_release_needs_no_help_to_mark_a_finished_node():
+    answered = [(compat.RESUME, ["yes"])]
+    assert compat.marked_if_finished(answered, "task") == answered
+
+
+async def test_a_node_that_took_its_answer_in_silence_does_not_ask_again():
+    answers = []
+    graph = side_by_side(a=lambda _: answers.append(interrupt("Left?")), b=asks)
+    deployment = await Deployment.of(graph)
+    [left] = [q for q in (await deployment.ask({})).questions if q.value == "Left?"]
+    assert [q.value for q in (await deployment.ask({left.id: "up"})).questions] == ["Sure?"]
+    assert (await deployment.ask("yes")).state == "completed"
+    assert answers == ["up"]
+
+
+@pytest.mark.newer_langgraph
+def test_an_answer_against_its_schema_is_told_from_other_errors():
+    thread = Thread(side_by_side(a=lambda _: interrupt("How many?", response_schema=int)))
+    thread.run()
+    with pytest.raises(ValidationError) as raised:
+        thread.run(Command(resume="many"))
+    assert compat.is_invalid_resume(raised.value)
+    assert not compat.is_invalid_resume(ValueError())
+
+
+@pytest.mark.newer_langgraph
+def test_an_allowed_class_loads_in_strict_mode():
+    strict = JsonPlusSerializer(allowed_msgpack_modules=None)
+    assert type(strict.loads_typed(strict.dumps_typed([BareNo("No")]))[0]) is BareNo
+
+
+def test_a_memory_stores_tables_are_by_namespace_and_key():
+    store = InMemoryStore(index={"dims": 1, "embed": lambda texts: [[1.0] for _ in texts]})
+    store.put(("a", "b"), "key", {"text": "hi"})
+    items, vectors = compat.tables_of(store)
+    assert items["a", "b"]["key"].value == {"text": "hi"}
+    assert vectors["a", "b"]["key"] == {"$": [1.0]}
+
+
+def private_names(source):
+    """Those of LangGraph and LangChain that it imports, or reads from what it imports."""
+    nodes, imported = list(ast.walk(ast.parse(source))), {}
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            imported |= {alias.asname or alias.name: prefix + alias.name for alias in node.names}
+    used = set(imported.values())
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and (owner := imported.get(ast.unparse(node.value))):
+            used.add(f"{owner}.{node.attr}")
+    return {name for name in used if name.startswith("lang") and "._" in name}
+
+
+def test_private_names_are_found():
+    source = "import langgraph._a\nfrom langgraph.b import _c, d as e\ne._f, e.g"
+    assert private_names(source) == {"langgraph._a", "langgraph.b._c", "langgraph.b.d._f"}
+
+
+def test_only_compat_uses_private_names():
+    users = {p.name for p in ROOT.glob("runtime/**/*.py") if private_names(p.read_text("utf-8"))}
+    assert users == {"compat.py"}
+
+
+def test_the_oldest_releases_that_are_tested_are_the_floors():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+
+    def versions(lines, operator):
+        found = (each for each in map(Requirement, lines) if each.name.startswith("lang"))
+        return {
+            r.name: Version(s.version) for r in found for s in r.specifier if s.operator == operator
+        }
+
+    floors = versions(project["project"]["dependencies"], ">=")
+    assert floors.items() <= versions(project["dependency-groups"]["oldest"], "==").items()
