@@ -20,6 +20,9 @@ LOCK     := $(UV) pip compile pyproject.toml --quiet --universal --python-versio
 # How replicas share a database does not depend on LangGraph, and takes long to test.
 OLDEST_TESTS ?= tests/engine tests/storage --ignore tests/storage/test_replicas.py
 
+# Tests start hundreds of processes, each of which would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .DEFAULT_GOAL := help
 .PHONY: help demo setup test test-oldest test-image test-sam test-deploy lint image examples lock \
         bench chaos soak

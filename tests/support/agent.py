@@ -10,6 +10,15 @@ import time
 from pathlib import Path
 
 _OURS = ("SAM_", "SOLACE_", "AGENT_", "LOG_", "LANGSMITH_", "LANGCHAIN_", "NAMESPACE")
+_RUN = ["-m", "solace_agent_mesh_langgraph"]
+_COVERAGE = "COVERAGE_PROCESS_CONFIG"  # set by coverage, for the processes that it is to measure
+# Measuring from the very start would double the time that importing LangGraph takes.
+_RUN_MEASURED = f"""
+import os, runpy, sys, coverage, langgraph.graph
+os.environ["{_COVERAGE}"] = sys.argv.pop(1)
+coverage.process_startup()
+runpy.run_module("solace_agent_mesh_langgraph", run_name="__main__")
+"""
 
 
 class AgentProcess:
@@ -18,7 +27,7 @@ class AgentProcess:
     def __init__(self, directory, env=None, *, command=None, ready="is on the mesh"):
         self.directory = Path(directory)
         self.env = {name: str(value) for name, value in (env or {}).items()}
-        self.command = command or ["-m", "solace_agent_mesh_langgraph", "run", str(directory)]
+        self.command = command or [*_RUN, "run", str(directory)]
         self.ready = ready
         self.process = None
 
@@ -31,9 +40,12 @@ class AgentProcess:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "agent.log")
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OURS)}
+        command = self.command
+        if command[:2] == _RUN and _COVERAGE in inherited:
+            command = ["-c", _RUN_MEASURED, inherited.pop(_COVERAGE), *command[2:]]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, *self.command],
+                [sys.executable, *command],
                 cwd=self.directory,
                 env=inherited | self.env,
                 stdin=subprocess.DEVNULL,
@@ -86,7 +98,7 @@ class AgentProcess:
         return self.start()
 
     def __exit__(self, kind, *_):
-        if "COVERAGE_PROCESS_CONFIG" in os.environ:
+        if _COVERAGE in os.environ:
             self._exit_at_once()
         self.kill()
         if kind:
