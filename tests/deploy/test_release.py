@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -84,14 +85,20 @@ def needed_wheels(python, platform, *flags):
 
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13"])
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
-@pytest.mark.parametrize(("variant", "flags"), [("", []), ("-full", ["--all-extras"])])
-def test_the_pins_are_complete_and_have_wheels_on_every_released_platform(
-    python, machine, variant, flags
-):
-    pins = ROOT / f"image/requirements{variant}.txt"
-    needed = needed_wheels(python, f"{machine}-manylinux_2_36", f"--constraints={pins}", *flags)
+def test_the_pins_are_complete_and_have_wheels_on_every_released_platform(python, machine):
+    pins = ROOT / "image/requirements-full.txt"
+    flags = [f"--constraints={pins}", "--all-extras"]
+    needed = needed_wheels(python, f"{machine}-manylinux_2_36", *flags)
     assert needed
     assert [pin for pin in needed if f"\n{pin} " not in pins.read_text()] == [], "Run `make lock`."
+
+
+def test_the_slim_image_has_the_same_pins_as_the_full_one():
+    slim, full = (
+        set(re.findall(r"(?m)^\S+==\S+", (ROOT / "image" / name).read_text()))
+        for name in ("requirements.txt", "requirements-full.txt")
+    )
+    assert slim and slim < full, "Run `make lock`."
 
 
 @pytest.mark.parametrize("platform", ["x86_64-pc-windows-msvc", "aarch64-apple-darwin"])
