@@ -1,13 +1,19 @@
-"""JSON as it crosses the wire: strict, and bounded in depth."""
+"""JSON as it crosses the wire: strict, and bounded in depth and in its number of values."""
 
 import json
 import math
+import re
+import sys
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NoReturn
 
 from pydantic_core import to_jsonable_python
 
 MAX_DEPTH = 64
+MAX_VALUES = 1_000_000
 
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -20,19 +26,29 @@ class TooDeep(BeyondLimit):
         super().__init__(f"JSON is nested more than {MAX_DEPTH} levels deep")
 
 
-def parse(text: str | bytes) -> Any:
+def parse(text: str | bytes, max_values: int = MAX_VALUES) -> Any:
     """Raises `ValueError`. Integers keep every digit."""
+    if isinstance(text, bytes):
+        text = text.decode(json.detect_encoding(text), "surrogatepass")
+    if len(text) > max_values and _has_more_values(text, max_values):
+        raise BeyondLimit(f"JSON has more than {max_values:,} values. Send large data as a file")
     try:
-        value = json.loads(text, parse_constant=_refuse, parse_float=_finite)
+        value = _decode(text)
     except RecursionError:
         raise TooDeep from None
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        nested = [item for item in level if isinstance(item, dict | list)]
-        if not nested:
-            return value
-        level = [v for item in nested for v in (item.values() if isinstance(item, dict) else item)]
-    raise TooDeep
+    may_be_deep = text.count("[") + text.count("{") > MAX_DEPTH
+    if may_be_deep and _nested(next(islice(_levels(value), MAX_DEPTH, None), [])):
+        raise TooDeep
+    return value
+
+
+def footprint(value: Any) -> int:
+    """The bytes that parsed JSON takes in memory, which can be 25 times those of its text."""
+    size = 0
+    for level in _levels(value):
+        size += sum(map(sys.getsizeof, level))
+        size += sum(sum(map(len, item)) for item in level if isinstance(item, dict))  # the keys
+    return size
 
 
 def json_or_text(text: str) -> Any:
@@ -62,6 +78,27 @@ def jsonable(value: Any) -> Any:
     return json.loads(json.dumps(plain), parse_constant=lambda _: None)  # JSON has no infinity
 
 
+def _levels(value: Any) -> Iterator[list[Any]]:
+    """The values at each depth."""
+    level = [value]
+    while level:
+        yield level
+        level = [v for x in _nested(level) for v in (x.values() if isinstance(x, dict) else x)]
+
+
+def _nested(level: list[Any]) -> list[Any]:
+    return [item for item in level if isinstance(item, (dict, list))]
+
+
+def _has_more_values(text: str, limit: int) -> bool:
+    """Counts them unparsed. A comma or an opening bracket comes before each."""
+    if sum(map(text.count, ",[{")) <= limit:
+        return False
+    bare, strings = _STRING.subn("s", text, 2 * limit + 1)  # a value may have a key
+    empty = bare.count("[]") + bare.count("{}")  # which have no value after them
+    return strings > 2 * limit or sum(map(bare.count, ",[{")) - empty > limit
+
+
 def _finite(digits: str) -> float:
     if math.isinf(number := float(digits)):
         raise BeyondLimit(f"number {digits[:30]} is too large for a float")
@@ -70,3 +107,6 @@ def _finite(digits: str) -> float:
 
 def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
+
+
+_decode = json.JSONDecoder(parse_constant=_refuse, parse_float=_finite).decode

@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import gc
 import logging
 import os
 import sys
@@ -12,20 +11,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import signals
+from . import node_threads, signals
 from .agent import Agent, load_agent
 from .agent.project import load_environment
 from .errors import SetupError
 from .event_loop import new_event_loop
+from .garbage import Collector
 from .logs import configure_logs
-from .runtime import WORKER_NAME, Runtime
+from .runtime import Runtime
 from .settings.agent import AgentSettings
 from .settings.config import Config
 from .settings.service import MeshSettings, ProcessSettings
 
 log = logging.getLogger(__name__)
-
-GC_THRESHOLD = 20_000
 
 Loader = Callable[[], Awaitable[tuple[Agent, Config]]]
 
@@ -85,20 +83,14 @@ async def serve_until_signalled(loader: Loader) -> None:
     with signals.exiting_at_once():
         runtime = Runtime(*await loader())
         with signals.draining(stop := asyncio.Event()):
-            _tune_garbage_collection()
+            runtime.service.add_observer(Collector().observe)
             await runtime.serve(stop)
-
-
-def _tune_garbage_collection() -> None:
-    """By default it runs several times a request, and walks every imported module now and then."""
-    gc.freeze()
-    gc.set_threshold(GC_THRESHOLD)
 
 
 def exit_if_a_node_lingers() -> None:
     """Call it once the loop is closed, which ends every idle worker thread."""
     for thread in threading.enumerate():
-        if thread.name.startswith(WORKER_NAME):
+        if thread.name.startswith(node_threads.NAME):
             thread.join(0.5)
             if thread.is_alive():
                 _exit(0)

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
@@ -14,6 +13,7 @@ from .errors import SetupError
 from .files import make_artifacts
 from .graph.runner import GraphRunner
 from .logs import log_turn
+from .node_threads import NodeThreads
 from .services import Services
 from .settings.config import Config
 from .storage import make_storage
@@ -24,11 +24,6 @@ if TYPE_CHECKING:
     from .http.probes import Probes
 
 log = logging.getLogger(__name__)
-
-# Sync nodes run in the loop's default executor, which has only a few threads unless told.
-WORKER_NAME = "graph-node"
-SPARE_THREADS = 32
-UNBOUNDED_THREADS = 1024
 
 
 class Transport(Protocol):
@@ -61,6 +56,7 @@ class Runtime:
         tracing = tracing_observers(agent.name, hosted=hosted)
         for observer in (log_turn, *tracing, self._services.provide):
             self.service.add_observer(observer)
+        self._threads = NodeThreads(config.engine.max_concurrent)
         self._transports: list[Transport] = []
         self._opened = AsyncExitStack()
         self._opened.push_async_callback(agent.resources.aclose)
@@ -135,9 +131,9 @@ class Runtime:
         await self._opened.aclose()
 
     def _make_room_for_sync_nodes(self) -> None:
-        threads = (self.config.engine.max_concurrent or UNBOUNDED_THREADS) + SPARE_THREADS
-        threads += UNBOUNDED_THREADS  # a sync node that waits for a peer lends only its slot
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads, WORKER_NAME))
+        asyncio.get_running_loop().set_default_executor(self._threads)
+        self.service.add_observer(self._threads.observe)
+        self._keep_running(self._threads.failed())
 
     async def _listen(self) -> str | None:
         """Gives the listener's URL. Probes alone need no web server, and load none."""
@@ -146,7 +142,8 @@ class Runtime:
         if "http" in self.config.process.transports:
             from .http.server import AppListener
 
-            listening = AppListener(self.app).listening(*self.config.http.address)
+            listener = AppListener(self.app, self.service.memory.limit)
+            listening = listener.listening(*self.config.http.address)
         elif self.config.http.asked_for:
             listening = self._probes().listening(*self.config.http.address)
         else:
@@ -157,9 +154,9 @@ class Runtime:
         from .http.probes import Probes
         from .telemetry.metrics import Metrics
 
-        metrics = Metrics(lambda: self.service.task_count)
+        metrics = Metrics(lambda: self.service.task_count, lambda: self._threads.stuck)
         self.service.add_observer(metrics.observe)
-        return Probes(lambda: self.ready, metrics.render)
+        return Probes(lambda: self.ready, lambda: self._threads.healthy, metrics.render)
 
     async def _join_mesh(self) -> None:
         from .mesh.client import MeshClient

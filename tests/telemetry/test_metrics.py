@@ -34,7 +34,7 @@ async def test_metrics_count_what_callers_saw(site, mesh):
 
 
 def test_model_names_cannot_grow_the_labels_or_break_the_page():
-    metrics = Metrics(lambda: 0)
+    metrics = Metrics(lambda: 0, lambda: 0)
     usage = {f'"model"\n\ud800 {number}': Usage(1) for number in range(MAX_MODELS + 30)}
     outcome = Outcome("completed", Content(), usage=usage)
     run = SimpleNamespace(

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack
 from contextvars import Context
@@ -15,6 +16,7 @@ from ..tasks import Outcome, Request, TurnRecord
 from . import answers, outcomes
 from .channel import ReplyChannel
 from .isolation import Isolation
+from .memory import MemoryBudget
 from .slots import Slots
 from .turn import ActiveTurn, Stopped
 from .worker import Worker
@@ -22,6 +24,7 @@ from .worker import Worker
 log = logging.getLogger(__name__)
 
 Observer = Callable[[ActiveTurn], AbstractContextManager[Any]]  # entered for the life of each turn
+Refusal = Callable[[], Outcome | None]  # why a turn should not begin, as things stand
 Decide = Callable[[ActiveTurn], Coroutine[Any, Any, Outcome | None]]
 
 SWEEP_SECONDS = 2
@@ -30,14 +33,17 @@ WIND_DOWN_SECONDS = 3  # for a stopped turn to tell its caller
 
 
 class Scheduler:
-    def __init__(self, storage: TaskStorage, worker: Worker, settings: EngineSettings) -> None:
-        self.slots = Slots(settings.max_concurrent)
+    def __init__(
+        self, storage: TaskStorage, worker: Worker, memory: MemoryBudget, settings: EngineSettings
+    ) -> None:
+        self.slots = Slots(settings.max_concurrent, settings.max_per_user)
+        self.turns_by_user: Counter[str] = Counter()
         self.draining = False
         self.observers: list[Observer] = []
         # By origin: how to reach the caller of a request that is known only from storage.
         self.channels: dict[str, Callable[[Request], ReplyChannel]] = {}
         self._storage, self._worker, self._settings = storage, worker, settings
-        self._isolation = Isolation()
+        self._memory, self._isolation = memory, Isolation()
         self._turns: dict[str, list[ActiveTurn]] = {}  # by task id
 
     def __iter__(self) -> Iterator[ActiveTurn]:
@@ -59,21 +65,24 @@ class Scheduler:
         return make(request) if make else ReplyChannel()
 
     def submit(
-        self, request: Request, channel: ReplyChannel, early_outcome: Outcome | None = None
+        self, request: Request, channel: ReplyChannel, refusal: Refusal = lambda: None
     ) -> ActiveTurn:
-        """An `early_outcome` ends the turn without running it, unless it has begun before."""
+        """A `refusal` ends the turn without running it, unless it has begun before."""
         for turn in self._turns.get(request.task_id, ()):
             if _is_duplicate(request, turn.request):
                 turn.duplicates.append(channel)
+                self._memory.hold(turn.size)  # the channel has its own copy
                 return turn
-        return self._start(request, channel, lambda turn: self._decide(turn, early_outcome))
+        return self._start(request, channel, lambda turn: self._decide(turn, refusal))
 
     async def sweep(self) -> None:
         """Takes up, for as long as it runs, the turns that dead replicas left behind."""
         while not self.draining:
             room = self.slots.capacity - self.task_count if self.slots.limit else SWEEP_BATCH
-            abandoned = await self._storage.abandoned(min(room, SWEEP_BATCH)) if room > 0 else []
-            for request in abandoned:
+            has_room = room > 0 and self._memory.room > self._memory.limit
+            for request in (
+                await self._storage.abandoned(min(room, SWEEP_BATCH)) if has_room else ()
+            ):
                 if request.origin in self.channels and not self.find(request):
                     self.submit(request, self.channel_to(request))
             await asyncio.sleep(SWEEP_SECONDS)
@@ -91,10 +100,12 @@ class Scheduler:
             turn.finished.cancel()
 
     def _start(self, request: Request, channel: ReplyChannel, decide: Decide) -> ActiveTurn:
-        turn = ActiveTurn(request, channel, self.slots, self._isolation)
+        turn = ActiveTurn(request, channel, self.slots, self._memory, self._isolation)
         if self.draining:
             turn.stop("shutdown")
         self._turns.setdefault(request.task_id, []).append(turn)
+        self.turns_by_user[turn.user_id] += 1
+        self._memory.hold(turn.size)
         # A fresh context, or a request made from inside a graph would inherit that graph's turn.
         turn.finished = asyncio.create_task(self._serve(turn, decide), context=Context())
         return turn
@@ -116,25 +127,32 @@ class Scheduler:
                     await _deliver(turn, turn.outcome)
                 answered = turn.outcome is not None
         finally:
-            turns = self._turns[turn.request.task_id]
-            turns.remove(turn)
-            if not turns:
-                del self._turns[turn.request.task_id]
+            self._forget(turn)
             turn.channel.close(answered=answered)
             for channel in turn.duplicates:
                 if answered or self.draining:
                     channel.close(answered=answered)
                 else:  # another replica has the turn, but this message is still ours to answer
                     self.submit(turn.request, channel)
+            self._memory.hold(-turn.size * (1 + len(turn.duplicates)))
 
-    async def _decide(self, turn: ActiveTurn, early_outcome: Outcome | None) -> Outcome | None:
-        refusal = await self._address(turn)
-        outcome = early_outcome or refusal
+    def _forget(self, turn: ActiveTurn) -> None:
+        turns = self._turns[turn.request.task_id]
+        turns.remove(turn)
+        if not turns:
+            del self._turns[turn.request.task_id]
+        self.turns_by_user[turn.user_id] -= 1
+        if not self.turns_by_user[turn.user_id]:
+            del self.turns_by_user[turn.user_id]
+
+    async def _decide(self, turn: ActiveTurn, refusal: Refusal) -> Outcome | None:
+        misaddressed = await self._address(turn)
+        outcome = refusal() or misaddressed
         if outcome and await self._storage.settle(turn.request, outcome):
             return outcome
         while True:
             try:
-                return await self._wait_and_run(turn)
+                return await self._wait_and_run(turn, refusal)
             except LeaseLost:
                 log.warning("Another replica has taken the task over")
                 if not await self._stored(turn.request):  # its conversation was erased
@@ -167,11 +185,16 @@ class Scheduler:
         is_stale = await answers.is_stale(self._storage, turn.request)
         return answers.no_longer_open() if is_stale else None
 
-    async def _wait_and_run(self, turn: ActiveTurn) -> Outcome | None:
+    async def _wait_and_run(self, turn: ActiveTurn, refusal: Refusal) -> Outcome | None:
         async with AsyncExitStack() as held:
-            held.callback(turn.give_slot_back)
+            held.callback(turn.give_room_back)
             async with turn.interruptible():
                 await held.enter_async_context(self.slots.thread(turn.request.thread))
+                await self._wait_for_room(turn)
+            # It may have expired while it waited.
+            if (outcome := refusal()) and await self._storage.settle(turn.request, outcome):
+                return outcome
+            async with turn.interruptible():
                 claim = await self._claim(turn, held)
             if isinstance(claim, TurnRecord):
                 turn.repeated = True
@@ -183,8 +206,7 @@ class Scheduler:
         """Gives the turn's lease, or its record if it has ended before."""
         pause, is_alone = 0.02, False
         while True:
-            if not turn.request.withdraws:
-                await self._wait_for_room(turn)
+            await self._wait_for_room(turn)
             with self._isolation.running():
                 claim = await self._storage.claim(turn.request)
                 if isinstance(claim, TurnRecord):
@@ -196,7 +218,7 @@ class Scheduler:
                     continue
                 if claim and claim.turn.request.turn_id == turn.request.turn_id:
                     return claim
-                turn.give_slot_back()
+                turn.give_room_back()
                 if claim:
                     await asyncio.wait([self._adopt(claim).finished])
                     continue
@@ -204,12 +226,14 @@ class Scheduler:
                 await asyncio.sleep(pause := min(pause * 1.5, 0.25))
 
     async def _wait_for_room(self, turn: ActiveTurn) -> None:
-        await turn.take_slot()
-        while not self._isolation.admits(turn.request.turn_id, turn.channel.call_depth):
-            turn.give_slot_back()
+        if turn.request.withdraws:
+            return
+        await turn.take_room()
+        while not self._isolation.admits(turn.request.turn_id, turn.call_depth):
+            turn.give_room_back()
             with self.slots.waiting():
                 await self._isolation.changed()
-            await turn.take_slot()
+            await turn.take_room()
 
     def _is_last_attempt(self, lease: Lease) -> bool:
         return 1 < lease.turn.attempts == self._settings.max_attempts
@@ -224,7 +248,7 @@ class Scheduler:
             except LeaseLost:
                 return None
             finally:
-                turn.give_slot_back()
+                turn.give_room_back()
 
         return self._start(lease.turn.request, self.channel_to(lease.turn.request), decide)
 

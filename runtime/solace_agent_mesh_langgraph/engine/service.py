@@ -16,6 +16,7 @@ from . import answers, outcomes
 from .cancellation import Cancellation
 from .channel import ReplyChannel
 from .execution import Executor
+from .memory import MemoryBudget, size_of
 from .scheduler import Observer, Scheduler, wait_for
 from .subscriptions import SubscriberChannel, Subscriptions, TaskEvent
 from .turn import ActiveTurn
@@ -23,6 +24,9 @@ from .worker import Worker
 
 POLL_SECONDS = 0.5  # for a task that another replica runs
 CANCEL_SECONDS = 5
+# How many requests beyond its capacity a replica takes in, to find those of other users.
+LOOK_AHEAD = 1000
+OUT_OF_MEMORY = "The agent is at SAM_REQUEST_BUDGET_MB. Send the request again."
 
 Turns = list[TurnRecord]
 
@@ -32,11 +36,18 @@ class Unavailable(Exception):
 
 
 class TaskService:
-    def __init__(self, storage: TaskStorage, executor: Executor, settings: EngineSettings) -> None:
-        self.settings = settings
+    def __init__(
+        self,
+        storage: TaskStorage,
+        executor: Executor,
+        settings: EngineSettings,
+        memory: MemoryBudget | None = None,
+    ) -> None:
+        """The agents of one process share their `memory`."""
+        self.settings, self.memory = settings, memory or MemoryBudget(settings)
         self.subscriptions = Subscriptions()
         self._storage, self._executor = storage, executor
-        self._scheduler = Scheduler(storage, Worker(executor, settings), settings)
+        self._scheduler = Scheduler(storage, Worker(executor, settings), self.memory, settings)
         self._cancellation = Cancellation(self._scheduler, storage)
         self._background = BackgroundTasks()
         self._accepting = 0
@@ -75,6 +86,12 @@ class TaskService:
     def full(self) -> bool:
         return 0 < self.capacity <= self.task_count + self._accepting
 
+    def is_crowded_out(self, user_id: str) -> bool:
+        """Whether one other user has so much of this replica that this user should get ahead."""
+        by_user, slots = self._scheduler.turns_by_user, self._scheduler.slots.limit
+        most = max(by_user.values(), default=0)
+        return most >= max(min(slots, 2), slots / 8) and by_user[user_id] < most / 2
+
     # Start-up and shutdown.
 
     def add_observer(self, observer: Observer) -> None:
@@ -104,10 +121,10 @@ class TaskService:
     ) -> ActiveTurn:
         """Takes a message from a queue, which keeps it until the channel is closed as answered."""
         if self._cancellation.came_first(request):
-            turn = self._scheduler.submit(request, channel, outcomes.canceled())
+            turn = self._scheduler.submit(request, channel, outcomes.canceled)
             turn.repeats_reply = redelivered  # else the cancel itself has had the reply
             return turn
-        return self._scheduler.submit(request, channel, _refusal(request, channel, ttl_ms))
+        return self._scheduler.submit(request, channel, lambda: _refusal(request, channel, ttl_ms))
 
     async def accept(self, request: Request, push: PushConfig | None = None) -> ActiveTurn:
         """Takes a message that nothing would deliver again, and stores it first.
@@ -118,24 +135,30 @@ class TaskService:
             return turn
         if self.draining:
             raise Unavailable("The agent is shutting down. Send the request again.")
-        if self.full:
+        may_look_ahead = self.task_count + self._accepting < self.capacity + LOOK_AHEAD
+        if self.full and not (may_look_ahead and self.is_crowded_out(request.user_id)):
             raise Unavailable(
                 "The agent is at SAM_MAX_CONCURRENT_REQUESTS. Send the request again."
             )
+        # Bodies that were let in while there was room are still taken.
+        if self.memory.room + self.memory.limit <= 0:
+            raise Unavailable(OUT_OF_MEMORY)
         self._accepting += 1
+        self.memory.hold(size := size_of(request))
         # Once it may be in storage it has to be run, whether or not the caller waits.
-        return await asyncio.shield(self._background.start(self._accept(request, push)))
+        return await asyncio.shield(self._background.start(self._accept(request, push, size)))
 
-    async def _accept(self, request: Request, push: PushConfig | None) -> ActiveTurn:
+    async def _accept(self, request: Request, push: PushConfig | None, size: int) -> ActiveTurn:
         try:
             # Before it is stored, since a request keeps the branch that it is stored with.
             request = await answers.with_branch(self._storage, request)
             if push:
                 await self._storage.set_push_config(request, push)
             await self._storage.accept(request)
+            return self.submit(request, self._scheduler.channel_to(request))
         finally:
             self._accepting -= 1
-        return self.submit(request, self._scheduler.channel_to(request))
+            self.memory.hold(-size)
 
     # Tasks.
 

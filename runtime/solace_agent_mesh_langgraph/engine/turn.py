@@ -11,6 +11,7 @@ from ..tasks import Outcome, Request, TurnRecord
 from .channel import ReplyChannel
 from .events import Delta, Event
 from .isolation import Isolation
+from .memory import SMALL_BYTES, MemoryBudget, size_of
 from .slots import Slots
 
 StopReason = Literal["canceled", "timeout", "shutdown", "lost"]  # lost: to another replica
@@ -26,10 +27,17 @@ class ActiveTurn:
     finished: asyncio.Task[None]  # done once the outcome is delivered, or left to another replica
 
     def __init__(
-        self, request: Request, channel: ReplyChannel, slots: Slots, isolation: Isolation
+        self,
+        request: Request,
+        channel: ReplyChannel,
+        slots: Slots,
+        memory: MemoryBudget,
+        isolation: Isolation,
     ) -> None:
         self.request = request
         self.channel = channel
+        self.user_id, self.call_depth = request.user_id, channel.call_depth
+        self.size = size_of(request)
         self.duplicates: list[ReplyChannel] = []  # of later deliveries of the same message
         self.outcome: Outcome | None = None  # stays None if the turn is left to another replica
         self.repeated = False  # whether the outcome came from storage
@@ -39,8 +47,8 @@ class ActiveTurn:
         self.stop_reason: StopReason | None = None
         self.received_at = time.monotonic()
         self.first_token_at: float | None = None
-        self._slots, self._isolation = slots, isolation
-        self._has_slot = False
+        self._slots, self._memory, self._isolation = slots, memory, isolation
+        self._fetched = 0  # bytes of files that the request only refers to
         self._peers_awaited = 0
         self._scope: asyncio.Timeout | None = None
 
@@ -53,6 +61,10 @@ class ActiveTurn:
         """Whether it has stopped here only, and another replica will finish it."""
         reason = self.stop_reason
         return reason == "lost" or (reason == "shutdown" and self.channel.resumable)
+
+    @property
+    def waits_for_peer(self) -> bool:
+        return self._peers_awaited > 0
 
     def emit(self, event: Event) -> None:
         if not self.executing:  # a node in a worker thread can outlive its turn
@@ -82,31 +94,50 @@ class ActiveTurn:
         finally:
             self._scope = None
 
-    async def take_slot(self) -> None:
-        if self._has_slot:
-            return
-        await self._slots.take()
-        if self._has_slot or self._peers_awaited:
-            self._slots.give_back()
-        else:
-            self._has_slot = True
+    async def take_room(self) -> None:
+        """Waits for its user's limit, for memory and for a slot.
 
-    def give_slot_back(self) -> None:
-        if self._has_slot:
-            self._has_slot = False
-            self._slots.give_back()
+        The slot comes last, so that whoever has one can run and will give it back.
+        """
+        await self._slots.take_for_user(self)
+        if (size := self.size + self._fetched) > SMALL_BYTES:
+            await self._memory.running.take(self, size)
+        await self._take_slot()
+
+    def give_room_back(self) -> None:
+        self._fetched = 0
+        self._slots.give_back(self)
+        self._memory.running.give_back(self)
+
+    async def make_room_for(self, size: int) -> None:
+        """Waits until the running turn may load this many more bytes of files."""
+        self._fetched += size
+        if self.executing and (total := self.size + self._fetched) > SMALL_BYTES:
+            # Turns that kept one part while they waited for more could block each other.
+            self._memory.running.give_back(self)
+            if not self._memory.running.try_take(self, total):
+                self._slots.running.give_back(self)
+                await self.take_room()
+                if not self.executing:
+                    self.give_room_back()
 
     @asynccontextmanager
     async def waiting_for_peer(self) -> AsyncIterator[None]:
         """Lends the slot meanwhile, since the peer may call this agent back."""
         self._peers_awaited += 1
-        self.give_slot_back()
         try:
-            with self._slots.lending(), self._isolation.waiting_for_peer(self.channel.call_depth):
+            self._memory.running.serve()
+            self._memory.update()
+            with self._slots.lending(self), self._isolation.waiting_for_peer(self.call_depth):
                 yield
         finally:
             self._peers_awaited -= 1
         if not self._peers_awaited:
-            await self.take_slot()
+            await self._take_slot()
             if not self.executing:
-                self.give_slot_back()
+                self.give_room_back()
+
+    async def _take_slot(self) -> None:
+        await self._slots.running.take(self, first=self.executing)
+        if self._peers_awaited:
+            self._slots.running.give_back(self)

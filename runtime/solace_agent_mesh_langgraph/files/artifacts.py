@@ -33,14 +33,11 @@ class Artifacts:
         self._storage = storage
         self._layouts = storage.layouts(namespace)
         self._host = last_level(namespace)
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
 
     async def read(self, uri: str, user_id: str) -> File:
         """The file at an `artifact://` URI, from any chat of this user."""
-        candidates = [candidate for candidate in names.parse_uri(uri) if candidate.user == user_id]
-        if not candidates:
-            raise TaskError("The file belongs to another user.")
-        return await asyncio.to_thread(self._read, candidates)
+        return await asyncio.to_thread(self._read, _at_uri(uri, user_id))
 
     async def read_named(
         self, name: str, version: int | str | None, user_id: str, context_id: str
@@ -48,6 +45,16 @@ class Artifacts:
         """A file of this chat. The version "latest" or None is the newest."""
         reference = FileReference(user_id, context_id, name, names.parse_version(version))
         return await asyncio.to_thread(self._read, [reference])
+
+    async def size(self, uri: str, user_id: str) -> int:
+        """Of what `read` would give, without reading it."""
+        return await asyncio.to_thread(self._size, _at_uri(uri, user_id))
+
+    async def size_named(
+        self, name: str, version: int | str | None, user_id: str, context_id: str
+    ) -> int:
+        reference = FileReference(user_id, context_id, name, names.parse_version(version))
+        return await asyncio.to_thread(self._size, [reference])
 
     async def write(self, file: File, user_id: str, context_id: str, *, sam2: bool = False) -> File:
         """Stores the next version, and returns its name and URI.
@@ -79,18 +86,27 @@ class Artifacts:
                         erased.add((context, name, int(version)))
         return [names.format_uri(self._host, user, *file) for file in sorted(erased)]
 
-    def _read(self, candidates: list[FileReference]) -> File:
+    def _size(self, candidates: list[FileReference]) -> int:
+        try:
+            self._read(candidates, if_empty=True)
+        except BlobTooLarge as found:
+            return found.size
+        return 0
+
+    def _read(self, candidates: list[FileReference], *, if_empty: bool = False) -> File:
         shown = repr(candidates[-1].name[:255])
         with _as_task_error(f"The file {shown} could not be read from"):
             for wanted in candidates:
                 for key in self._keys(wanted):
                     try:
-                        if file := self._load(key, wanted):
+                        if file := self._load(key, wanted, 0 if if_empty else self.max_bytes):
                             return file
-                    except BlobTooLarge:
+                    except BlobTooLarge as found:
+                        if found.size <= self.max_bytes:
+                            raise
                         raise TaskError(
                             f"The file {shown} is larger than this agent's limit of "
-                            f"{self._max_bytes:,} bytes (SAM_MAX_FILE_BYTES)."
+                            f"{self.max_bytes:,} bytes (SAM_MAX_FILE_BYTES)."
                         ) from None
         raise TaskError(
             f"The file {shown} is not in the artifact store. If SAM shows it, this agent's "
@@ -102,11 +118,11 @@ class Artifacts:
             for context, name in names.spellings(wanted.context, wanted.name):
                 yield (*layout.root, wanted.user, context, name)
 
-    def _load(self, key: BlobKey, wanted: FileReference) -> File | None:
+    def _load(self, key: BlobKey, wanted: FileReference, max_bytes: int) -> File | None:
         version = wanted.version
         if version is None:
             version = max(self._storage.versions(key), default=None)
-        if version is None or not (blob := self._storage.get(key, version, self._max_bytes)):
+        if version is None or not (blob := self._storage.get(key, version, max_bytes)):
             return None
         uri = names.format_uri(self._host, wanted.user, key[-2], wanted.name, version)
         return File(wanted.name, _mime_type(blob.mime_type), blob.content, uri)
@@ -183,6 +199,13 @@ def make_artifacts(settings: FileSettings, namespace: str) -> Artifacts | None:
     else:
         return None
     return Artifacts(storage, namespace, settings.max_bytes)
+
+
+def _at_uri(uri: str, user_id: str) -> list[FileReference]:
+    candidates = [candidate for candidate in names.parse_uri(uri) if candidate.user == user_id]
+    if not candidates:
+        raise TaskError("The file belongs to another user.")
+    return candidates
 
 
 def _bucket_client(bucket: str, settings: FileSettings) -> BucketClient:

@@ -22,7 +22,8 @@ class Blob:
 
 
 class BlobTooLarge(Exception):
-    pass
+    def __init__(self, size: int) -> None:
+        self.size = size
 
 
 class BlobStorage(Protocol):

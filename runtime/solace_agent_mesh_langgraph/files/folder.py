@@ -36,7 +36,7 @@ class FolderStorage:
         if not (data.is_file() and meta.is_file()):
             return None
         if data.stat().st_size > max_bytes:
-            raise BlobTooLarge
+            raise BlobTooLarge(data.stat().st_size)
         try:
             mime_type = json.loads(meta.read_bytes())["mime_type"]
         except (ValueError, LookupError, TypeError) as error:

@@ -42,7 +42,7 @@ class ObstoreClient:
                     raise
                 return None
             if reply.meta["size"] > max_bytes:
-                raise BlobTooLarge
+                raise BlobTooLarge(reply.meta["size"])
             mime_type = reply.attributes.get("Content-Type", "")
             return Blob(bytes(reply.bytes()), mime_type)
 

@@ -46,7 +46,7 @@ class Boto3Client:
                 return None
             with closing(reply["Body"]) as body:
                 if reply["ContentLength"] > max_bytes:
-                    raise BlobTooLarge
+                    raise BlobTooLarge(reply["ContentLength"])
                 return Blob(body.read(), reply.get("ContentType", ""))
 
     def put(self, path: str, blob: Blob, metadata: dict[str, str], *, overwrite: bool) -> bool:

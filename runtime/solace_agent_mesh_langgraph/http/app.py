@@ -18,6 +18,7 @@ from ..protocol import jsonrpc
 from ..protocol.jsonrpc import Json, RpcCall, RpcError, RpcId, write_result
 from ..protocol.versions import DIALECTS
 from ..settings.http import NEEDS_TOKEN, is_loopback
+from .body import BodyTooLarge, BodyTooSlow, read_body
 from .card import write_card
 from .handlers import Handler, Stream
 from .probes import Probes
@@ -81,33 +82,26 @@ class A2AApp:
         return None
 
     async def _call(self, request: Request) -> Response:
-        body = await self._read(request)
-        if body is None:
-            return _error(None, jsonrpc.too_large(self._max_bytes), 413)
-        rpc_id = None
+        rpc_id, limit, memory = None, self._max_bytes, self.transport.service.memory
         try:
-            call = jsonrpc.read_call(body, self._max_bytes)
+            call = jsonrpc.read_call(await read_body(request, limit, memory), limit)
             rpc_id = call.id
             result = await self._dispatch(call, request)
             if isinstance(result, AsyncGenerator):
                 # Up to its first event a stream can still be refused, with a status of its own.
                 return EventStream(rpc_id, await anext(result), result)
             return Response(write_result(rpc_id, result), media_type=JSON)
+        except ClientDisconnect:
+            raise
+        except BodyTooLarge:
+            return _error(None, jsonrpc.too_large(limit), 413)
+        except BodyTooSlow as error:
+            return _refusal(408, str(error), {"connection": "close"})
         except Unavailable as error:
             busy = RpcError(jsonrpc.INTERNAL_ERROR, str(error))
             return _error(rpc_id, busy, 503, {"retry-after": "1"})
         except Exception as error:
             return _error(rpc_id, error)
-
-    async def _read(self, request: Request) -> bytes | None:
-        if int(request.headers.get("content-length", 0)) > self._max_bytes:
-            return None
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > self._max_bytes:
-                return None
-        return bytes(body)
 
     async def _dispatch(self, call: RpcCall, request: Request) -> Any:
         if _version(request) not in (None, *DIALECTS):
@@ -118,7 +112,9 @@ class A2AApp:
         headers = request.headers
         trace = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
         handler = Handler(self.transport, dialect, self._settings.user, trace)
-        return await handler.answer(dialect.methods[call.method](call.params))
+        method = dialect.methods[call.method](call.params)
+        call.params.clear()  # or an upload's base64 would stay for as long as its task
+        return await handler.answer(method)
 
     def _give_card(self, request: Request) -> Response:
         url = self._settings.public_url or _url_as_called(request)

@@ -19,11 +19,14 @@ PATIENCE_SECONDS = 10
 @dataclass(frozen=True)
 class Probes:
     ready: Callable[[], bool]
+    healthy: Callable[[], bool]
     metrics: Callable[[], tuple[bytes, str]]
 
     def answer(self, path: str) -> tuple[int, bytes, str] | None:
         """Runs on the agent's own loop, so that a stuck loop fails the liveness probe."""
         match path:
+            case "/healthz" | "/readyz" if not self.healthy():
+                return 503, b"too many threads are stuck in sync nodes\n", TEXT
             case "/healthz":
                 return 200, b"ok\n", TEXT
             case "/readyz":

@@ -1,5 +1,6 @@
 """Moves a request's files out of SAM's store, and a reply's into it."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,12 +20,16 @@ class Attachments:
     artifacts: Artifacts | None
     request: Request
 
-    async def fetch(self, content: Content) -> Content:
+    async def fetch(self, content: Content, make_room: Callable[[int], Awaitable[None]]) -> Content:
         """Any other URI stays a URI: the runtime fetches no address that a caller supplies."""
         user, context = self.request.user_id, self.request.context_id
         named = self._named({file.name for file in content.files})
         if len(content.files) + len(named) > MAX_FILES:
             raise TaskError(f"A message can carry up to {MAX_FILES} files.")
+        sizes = [await self._store.size(str(f.uri), user) for f in content.files if is_stored(f)]
+        sizes += [await self._store.size_named(*each, user, context) for each in named.items()]
+        if sizes:
+            await make_room(sum(sizes))
         files = [
             await self._store.read(str(file.uri), user) if is_stored(file) else file
             for file in content.files

@@ -11,6 +11,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exp
 
 from ..engine.channel import ReplyChannel
 from ..engine.events import Delta, Event
+from ..engine.turn import active_turn
 from ..errors import TaskError
 from ..protocol.jsonrpc import Json, write_result
 from ..protocol.parts import data_part, file_part, text_part
@@ -67,13 +68,23 @@ class MeshChannel(ReplyChannel):
             self._update([data_part(data)])
 
     async def fetch(self, content: Content) -> Content:
-        content = await self._attachments.fetch(content)
+        content = await self._attachments.fetch(content, self._make_room)
         if "node" not in self._route:
             return content
         content = workflow.node_input(content)
         if self._mesh.agent.takes_messages and _only_text(content.data):
             return replace(content, data=[])
         return content
+
+    async def _make_room(self, size: int) -> None:
+        assert self._mesh.artifacts
+        limit = max(self._mesh.service.memory.largest_turn, self._mesh.artifacts.max_bytes)
+        if size > limit:
+            raise TaskError(
+                f"The message's files have {size:,} bytes, and this agent has memory for "
+                f"{limit:,} at once (SAM_REQUEST_BUDGET_MB). Send fewer at a time."
+            )
+        await active_turn.get().make_room_for(size)
 
     async def prepare(self, outcome: Outcome) -> Outcome:
         if "node" in self._route:

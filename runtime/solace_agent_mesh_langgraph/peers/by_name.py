@@ -147,6 +147,7 @@ def _outgoing(call: PeerCall, turn: ActiveTurn) -> OutgoingCall:
             "parentTaskId": turn.request.task_id,
             "function_call_id": call.tool_call_id,
             **call.intent,
+            **call.budget,
         },
         properties=properties,
     )
@@ -166,6 +167,7 @@ async def _opened(file: File, turn: ActiveTurn) -> File:
     """A file that cannot be read stays a reference, and the reply is not lost over it."""
     if is_stored(file) and (artifacts := current_services.get().artifacts):
         try:
+            await turn.make_room_for(await artifacts.size(str(file.uri), turn.request.user_id))
             stored = await artifacts.read(str(file.uri), turn.request.user_id)
             return replace(stored, name=file.name)
         except TaskError as error:

@@ -51,6 +51,7 @@ class PeerCall:
     message_id: str = ""
     context_id: str | None = None
     depth: int = 1
+    budget: Mapping[str, Any] = field(default_factory=dict)  # metadata; see budget.py
 
     @property
     def by_url(self) -> bool:

@@ -13,6 +13,7 @@ from ..engine.turn import ActiveTurn, active_turn
 from ..graph.activity import MAX_SHOWN, WITHHELD
 from ..services import current_services
 from ..tasks import MAX_CALL_DEPTH
+from . import budget
 from .call import PeerCall, PeerError, Reply, digest, tool_name
 from .steps import position
 
@@ -51,6 +52,13 @@ async def _as_step(turn: ActiveTurn, call: PeerCall) -> Reply:
         )
     if turn.stop_reason or turn.finished.done():
         raise PeerError(f"{call.agent} was not called: the task has stopped.")
+    limit = current_services.get().settings.max_calls
+    if (spent := budget.spend(turn.request, limit)) is None:
+        raise PeerError(
+            f"{call.agent} was not called: the request has already led to {limit} calls between "
+            "agents. Look for a cycle, or raise SAM_MAX_PEER_CALLS."
+        )
+    call = replace(call, budget=spent)
     if call.tool_call_id:
         return await _wait_for_reply(turn, call)
     shown = current_services.get().tasks.settings.show_tool_data

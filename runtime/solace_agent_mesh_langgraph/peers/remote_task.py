@@ -25,7 +25,7 @@ def message_of(call: PeerCall) -> a2a.Message:
         message_id=call.message_id,
         context_id=call.context_id,
         task_id=call.answering.task_id if call.answering else None,
-        metadata={"callDepth": call.depth, **call.intent},
+        metadata={"callDepth": call.depth, **call.intent, **call.budget},
     )
     for part in write_parts(call.content, "1.0"):
         ParseDict(part, message.parts.add())

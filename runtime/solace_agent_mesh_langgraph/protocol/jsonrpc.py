@@ -49,7 +49,7 @@ def read_call(payload: bytes, max_bytes: int) -> RpcCall:
     if len(payload) > max_bytes:
         raise too_large(max_bytes, _likely_id(payload))
     try:
-        body = jsontext.parse(payload)
+        body = jsontext.parse(payload, max(jsontext.MAX_VALUES, max_bytes // 10))
     except jsontext.BeyondLimit as error:
         raise RpcError(INVALID_REQUEST, f"The request's {error}.", _likely_id(payload)) from None
     except ValueError as error:

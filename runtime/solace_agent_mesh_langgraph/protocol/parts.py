@@ -4,7 +4,10 @@ They are plain JSON here, since protobuf would turn 42 into 42.0 and round a 64-
 """
 
 import base64
+import binascii
 import mimetypes
+import string
+from contextlib import suppress
 from typing import Any, Literal
 
 from ..tasks import Content, File, Question
@@ -15,6 +18,7 @@ Form = Literal["1.0", "0.3", "sam"]
 
 # In 0.3 a data part takes only an object. The A2A SDK wraps any other value, with this mark.
 _WRAPPED = "data_part_compat"
+_WITHOUT_SPACE = str.maketrans("", "", string.whitespace)
 
 
 def read_parts(parts: Any, between: str = "\n") -> Content:
@@ -102,7 +106,9 @@ def _file(about: Json, content: bytes | None, uri: str | None) -> File:
 
 def _decode(encoded: str, where: str) -> bytes:
     """Protobuf's JSON also allows the URL-safe alphabet, and no padding."""
-    digits = "".join(encoded.split())
+    with suppress(ValueError):  # the usual form, read without a copy
+        return binascii.a2b_base64(encoded, strict_mode=True)
+    digits = encoded.translate(_WITHOUT_SPACE)
     try:
         return base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
     except ValueError:

@@ -11,6 +11,7 @@ from .group import Group
 class PeerSettings(Group):
     allow_list: tuple[str, ...] = Field(("*",), validation_alias="SAM_PEER_ALLOW_LIST")
     timeout: float = Field(600, gt=0, validation_alias="SAM_PEER_TIMEOUT_SECONDS")
+    max_calls: int = Field(100, ge=0, validation_alias="SAM_MAX_PEER_CALLS")
 
     def allows(self, agent: str) -> bool:
         return any(fnmatchcase(agent, pattern) for pattern in self.allow_list)

@@ -64,6 +64,8 @@ class MeshSettings(Group):
 
 class EngineSettings(Group):
     max_concurrent: int = Field(256, ge=0, validation_alias="SAM_MAX_CONCURRENT_REQUESTS")
+    max_per_user: int = Field(0, ge=0, validation_alias="SAM_MAX_CONCURRENT_PER_USER")
+    request_budget_mb: float = Field(0, ge=0, validation_alias="SAM_REQUEST_BUDGET_MB")
     task_timeout: float = Field(3600, ge=0, validation_alias="SAM_TASK_TIMEOUT_SECONDS")
     max_attempts: int = Field(5, ge=1, validation_alias="SAM_MAX_ATTEMPTS")
     max_request_bytes: int = Field(10_000_000, ge=1024, validation_alias="SAM_MAX_REQUEST_BYTES")

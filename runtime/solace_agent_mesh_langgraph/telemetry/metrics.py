@@ -26,7 +26,7 @@ SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 9
 
 
 class Metrics:
-    def __init__(self, task_count: Callable[[], int]) -> None:
+    def __init__(self, task_count: Callable[[], int], stuck_threads: Callable[[], int]) -> None:
         registry = self._registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         turns = Counter("sam_turns", "Turns, by how they ended", ["outcome"], registry=registry)
@@ -47,6 +47,8 @@ class Metrics:
         self._models: set[str] = set()
         in_flight = Gauge("sam_tasks_in_flight", "Tasks running or waiting here", registry=registry)
         in_flight.set_function(task_count)
+        stuck = Gauge("sam_stuck_threads", "Sync nodes that outlive their task", registry=registry)
+        stuck.set_function(stuck_threads)
 
     @contextmanager
     def observe(self, turn: ActiveTurn) -> Iterator[None]:

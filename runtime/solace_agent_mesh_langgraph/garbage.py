@@ -1,0 +1,55 @@
+"""Runs the garbage collector by bytes, where Python would run it by the number of objects.
+
+Each run of a graph leaves a cycle inside LangGraph that holds the whole state, uploads included.
+"""
+
+import asyncio
+import ctypes
+import gc
+import mmap
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .engine.turn import ActiveTurn
+
+# By default it runs several times a request, and walks every imported module now and then.
+OBJECTS_BETWEEN_RUNS = 20_000
+BYTES_BETWEEN_RUNS = 8_000_000  # or a twentieth of the process, if that is more
+_M_MMAP_THRESHOLD, _LARGE_BLOCK = -3, 2**20
+
+
+class Collector:
+    """Changes the whole process, so make it only in a process of our own, once it has loaded."""
+
+    def __init__(self) -> None:
+        gc.freeze()
+        self._statm: int | None = None
+        if platform.system() != "Linux":  # with no size to go by, Python's own pace is the safer
+            return
+        gc.set_threshold(OBJECTS_BETWEEN_RUNS)
+        # Otherwise glibc learns to keep large blocks in its heap, and seldom gives them back.
+        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+            mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
+        self._statm = os.open("/proc/self/statm", os.O_RDONLY)
+        self._lowest = self._resident()  # since the last run
+        self._is_due = False
+
+    @contextmanager
+    def observe(self, _: ActiveTurn) -> Iterator[None]:
+        yield
+        if self._statm is not None and not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_soon(self._collect_if_grown)
+
+    def _collect_if_grown(self) -> None:
+        self._is_due, resident = False, self._resident()
+        self._lowest = min(self._lowest, resident)
+        if resident - self._lowest > max(BYTES_BETWEEN_RUNS, resident // 20):
+            gc.collect()
+            self._lowest = self._resident()
+
+    def _resident(self) -> int:
+        assert self._statm is not None
+        return int(os.pread(self._statm, 100, 0).split()[1]) * mmap.PAGESIZE

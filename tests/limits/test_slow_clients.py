@@ -1,0 +1,114 @@
+"""The real listener and body reader, in this process so that their patience can be shortened."""
+
+import asyncio
+import socket
+from contextlib import suppress
+from types import SimpleNamespace
+
+import pytest
+
+from solace_agent_mesh_langgraph.http import body, stalls
+from solace_agent_mesh_langgraph.http.app import A2AApp
+from solace_agent_mesh_langgraph.http.probes import Probes
+from solace_agent_mesh_langgraph.http.server import AppListener
+from solace_agent_mesh_langgraph.http.transport import HttpTransport
+from solace_agent_mesh_langgraph.settings.http import HttpSettings
+from tests.bench.graphs import echo
+from tests.support.deployment import Deployment
+from tests.support.exchange import until
+
+LARGE_REPLY = 20_000_000
+
+
+@pytest.fixture
+async def server():
+    service = (await Deployment.of(echo.compile(), request_budget_mb=1)).service
+    probes = Probes(lambda: True, lambda: True, lambda: (bytes(LARGE_REPLY), "text/plain"))
+    listener = AppListener(A2AApp({}, HttpTransport(service, HttpSettings()), probes), 50_000_000)
+    writers = []
+    async with listener.listening("127.0.0.1", 0) as url:
+
+        async def client(sent):
+            connection = socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])))
+            reader, writer = await asyncio.open_connection(sock=connection)
+            writer.write(sent)
+            writers.append(writer)
+            return reader, writer
+
+        yield SimpleNamespace(client=client, connections=listener.server_state.connections)
+        for writer in writers:
+            writer.transport.abort()
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    for module in (body, stalls):
+        monkeypatch.setattr(module, "SILENT_SECONDS", 0.5)
+
+
+def post(length, sent):
+    head = "POST / HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
+    return f"{head}content-length: {length}\r\n\r\n".encode() + b" " * sent
+
+
+def get(path):
+    return f"GET {path} HTTP/1.1\r\nhost: localhost\r\n\r\n".encode()
+
+
+@pytest.mark.usefixtures("impatient")
+async def test_silent_clients_are_cut_off_and_an_idle_one_is_kept(server):
+    idle, writer = await server.client(get("/healthz"))
+    await idle.readuntil(b"ok\n")
+    for sent in (b"", b"POST / HT", get("/metrics")):
+        await server.client(sent)
+    reader, second = await server.client(get("/healthz"))
+    await reader.readuntil(b"ok\n")
+    second.write(b"GET /hea")
+    await until(lambda: len(server.connections) == 1, 10)
+    writer.write(get("/healthz"))
+    await idle.readuntil(b"ok\n")
+
+
+@pytest.mark.usefixtures("impatient")
+async def test_a_body_that_stops_or_trickles_is_refused(server):
+    stopped, _ = await server.client(post(900_000, 800_000))
+    trickling, writer = await server.client(post(1000, 1))
+    refusal = asyncio.create_task(trickling.readline())
+    while not (await asyncio.wait([refusal], timeout=0.05))[0]:
+        writer.write(b" ")
+    assert b" 408 " in refusal.result() and b"paused for" in await stopped.read()
+
+
+async def test_stalled_uploads_hold_up_only_other_uploads(server, monkeypatch):
+    monkeypatch.setattr(body, "ROOM_SECONDS", 0.2)
+    await server.client(post(900_000, 100_000))
+    await asyncio.sleep(0.1)
+    large, _ = await server.client(post(900_000, 900_000))
+    small, _ = await server.client(post(1000, 1000))
+    assert b" 200 " in await small.readline()
+    assert b" 503 " in await large.readuntil(b"SAM_REQUEST_BUDGET_MB")
+
+
+async def test_unread_replies_and_silent_connections_are_bounded(server, monkeypatch):
+    for _ in range(6):
+        await server.client(get("/metrics"))
+    await asyncio.sleep(0.1)
+    await until(lambda: 0 < len(server.connections) <= 3, 10)
+    monkeypatch.setattr(stalls, "MAX_STALLED", 5)
+    monkeypatch.setattr(stalls, "SETTLE_SECONDS", 0)
+    for _ in range(20):
+        await server.client(b"")
+    await asyncio.sleep(0.05)
+    await until(lambda: len(server.connections) == 5, 10)
+
+
+@pytest.mark.usefixtures("impatient")
+async def test_a_slow_but_steady_reader_gets_all(server):
+    reader, _ = await server.client(get("/metrics"))
+    await reader.readuntil(b"\r\n\r\n")
+    received = 0
+    with suppress(asyncio.IncompleteReadError):
+        while received < LARGE_REPLY:
+            received += len(await reader.readexactly(1_000_000))
+            await asyncio.sleep(0.07)
+    assert received == LARGE_REPLY
