@@ -34,7 +34,8 @@ for (const [version, { client, message, text, state, event }] of Object.entries(
   const answered = await client.getTask({ id: asked.id }, options);
   let streamed = "";
   for await (const each of client.sendMessageStream(saying("nested"), options)) {
-    streamed += event(each).artifact?.parts.map(text).join("") ?? "";
+    const { artifact, append } = event(each);
+    if (artifact) streamed = (append ? streamed : "") + artifact.parts.map(text).join("");
   }
   const paused = await client.sendMessage(saying("ask"), options);
   const canceled = await client.cancelTask({ id: paused.id }, options);

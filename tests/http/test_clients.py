@@ -63,7 +63,7 @@ async def test_python_streams_a_question_and_its_answer(connect):
     assert last.status_update.status.state == State.TASK_STATE_INPUT_REQUIRED
     events = await say(client, "Lyon", task_id=first.task.id)
     parts = [part for each in events for part in each.artifact_update.artifact.parts]
-    assert "".join(part.text for part in parts) == 'got "Lyon"'
+    assert parts[-1].text == 'got "Lyon"'
     assert events[-1].status_update.status.state == State.TASK_STATE_COMPLETED
 
 

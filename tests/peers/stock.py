@@ -1,13 +1,14 @@
 """An agent on the A2A SDK's own server, with none of our code."""
 
 import asyncio
+import json
 import socket
 import threading
 import time
 
 import uvicorn
 from a2a import types as a2a
-from a2a.helpers import new_task_from_user_message, new_text_message
+from a2a.helpers import new_data_message, new_task_from_user_message, new_text_message
 from a2a.server.agent_execution import AgentExecutor
 from a2a.server.request_handlers import DefaultRequestHandler
 from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes, create_rest_routes
@@ -30,9 +31,17 @@ class Executor(AgentExecutor):
         if not context.current_task:
             await queue.enqueue_event(new_task_from_user_message(message))
         task = TaskUpdater(queue, context.task_id, context.context_id)
-        await task.start_work(new_text_message("thinking"))
+        await task.start_work(new_text_message("thinking..."))
         if text.startswith("ask"):
             await task.requires_input(new_text_message(f"Sure about {text}?"))
+            return
+        if text == "form":
+            await task.requires_input(new_data_message({"seats": 2}))
+            return
+        if text.startswith("["):  # an answer in status updates only
+            for piece in json.loads(text):
+                await task.start_work(new_text_message(piece))
+            await task.complete()
             return
         if text == "fail":
             await task.failed(new_text_message("out of cheese"))
@@ -70,7 +79,7 @@ class StockAgent:
         routes = (
             create_jsonrpc_routes(handler, "/rpc", enable_v0_3_compat=version == "0.3")
             if binding == "JSONRPC"
-            else create_rest_routes(handler, path_prefix="/rpc")
+            else create_rest_routes(handler, None, version == "0.3", path_prefix="/rpc")
         )
         self._app = Starlette(routes=[*create_agent_card_routes(card), *routes])
         config = uvicorn.Config(

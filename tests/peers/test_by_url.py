@@ -1,6 +1,7 @@
 """Calls to a stock A2A server, from graphs that run outside our runtime."""
 
 import asyncio
+import json
 import subprocess
 import sys
 
@@ -13,9 +14,11 @@ from langgraph.types import Command, interrupt
 
 from solace_agent_mesh_langgraph import agent_tools, ask_agent, handoff
 from solace_agent_mesh_langgraph.peers import File, PeerError
+from solace_agent_mesh_langgraph.peers.remote_task import RemoteTask
 from tests.peers.stock import StockAgent
 from tests.support.broker import free_port
 from tests.support.exchange import until
+from tests.support.http import HttpAgent
 
 KINDS = {
     "1.0": {},
@@ -23,6 +26,7 @@ KINDS = {
     "1.0 polled": {"streaming": False},
     "0.3 polled": {"version": "0.3", "streaming": False},
     "REST": {"binding": "HTTP+JSON"},
+    "0.3 REST": {"binding": "HTTP+JSON", "version": "0.3"},
 }
 
 
@@ -64,6 +68,36 @@ async def test_text_data_and_files_go_both_ways(any_stock):
 
     assert (reply.state, reply.text) == ("completed", "heard hello")
     assert (reply.data, reply.files) == ([{"n": 42}], files)
+    assert repr(reply.data) == "[{'n': 42}]"
+    assert '{"n": 42}' in json.dumps(any_stock.posts[0][1])
+
+
+async def test_numbers_keep_their_type_and_digits_where_the_peer_does():
+    data = {"id": 2**63 - 1, "price": 2.0, "counts": [1, 0.5]}
+    with HttpAgent() as peer:
+        seen = await ask_agent(peer.url, "inspect", data=data)
+
+    assert repr(json.loads(seen.text)["data"]) == repr([data])
+    task = RemoteTask()
+    task.update({"message": {"parts": [{"data": data}]}})
+    assert repr(task.reply("peer").data) == repr([data])
+
+
+async def test_a_question_that_has_only_data_is_shown(any_stock):
+    state = await graph_of(handoff(any_stock.url)).ainvoke({"messages": [("user", "form")]})
+
+    assert state["__interrupt__"][0].value.endswith('asks: {\n  "seats": 2\n}')
+
+
+async def test_an_answer_in_status_updates_is_put_together(any_stock):
+    answers = {
+        "It is 5 euros.": ["It", " is", " 5", " euros."],
+        "五欧元。": ["五", "欧", "元。"],
+        "It is 6 euros.": ["It ", "It is 6", "It is 6 euros."],
+        "It is 7 euros.": ["Looking up the rate", "It is 7 euros."],
+    }
+    for answer, pieces in answers.items():
+        assert (await ask_agent(any_stock.url, json.dumps(pieces))).text == answer
 
 
 async def test_each_ending_is_reported_as_it_is(any_stock):

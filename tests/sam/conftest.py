@@ -8,6 +8,7 @@ import pytest
 from tests.sam.kit import Sam, Workflow
 from tests.support.agent import AgentProcess
 from tests.support.broker import BrokerProcess
+from tests.support.http import HttpAgent
 
 AGENTS = Path(__file__).parent / "agents"
 WORKFLOWS = [
@@ -17,10 +18,17 @@ WORKFLOWS = [
 
 
 @pytest.fixture(scope="session")
-def sam(tmp_path_factory):
+def proxied():
+    """Clerk once more, over HTTP, for SAM's A2A proxy."""
+    with HttpAgent("agent.py:graph", directory=AGENTS / "clerk") as agent:
+        yield agent
+
+
+@pytest.fixture(scope="session")
+def sam(tmp_path_factory, proxied):
     with (
         BrokerProcess() as broker,
-        Sam(tmp_path_factory.mktemp("sam"), broker.url, WORKFLOWS) as sam,
+        Sam(tmp_path_factory.mktemp("sam"), broker.url, WORKFLOWS, proxied.url) as sam,
     ):
         yield sam
 
@@ -33,7 +41,7 @@ def agents(sam):
             name: stack.enter_context(AgentProcess(AGENTS / name.lower(), sam.agent_settings))
             for name in ("Clerk", "Quoter")
         }
-        sam.wait_for_agents(*running)
+        sam.wait_for_agents(*running, "Proxied")
         yield running
 
 

@@ -33,10 +33,14 @@ def tab(sam, agents):
 @pytest.fixture
 def page(tab):
     """A new chat with Clerk, picked from the list of agents."""
+    return new_chat(tab, "Clerk")
+
+
+def new_chat(tab, agent):
     tab.get_by_role("button", name="Chat", exact=True).click()
     tab.get_by_role("button", name="Start New Chat Session").click()
     tab.get_by_role("combobox").click()
-    tab.get_by_role("option", name="Clerk", exact=True).click()
+    tab.get_by_role("option", name=agent, exact=True).click()
     return tab
 
 
@@ -80,6 +84,15 @@ def test_a_failure_shows_its_reason(page):
 
     shown = finished_chat(page, "its log has the details")
     assert "could not be completed" not in shown
+
+
+def test_through_the_proxy_a_question_and_its_answer_show_once(tab):
+    page = new_chat(tab, "Proxied")
+    send(page, "refund X3")
+    assert finished_chat(page, 'Reply "approve"').count('"order": "X3"') == 1
+
+    send(page, "approve")
+    assert finished_chat(page, "is refunded.").count("Order X3 is refunded.") == 1
 
 
 def test_an_upload_reaches_the_agent(page):

@@ -98,7 +98,7 @@ class Handler:
         if turns[-1].outcome:
             yield self._dialect.final_status(turns[-1])
             return
-        async with aclosing(self._updates(turns[-1], turn)) as updates:
+        async with aclosing(self._updates(turns[-1], turn, from_sam=send.from_sam)) as updates:
             async for update in updates:
                 yield update
 
@@ -117,7 +117,9 @@ class Handler:
             async for update in updates:
                 yield update
 
-    async def _updates(self, last: TurnRecord, turn: ActiveTurn | None) -> Stream:
+    async def _updates(
+        self, last: TurnRecord, turn: ActiveTurn | None, *, from_sam: bool = False
+    ) -> Stream:
         dialect, request = self._dialect, last.request
         streamed: list[str] = []
         alive_at = time.monotonic()
@@ -132,7 +134,7 @@ class Handler:
                         yield dialect.chunk(request, text, append=bool(streamed))
                         streamed.append(text)
                     case TurnRecord():
-                        for update in dialect.ending(event, "".join(streamed)):
+                        for update in dialect.ending(event, "".join(streamed) if from_sam else ""):
                             yield update
                     case None if time.monotonic() - alive_at > KEEP_ALIVE_SECONDS:
                         alive_at = time.monotonic()

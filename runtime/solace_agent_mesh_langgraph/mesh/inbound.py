@@ -4,10 +4,10 @@ import contextlib
 import hashlib
 import re
 import time
-from dataclasses import replace
 from typing import Any
 
 from .. import jsontext
+from ..protocol import sam
 from ..protocol.jsonrpc import INVALID_REQUEST, RpcCall, RpcError, invalid_params, is_id
 from ..protocol.methods import read_content
 from ..tasks import MAX_ID_LENGTH, Content, Request, Requester, Route
@@ -18,13 +18,6 @@ ORIGIN = "mesh"
 DEFAULT_USER = "default_user"
 SUBTASK_PREFIX = "a2a_subtask_"
 
-_TIMESTAMP = re.compile(r"Request received by gateway at: \d{4}-\S+\s*")
-_PEER_PREAMBLE = re.compile(
-    r"You are part of a multi-agent AI platform\..{0,4000}?"
-    r"Now please execute this task that was given to you:\s*"
-    r"|Request from [^\n]{1,2000}?could not find\.\n\n",
-    re.DOTALL,
-)
 _TRACE_FIELD = re.compile(r"[ -~]{1,512}")
 _REMINDER = re.compile(r"\s*REMINDER: When you complete this task")
 
@@ -45,10 +38,8 @@ def read_request(
     for name in ("contextId", "messageId", "taskId"):
         if sent.get(name) not in (None, "") and not is_id(sent[name]):
             raise invalid_params(f"message.{name} must be text of up to {MAX_ID_LENGTH} characters")
-    node, parts = _without_sams_additions(sent["parts"])
-    content = read_content(parts) if parts else Content()
-    if preamble := _PEER_PREAMBLE.match(content.text):
-        content = replace(content, text=content.text[preamble.end() :])
+    node, parts = _without_node_request(sam.without_timestamp(sent["parts"]))
+    content = sam.without_preamble(read_content(parts)) if parts else Content()
     task_id, properties = str(call.id), message.properties
     if sent.get("taskId") not in (None, "", task_id):
         metadata = metadata | {"resumes_task_id": sent["taskId"]}
@@ -95,11 +86,9 @@ def whole_number(value: Any) -> int | None:
     return int(str(value)) if re.fullmatch(r"[0-9]{1,18}", str(value)) else None
 
 
-def _without_sams_additions(parts: Any) -> tuple[dict[str, Any] | None, Any]:
+def _without_node_request(parts: Any) -> tuple[dict[str, Any] | None, Any]:
     """Gives the workflow node's request, if this is one, and the parts that remain."""
     match parts:
-        case [{"text": str(first)}, *rest] if rest and _TIMESTAMP.fullmatch(first):
-            return _without_sams_additions(rest) if _is_node(rest[0]) else (None, rest)
         case [first, *rest] if _is_node(first):
             return first["data"], [part for part in rest if not _is_reminder(part)]
     return None, parts

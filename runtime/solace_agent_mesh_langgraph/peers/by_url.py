@@ -4,18 +4,16 @@ import asyncio
 import contextlib
 import copy
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
 
 import httpx
 from a2a import types as a2a
-from a2a.client import Client, ClientConfig, ClientFactory
 from a2a.client.card_resolver import parse_agent_card
-from a2a.utils.errors import A2AError
 from google.protobuf.json_format import ParseError
 
 from ..engine.events import Status
 from ..engine.turn import ActiveTurn
 from . import lineage
+from .bindings import BINDINGS, Binding, Refused, is_old
 from .call import PeerCall, PeerError, Reply
 from .remote_task import RemoteTask, message_of
 from .retrying import attempts
@@ -24,7 +22,8 @@ CANCEL_SECONDS = 2
 _CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 _TRANSIENT_STATUSES = (408, 429, 502, 503, 504)
 _WRONG_PATH_STATUSES = (301, 307, 308, 404, 405)
-_FAULTS = (A2AError, httpx.HTTPError, httpx.InvalidURL, ParseError, ValueError, KeyError, TypeError)
+_MALFORMED = (ParseError, ValueError, KeyError, TypeError, AttributeError)
+_FAULTS = (Refused, httpx.HTTPError, httpx.InvalidURL, *_MALFORMED)
 
 _SSL_CONTEXT = httpx.create_ssl_context()  # once, since reading the CAs is slow
 
@@ -55,7 +54,8 @@ async def _exchange(call: PeerCall, turn: ActiveTurn | None) -> AsyncIterator["_
 class _Exchange:
     def __init__(self, call: PeerCall, turn: ActiveTurn | None, http: httpx.AsyncClient) -> None:
         self._call, self._turn, self._http = call, turn, http
-        self._clients: list[Client] = []  # one for each path at which the agent may be
+        self._bindings: list[Binding] = []  # one for each path at which the agent may be
+        self._streaming = False
         self._task = RemoteTask()
 
     async def reply(self) -> Reply:
@@ -69,28 +69,32 @@ class _Exchange:
                 await self.cancel()
             raise
 
-    async def _reach(self, act: Callable[[Client], Awaitable[object]]) -> object:
-        self._clients = self._clients or await self._connect()
-        while len(self._clients) > 1 and not self._task.id:
+    async def _reach(self, act: Callable[[Binding], Awaitable[object]]) -> object:
+        self._bindings = self._bindings or await self._connect()
+        while len(self._bindings) > 1 and not self._task.id:
             try:
-                return await act(self._clients[0])
-            except _FAULTS as error:
-                if _status(error) not in _WRONG_PATH_STATUSES:
+                return await act(self._bindings[0])
+            except httpx.HTTPStatusError as error:
+                if error.response.status_code not in _WRONG_PATH_STATUSES:
                     raise
-                del self._clients[0]
-        return await act(self._clients[0])
+                del self._bindings[0]
+        return await act(self._bindings[0])
 
-    async def _advance(self, client: Client) -> None:
+    async def _advance(self, binding: Binding) -> None:
         if self._task.id:  # the message has arrived, and is never sent again
             await asyncio.sleep(self._task.next_pause())
-            self._task.replace(await client.get_task(a2a.GetTaskRequest(id=self._task.id)))
+            self._task.update(await binding.get(self._task.id))
             return
-        request = a2a.SendMessageRequest(message=message_of(self._call))
-        events: Any = client.send_message(request)
+        events = binding.send(
+            message_of(self._call, binding.version),
+            streaming=self._streaming,
+            # Cancelling needs the task's id early. But an answer has it, and a poll would find the
+            # old question.
+            blocking=self._streaming or bool(self._call.answering),
+        )
         async with contextlib.aclosing(events):
             async for event in events:
-                self._task.update(event)
-                if event.HasField("status_update"):
+                if self._task.update(event):
                     if self._task.settled:
                         return
                     if self._turn and (progress := self._task.progress):
@@ -98,17 +102,14 @@ class _Exchange:
         if not (self._task.id or self._task.settled):
             raise httpx.RemoteProtocolError("the stream ended with no task")
 
-    async def _connect(self) -> list[Client]:
+    async def _connect(self) -> list[Binding]:
         url = httpx.URL(self._call.target)
         card = await self._card(url)
-        config = ClientConfig(
-            httpx_client=self._http,
-            supported_protocol_bindings=["JSONRPC", "HTTP+JSON"],
-            # Cancelling needs the task's id early. But an answer has it, and a poll would find the
-            # old question.
-            polling=not card.capabilities.streaming and not self._call.answering,
-        )
-        return [ClientFactory(config).create(each) for each in _readdressed(card, url)]
+        self._streaming = card.capabilities.streaming
+        known = [each for each in card.supported_interfaces if each.protocol_binding in BINDINGS]
+        interface = min(known, key=is_old)  # a `ValueError` if there is none
+        binding = BINDINGS[interface.protocol_binding]
+        return [binding(self._http, each) for each in _readdressed(interface, url)]
 
     async def _card(self, url: httpx.URL) -> a2a.AgentCard:
         base = url.path.rstrip("/")
@@ -123,65 +124,46 @@ class _Exchange:
         if task_id and not self._task.settled:
             with contextlib.suppress(*_FAULTS, PeerError, TimeoutError):
                 async with asyncio.timeout(CANCEL_SECONDS):
-                    request = a2a.CancelTaskRequest(id=task_id)
-                    await self._reach(lambda client: client.cancel_task(request))
+                    await self._reach(lambda binding: binding.cancel(task_id))
 
 
-def _readdressed(card: a2a.AgentCard, given: httpx.URL) -> list[a2a.AgentCard]:
-    """The card with each address to try. None leaves the given host, which alone gets our token.
+def _readdressed(interface: a2a.AgentInterface, given: httpx.URL) -> list[a2a.AgentInterface]:
+    """The interface at each address to try. All are on the given host, which alone gets our token.
 
     A card that names another host has the path of a proxy, or else the agent's true one.
     """
     base = given.path.partition("/.well-known/")[0].rstrip("/")
-    cards: list[a2a.AgentCard] = []
-    for path in (None,) if base.endswith(".json") else (base or "/", f"{base}/", None):
-        moved = copy.deepcopy(card)
-        for interface in moved.supported_interfaces:
-            if interface.url.startswith("http"):
-                named = httpx.URL(interface.url)
-                elsewhere = (named.scheme, named.netloc) != (given.scheme, given.netloc)
-                chosen = path if path and elsewhere else named.path
-                query = named.query or given.query or None
-                interface.url = str(given.copy_with(path=chosen, query=query))
-        if moved not in cards:
-            cards.append(moved)
-    return cards
-
-
-def _status(error: BaseException) -> int | None:
-    cause = _http_cause(error)
-    return cause.response.status_code if isinstance(cause, httpx.HTTPStatusError) else None
-
-
-def _http_cause(error: BaseException | None) -> httpx.HTTPError | None:
-    if error is None or isinstance(error, httpx.HTTPError):
-        return error
-    return _http_cause(error.__cause__)
+    named = httpx.URL(interface.url)
+    elsewhere = (named.scheme, named.netloc) != (given.scheme, given.netloc)
+    paths = [base or "/", f"{base}/"] if elsewhere and not base.endswith(".json") else []
+    interfaces = []
+    for path in dict.fromkeys([*paths, named.path]):
+        interfaces.append(moved := copy.deepcopy(interface))
+        moved.url = str(given.copy_with(path=path, query=named.query or given.query or None))
+    return interfaces
 
 
 def _is_transient(error: BaseException) -> bool:
-    cause = _http_cause(error) if isinstance(error, Exception) else None
-    if isinstance(cause, httpx.HTTPStatusError):
-        return cause.response.status_code in _TRANSIENT_STATUSES
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.status_code in _TRANSIENT_STATUSES
     return isinstance(
-        cause, httpx.NetworkError | httpx.TimeoutException | httpx.RemoteProtocolError
+        error, httpx.NetworkError | httpx.TimeoutException | httpx.RemoteProtocolError
     )
 
 
 def _explain(error: Exception) -> str:
     """The client's own messages quote URLs and headers, which may be secret."""
-    cause = _http_cause(error)
-    if isinstance(cause, httpx.HTTPStatusError):
-        status = cause.response.status_code
+    if isinstance(error, httpx.HTTPStatusError):
+        status = error.response.status_code
         hint = " Check the token and headers." if status in (401, 403) else ""
-        return f"answered HTTP {status} {cause.response.reason_phrase}.{hint}"
-    if isinstance(cause, httpx.ConnectError):
-        return f"cannot be reached: {str(cause).rstrip('.')}."
-    if isinstance(cause, httpx.LocalProtocolError) or isinstance(error, UnicodeEncodeError):
+        return f"answered HTTP {status} {error.response.reason_phrase}.{hint}"
+    if isinstance(error, httpx.ConnectError):
+        return f"cannot be reached: {str(error).rstrip('.')}."
+    if isinstance(error, httpx.LocalProtocolError | UnicodeEncodeError):
         return "was not called: the token or a header has a character that HTTP does not allow."
-    if cause:
-        return f"cannot be reached: {type(cause).__name__}."
-    if isinstance(error, A2AError):
+    if isinstance(error, httpx.HTTPError):
+        return f"cannot be reached: {type(error).__name__}."
+    if isinstance(error, Refused):
         return f"answered with an error: {str(error)[:1000]}"
     if isinstance(error, httpx.InvalidURL):
         return "is not a valid URL."

@@ -71,14 +71,16 @@ class Dialect(ABC):
         artifact = _artifact(ANSWER, ANSWER, text_part(text, self.version))
         return self._artifact_update(request, artifact, append=append, last=last)
 
-    def ending(self, turn: TurnRecord, streamed: str) -> Iterator[Json]:
-        """Brings a caller who has seen `streamed` to the task as it is stored."""
-        if turn.outcome and (text := _answer(turn.outcome)):
-            goes_on = bool(streamed) and text.startswith(streamed)
-            rest = text.removeprefix(streamed)
-            yield self.chunk(turn.request, rest, append=goes_on, last=True)
+    def ending(self, turn: TurnRecord, shown: str = "") -> Iterator[Json]:
+        """Brings a caller to the task as it is stored.
+
+        The last chunk replaces the others, since Google's ADK keeps no other. SAM's proxy cannot
+        replace: it has `shown` some text for good, and gets only what is missing from that.
+        """
         for artifact in self._attachments(turn):
             yield self._artifact_update(turn.request, artifact, append=False, last=True)
+        if turn.outcome and (text := _answer(turn.outcome)):
+            yield self.chunk(turn.request, _missing(text, shown), append=bool(shown), last=True)
         yield self.final_status(turn)
 
     def final_status(self, turn: TurnRecord) -> Json:
@@ -139,6 +141,12 @@ class Dialect(ABC):
 
 def _answer(outcome: Outcome) -> str:
     return outcome.content.text if outcome.state == "completed" else ""
+
+
+def _missing(answer: str, shown: str) -> str:
+    if answer.startswith(shown):
+        return answer.removeprefix(shown)
+    return "" if shown.rstrip().endswith(answer.strip()) else f"\n\n{answer}"
 
 
 def _artifact(artifact_id: str, name: str, part: Json) -> Json:

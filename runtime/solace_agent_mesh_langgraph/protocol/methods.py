@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..tasks import MAX_ID_LENGTH, Content, PushConfig
+from . import sam
 from .jsonrpc import Json, invalid_params, require
 from .parts import read_parts
 
@@ -21,6 +22,7 @@ class SendMessage:
     blocking: bool
     history_length: int | None
     webhook: PushConfig | None
+    from_sam: bool
 
     def __post_init__(self) -> None:
         require(self.message_id, "message.messageId is missing")
@@ -104,6 +106,11 @@ def read_content(parts: Any) -> Content:
         return read_parts(parts)
     except ValueError as error:
         raise invalid_params(f"message.{error}") from None
+
+
+def read_words(parts: Any) -> Content:
+    """The caller's own content, also if it came through SAM's proxy."""
+    return sam.without_preamble(read_content(sam.without_timestamp(parts)))
 
 
 def _check_history(length: int | None) -> None:

@@ -6,10 +6,10 @@ from a2a.compat.v0_3 import types as a2a
 from pydantic import BaseModel, ValidationError
 
 from ..tasks import PushConfig
-from . import methods
+from . import methods, sam
 from .dialect import Dialect
 from .jsonrpc import Json, invalid_params
-from .methods import Method, read_content, without_parts
+from .methods import Method, read_words, without_parts
 from .v1 import V1, no_extended_card, read_listing
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -65,12 +65,13 @@ def _send(params: Json, *, streaming: bool) -> Method:
         message_id=message.message_id,
         context_id=message.context_id or "",
         task_id=message.task_id or "",
-        content=read_content(parts),
+        content=read_words(parts),
         metadata=(asked.metadata or {}) | (message.metadata or {}),
         streaming=streaming,
         blocking=options.blocking is not False,
         history_length=options.history_length,
         webhook=_webhook(push) if push else None,
+        from_sam=sam.is_from_sam(params["message"]),
     )
 
 

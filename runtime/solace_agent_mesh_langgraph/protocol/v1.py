@@ -7,10 +7,10 @@ from google.protobuf.json_format import ParseDict, ParseError
 from google.protobuf.message import Message
 
 from ..tasks import PushConfig
-from . import methods
+from . import methods, sam
 from .dialect import Dialect
 from .jsonrpc import NO_EXTENDED_CARD, Json, RpcError, invalid_params, require
-from .methods import Method, read_content, without_parts
+from .methods import Method, read_words, without_parts
 
 Proto = TypeVar("Proto", bound=Message)
 
@@ -93,12 +93,13 @@ def _send(params: Json, *, streaming: bool) -> Method:
         message_id=message.message_id,
         context_id=message.context_id,
         task_id=message.task_id,
-        content=read_content(parts),
+        content=read_words(parts),
         metadata=(params.get("metadata") or {}) | (params["message"].get("metadata") or {}),
         streaming=streaming,
         blocking=not options.return_immediately,
         history_length=options.history_length if options.HasField("history_length") else None,
         webhook=_webhook(options.task_push_notification_config) if hooked else None,
+        from_sam=sam.is_from_sam(params["message"]),
     )
 
 

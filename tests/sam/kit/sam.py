@@ -55,12 +55,14 @@ class Workflow:
 class Sam(ExitStack):
     """OrchestratorAgent, EchoAgent, the workflows and the gateway, with their files in `folder`.
 
+    SAM's A2A proxy puts the agent at `proxied_url` on the mesh, as Proxied.
     Entering returns at once, so that other things can start while SAM does.
     """
 
-    def __init__(self, folder, broker_url, workflows=()):
+    def __init__(self, folder, broker_url, workflows=(), proxied_url=None):
         super().__init__()
         self.folder, self.broker_url, self.workflows = folder, broker_url, workflows
+        self.proxied_url = proxied_url
         self.artifact_dir = folder / "artifacts"
         self.log = folder / "sam.log"
         self.agent_settings = {
@@ -78,6 +80,9 @@ class Sam(ExitStack):
             )
         self.artifact_dir.mkdir()
         apps = [(KIT / "sam.yaml").read_text(), *(flow.yaml() for flow in self.workflows)]
+        if self.proxied_url:
+            proxy = Template((KIT / "proxy.yaml").read_text())
+            apps.append(proxy.safe_substitute(url=self.proxied_url))
         (self.folder / "sam.yaml").write_text("\n".join(apps))
         port = free_port()
         self.gateway = Gateway(f"http://127.0.0.1:{port}")
