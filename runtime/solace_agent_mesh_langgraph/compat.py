@@ -76,3 +76,9 @@ def allow_in_checkpoints(kind: type) -> None:
 def tables_of(store: Any) -> tuple[Any, Any]:
     """An `InMemoryStore`'s items and their vectors, each by namespace and then by key."""
     return store._data, store._vectors
+
+
+def auth_handlers_of(auth: Any) -> tuple[Any, dict[tuple[str, str], Any]]:
+    """An `Auth`'s `authenticate`, and its `on` handlers by resource and action, either one "*"."""
+    handlers = {("*", "*"): auth._global_handlers} | auth._handlers
+    return auth._authenticate_handler, {key: each[-1] for key, each in handlers.items() if each}

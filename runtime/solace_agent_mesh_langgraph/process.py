@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from . import node_threads, signals
 from .agent import Agent, load_agent
-from .agent.project import load_environment
+from .agent.project import load_environment, read_project
 from .errors import SetupError
 from .event_loop import new_event_loop
 from .garbage import Collector
@@ -33,7 +33,7 @@ async def load(directory: Path | None, **given: Any) -> tuple[Agent, Config]:
     problems: list[str] = []
     namespace = MeshSettings.model_construct().namespace
     try:
-        config = Config.from_env(**given)
+        config = Config.from_env(has_own_auth=_has_own_auth(directory), **given)
         namespace = config.mesh.namespace
     except SetupError as error:
         problems += error.problems
@@ -45,6 +45,12 @@ async def load(directory: Path | None, **given: Any) -> tuple[Agent, Config]:
     if problems:
         raise SetupError(*problems)
     return agent, config
+
+
+def _has_own_auth(directory: Path | None) -> bool:
+    with suppress(SetupError):  # which loading the agent reports
+        return bool(read_project(directory or AgentSettings.from_env().directory).auth_path)
+    return False
 
 
 def run_directory(directory: Path | None) -> NoReturn:

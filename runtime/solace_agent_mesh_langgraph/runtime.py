@@ -52,7 +52,9 @@ class Runtime:
         runner = GraphRunner(agent, self._storage, config.engine, namespace)
         self.service = TaskService(self._storage, runner, config.engine)
         artifacts = make_artifacts(config.files, namespace)
-        self._services = Services(agent.name, self.service, config.peers, artifacts)
+        self._services = Services(
+            agent.name, self.service, config.peers, artifacts, config.auth.trust
+        )
         tracing = tracing_observers(agent.name, hosted=hosted)
         for observer in (log_turn, *tracing, self._services.provide):
             self.service.add_observer(observer)
@@ -75,8 +77,8 @@ class Runtime:
         from .http.app import A2AApp
         from .http.transport import HttpTransport
 
-        transport = HttpTransport(self.service, self.config.http)
-        return A2AApp(self.agent.card, transport, self._probes())
+        transport = HttpTransport(self.agent, self.service, self.config.http)
+        return A2AApp(self.agent, transport, self._probes())
 
     async def serve(self, stop: asyncio.Event) -> None:
         """Runs until `stop` is set. Raises `SetupError` if it cannot start or go on."""
@@ -174,9 +176,9 @@ class Runtime:
         if services.peers_in_use:  # so that it knows the cards by its first call
             with suppress(SetupError):  # which that call reports; one by URL needs no queue
                 await client.started()
-        topics = Topics(settings.namespace)
+        topics, auth = Topics(settings.namespace), self.config.auth
         mesh = MeshContext(
-            self.agent, self.service, connection, settings, topics, services.artifacts
+            self.agent, self.service, connection, settings, topics, services.artifacts, auth
         )
         await self._add(MeshServer(mesh))
 
@@ -196,6 +198,14 @@ class Runtime:
         self._essential_tasks[-1].add_done_callback(report)
 
     def _warn_of_risky_settings(self) -> None:
+        http, transports = self.config.http, self.config.process.transports
+        is_proved = {"solace": self.config.auth.trust, "http": http.issuer or self.agent.auth}
+        if self.agent.required_scopes and (unproved := [t for t in transports if not is_proved[t]]):
+            log.warning(
+                "The card's required scopes are not enforced on %s, where nothing proves a user's "
+                "scopes. Set TRUST_MANAGER_ENABLED or, for HTTP, SAM_HTTP_OIDC_ISSUER.",
+                " and ".join(sorted(unproved)),
+            )
         durable = self._storage.durable
         if self.config.mesh.queue_type == "shared" and not durable:
             log.warning(

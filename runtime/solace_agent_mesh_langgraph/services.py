@@ -29,6 +29,7 @@ class Services:
     tasks: TaskService
     settings: PeerSettings
     artifacts: Artifacts | None
+    checks_scopes: bool  # whether a user needs SAM's scope to call a peer
     mesh: "MeshClient | None" = None
     # By thread, then by the peer's task: how to cancel a task whose question our user has.
     _questions: OrderedDict[str, dict[str | None, Withdraw]] = field(default_factory=OrderedDict)

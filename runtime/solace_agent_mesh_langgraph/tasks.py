@@ -87,6 +87,19 @@ class Route(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
+class Identity:
+    """What a credential has proved about the user. It is stored, so it holds nothing secret."""
+
+    user_id: str  # as the graph knows the user
+    subject: str  # as whoever vouches for the user knows them
+    scopes: list[str] = field(default_factory=list)
+    roles: list[str] = field(default_factory=list)
+    name: str = ""
+    email: str = ""
+    metadata: dict[str, Any] = field(default_factory=dict)  # from the project's `auth` handlers
+
+
+@dataclass(frozen=True)
 class Request:
     """One message for the agent. Stored whole, so it holds no credentials."""
 
@@ -106,6 +119,11 @@ class Request:
     # Set by the engine on the turn that cancels a paused task.
     withdraws: bool = False
     sent_at: float = field(default_factory=time.time)
+    identity: Identity | None = None  # unless the caller has only claimed to be `user_id`
+
+    @property
+    def graph_user_id(self) -> str:
+        return self.identity.user_id if self.identity else self.user_id
 
     @cached_property
     def conversation(self) -> str:

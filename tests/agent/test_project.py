@@ -83,18 +83,6 @@ async def test_a_key_of_the_wrong_shape_is_named(load, keys, message):
         await load(project(**keys))
 
 
-@pytest.mark.parametrize("anonymous", ["true", "false"])
-async def test_an_agent_that_declares_auth_serves_http_only_with_a_token(
-    load, monkeypatch, anonymous
-):
-    monkeypatch.setenv("SAM_TRANSPORTS", "solace,http")
-    monkeypatch.setenv("SAM_HTTP_ALLOW_ANONYMOUS", anonymous)
-    with pytest.raises(SetupError, match="Set SAM_HTTP_TOKEN"):
-        await load(project(auth=AUTH))
-    monkeypatch.setenv("SAM_HTTP_TOKEN", "a-long-test-token")
-    assert (await load(project(auth=AUTH))).name == "echo"
-
-
 @pytest.mark.parametrize(
     "env", ["./settings/dev.env", {"A": "named", "B": "named", "SAM_NAMESPACE": 7}]
 )

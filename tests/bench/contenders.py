@@ -17,6 +17,7 @@ from tests.support.broker import free_port
 from tests.support.exchange import message_parts
 from tests.support.fixtures import Site
 from tests.support.mesh import MeshCaller, new_id
+from tests.support.signing import Gateway
 
 HERE = Path(__file__).parent
 # What SAM's Web UI gateway sends with every request.
@@ -112,6 +113,7 @@ class TimingCaller(MeshCaller):
     """Wakes on each message rather than by polling, which would blur the times."""
 
     listening = True
+    gateway = None  # which signs each request, if trust is on
 
     def _on_message(self, message):
         if not self.listening:  # killing one replica makes the others repeat its last replies
@@ -126,12 +128,15 @@ class TimingCaller(MeshCaller):
 
     async def timed(self, load):
         files = [("blob", "application/octet-stream", bytes(load.file_bytes))]
+        task_id = new_id("gdk-task-")
+        proof = self.gateway.proof(task_id) if self.gateway else {}
         began = time.perf_counter()
         asked = await self.send(
             load.text or os.urandom(250).hex(),
             context=load.context,
             files=files * bool(load.file_bytes),
-            properties=GATEWAY,
+            task_id=task_id,
+            properties=GATEWAY | proof,
         )
         await _done(asked).wait()
         assert asked.text == "".join(asked.deltas), asked.replies
@@ -162,6 +167,9 @@ async def mesh(broker_url, graph, replicas=1, **env):
             while len(instances) < replicas:
                 card = await asyncio.wait_for(announced.get(), 60)
                 instances.add(card.properties["instance_id"])
+            if env.get("TRUST_MANAGER_ENABLED"):
+                caller.gateway = Gateway(caller)
+                caller.gateway.announce()
             yield Contender(pids, lambda load: _concurrently(load, asker), launched_at)
         finally:
             caller.listening = False
@@ -170,12 +178,14 @@ async def mesh(broker_url, graph, replicas=1, **env):
 
 
 @asynccontextmanager
-async def http():
+async def http(provider=None):
     port = free_port()
     env = {"SAM_TRANSPORTS": "http", "SAM_HTTP_PORT": port}
+    if provider:
+        env |= {"SAM_HTTP_OIDC_ISSUER": provider.url, "SAM_HTTP_OIDC_AUDIENCE": "tester"}
     agent = Site("").process("graphs.py:echo", directory=HERE, **env).launch()
     try:
-        yield await _over_http(agent.process.pid, port)
+        yield await _over_http(agent.process.pid, port, provider and provider.token(exp=3600))
     finally:
         agent.kill()
 
@@ -187,7 +197,7 @@ async def adapter():
         yield await _over_http(process.pid, port)
 
 
-async def _over_http(pid, port):
+async def _over_http(pid, port, token=None):
     """The client is bare sockets, since an HTTP library would cost more than the server."""
 
     @asynccontextmanager
@@ -196,7 +206,7 @@ async def _over_http(pid, port):
 
         async def ask(load):
             began = time.perf_counter()
-            writer.write(_post(port, load.text))
+            writer.write(_post(port, load.text, token))
             head = (await reader.readuntil(b"\r\n\r\n")).lower()
             length = int(head.partition(b"content-length:")[2].split()[0])
             task = json.loads(await reader.readexactly(length))["result"]
@@ -216,7 +226,7 @@ async def _over_http(pid, port):
     return Contender([pid], lambda load: _concurrently(load, asker), 0)
 
 
-def _post(port, text):
+def _post(port, text, token):
     message = {
         "kind": "message",
         "role": "user",
@@ -226,4 +236,5 @@ def _post(port, text):
     params = {"message": message, "configuration": {"blocking": True}}
     body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "message/send", "params": params})
     head = f"POST / HTTP/1.1\r\nhost: 127.0.0.1:{port}\r\ncontent-type: application/json\r\n"
+    head += f"authorization: Bearer {token}\r\n" if token else ""
     return f"{head}content-length: {len(body)}\r\n\r\n{body}".encode()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from tests.storage.tools import query
+from tests.support.signing import oidc_provider
 
 from . import contenders
 from .contenders import Load, bare, mesh
@@ -81,6 +82,21 @@ async def http(lab):
         costs = await medians(lab, "cpu_ms", (ours, Load(600)), (other, Load(300)))
     rates = (1000 / cost for cost in costs)
     yield Row("HTTP: echoes per CPU second, against a2a-adapter", *rates, "/s", 2, at_least=True)
+
+
+@measure
+async def verification(lab):
+    load = Load(1000)
+    async with (
+        mesh(lab.broker, "echo", TRUST_MANAGER_ENABLED="true") as ours,
+        mesh(lab.broker, "echo") as other,
+    ):
+        costs = await medians(lab, "cpu_ms", (ours, load), (other, load))
+    yield Row("Mesh: CPU per echo with SAM's token verified, against none", *costs, "ms", 1.15)
+    with oidc_provider() as provider:
+        async with contenders.http(provider) as ours, contenders.http() as other:
+            costs = await medians(lab, "cpu_ms", (ours, load), (other, load))
+    yield Row("HTTP: CPU per echo with an OIDC token verified, against none", *costs, "ms", 1.15)
 
 
 def speech(tokens, count, in_flight):

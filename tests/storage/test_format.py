@@ -1,7 +1,8 @@
 """The stored format: what format 1 wrote, every later release must read."""
 
 import asyncio
-from dataclasses import asdict, fields
+import json
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from solace_agent_mesh_langgraph.storage.postgres.database import Database, conn
 from solace_agent_mesh_langgraph.tasks import (
     Content,
     File,
+    Identity,
     Outcome,
     PushConfig,
     Question,
@@ -72,7 +74,19 @@ def test_a_later_format_is_refused():
 def test_the_samples_set_every_field():
     """A new field needs a place in the codec, and the next test only sees those that are set."""
     kinds = (Request, Outcome, Content, File, Question, Usage)
-    assert [len(fields(kind)) for kind in kinds] == [13, 5, 3, 4, 3, 3]
+    assert [len(fields(kind)) for kind in kinds] == [14, 5, 3, 4, 3, 3]
+
+
+def test_an_identity_is_one_more_key_of_format_1():
+    identity = Identity("oidc:1:ada", "ada", ["chat"], ["clerk"], "Ada", "a@x.example", {"$": 1})
+    plain = Request("t", "c", "m", "oidc:1:ada", Content("hi"), "http")
+    proved = replace(plain, identity=identity)
+    assert codec.decode_request(codec.encode_request(proved)) == proved
+    record = json.loads(codec.encode_request(proved))
+    assert (
+        list(record.pop("identity")) == "user_id subject scopes roles name email metadata".split()
+    )
+    assert record == json.loads(codec.encode_request(plain))
 
 
 @pytest.fixture

@@ -80,6 +80,20 @@ def complete_card(
     return checked_copy(completed, "The agent card, with the graph's tools and schemas,")
 
 
+def required_scopes(card: Card) -> tuple[str, ...]:
+    required: list[str] = []
+    for extension in card.get("capabilities", {}).get("extensions", []):
+        if extension["uri"] == f"{_EXTENSIONS}sam/required-scopes":
+            listed = (extension.get("params") or {}).get("scopes")
+            if not (isinstance(listed, list) and all(isinstance(each, str) for each in listed)):
+                raise SetupError(
+                    "The agent card's required-scopes extension needs params such as "
+                    '{"scopes": ["billing:read"]}.'
+                )
+            required += listed
+    return tuple(required)
+
+
 def _skill(skill: dict[str, Any]) -> dict[str, Any]:
     name = skill.get("name") or skill["id"]
     defaults = {"id": safe_name(name).lower() or name, "name": name, "description": name}

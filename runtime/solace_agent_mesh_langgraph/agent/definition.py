@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from langgraph.pregel import Pregel
 
 from .project import Project
+
+if TYPE_CHECKING:
+    from ..auth.handlers import AuthHandlers
 
 Graph = Pregel[Any, Any, Any, Any]
 
@@ -25,6 +28,8 @@ class Agent:
     is_named: bool = True  # False if nothing gave it a name of its own
     project: Project = field(default_factory=Project)  # empty for a graph given as an object
     store_config: dict[str, Any] = field(default_factory=dict)  # "store" in langgraph.json
+    required_scopes: tuple[str, ...] = ()  # which the card demands of a user
+    auth: "AuthHandlers | None" = None  # "auth" in langgraph.json, if HTTP is served
 
     @property
     def name(self) -> str:

@@ -1,17 +1,17 @@
 """Puts an agent together, and reports all of its problems at once."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import SetupError
 from ..settings.agent import AgentSettings
-from ..settings.http import HttpSettings
 from ..settings.service import ProcessSettings
 from . import inspection
-from .card import UNNAMED, complete_card, make_up_card, read_card
+from .card import UNNAMED, complete_card, make_up_card, read_card, required_scopes
 from .definition import Agent, Graph
 from .describing import describe, skills_of
 from .importing import add_to_path, import_object, import_with_module
@@ -20,6 +20,11 @@ from .resolving import resolve
 from .store_config import load_store_config
 from .unused_keys import log_unused_keys
 from .user_code import off_loop
+
+if TYPE_CHECKING:
+    from ..auth.handlers import AuthHandlers
+
+log = logging.getLogger(__name__)
 
 Mapper = Callable[[Any], Any]
 CardSource = Mapping[str, Any] | str | Path | None
@@ -34,8 +39,6 @@ async def load_agent(settings: AgentSettings, namespace: str) -> Agent:
     with draft.gathering():
         draft.project = project = read_project(directory)
         log_unused_keys(project)
-        with draft.gathering():
-            _check_auth(project)
         entry = project.choose_graph(settings.graph)
         for folder in project.import_folders:
             add_to_path(folder)
@@ -44,6 +47,9 @@ async def load_agent(settings: AgentSettings, namespace: str) -> Agent:
         await draft.set_graph(source)
         draft.known += [{"name": entry.name, "description": entry.description}]
         draft.known += [{"description": describe(project, module.__doc__)}]
+        if project.auth_path:
+            with draft.gathering():
+                draft.auth = await off_loop(partial(_load_auth, project, settings))
         if project.store:
             draft.store_config = await off_loop(partial(load_store_config, project))
     draft.known += [{"name": directory.name}]
@@ -79,14 +85,17 @@ async def build_agent(
     return await draft.finish(card, namespace)
 
 
-def _check_auth(project: Project) -> None:
-    """The project's own handlers do not run, so a token must keep strangers out in their place."""
-    serves_http = project.auth and "http" in ProcessSettings.from_env().transports
-    if serves_http and not HttpSettings.from_env().token:
-        raise SetupError(
-            'langgraph.json declares "auth", whose handlers do not run here, so HTTP would be '
-            "open to callers that they refuse. Set SAM_HTTP_TOKEN, or SAM_TRANSPORTS=solace."
+def _load_auth(project: Project, settings: AgentSettings) -> "AuthHandlers | None":
+    if "http" not in ProcessSettings.from_env().transports:
+        log.warning(
+            'langgraph.json: "auth" is not used, since it is for callers over HTTP. '
+            "On the mesh, TRUST_MANAGER_ENABLED proves who is calling."
         )
+        return None
+    from ..auth.handlers import AuthHandlers
+
+    auth = import_object(project.auth_path, project.directory, "auth.path")
+    return AuthHandlers(auth, settings.skipped_handlers)
 
 
 class _Draft:
@@ -94,6 +103,7 @@ class _Draft:
         self.input_key = input_key
         self.project = Project()
         self.store_config: dict[str, Any] = {}
+        self.auth: AuthHandlers | None = None
         self.graph: Graph | None = None
         self.mappers: dict[str, Mapper | None] = {}  # None: named, but it failed to load
         self.known: list[Mapping[str, Any]] = []  # fields for a made-up card, the best first
@@ -140,6 +150,8 @@ class _Draft:
                     is_named=source is not None or card["name"] != UNNAMED,
                     project=self.project,
                     store_config=self.store_config,
+                    required_scopes=required_scopes(card),
+                    auth=self.auth,
                 )
         await self.resources.aclose()
         raise SetupError(*self.problems)

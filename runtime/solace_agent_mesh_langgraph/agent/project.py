@@ -58,6 +58,11 @@ class Project:
         local = [self.directory / item for item in self.dependencies if item.startswith(".")]
         return [folder for base in local for folder in (base, base / "src") if folder.is_dir()]
 
+    @property
+    def auth_path(self) -> str:
+        """Empty if "auth" names no handlers, as when it only has settings for Studio."""
+        return str((self.auth or {}).get("path") or "")
+
     def choose_graph(self, choice: str | None) -> GraphEntry:
         """`choice` is AGENT_GRAPH: a reference, a file, or the name of one of `graphs`."""
         if choice and choice.endswith(".py"):

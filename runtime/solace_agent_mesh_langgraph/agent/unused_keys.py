@@ -48,8 +48,6 @@ def warnings(project: Project) -> Iterator[str]:
         elif key not in _KNOWN:
             guesses = get_close_matches(key, _KNOWN, n=1)
             yield f'"{key}" is not a known key.' + "".join(f' Is it "{g}"?' for g in guesses)
-    if project.auth:
-        yield '"auth" is not used. Its handlers do not run, so HTTP needs SAM_HTTP_TOKEN.'
     for section, written, kind in (
         ("store", project.store, StoreConfig),
         ("auth", project.auth, AuthConfig),

@@ -9,6 +9,7 @@ from typing import Any
 from ..agent.project import load_environment
 from ..mesh.client import MeshClient
 from ..mesh.solace import Connection
+from ..settings.auth import AuthSettings
 from ..settings.config import Config
 from ..settings.http import HttpSettings
 from ..settings.service import EngineSettings, ProcessSettings, StorageSettings
@@ -25,6 +26,7 @@ def read_config(directory: Path | None) -> Config:
         process=ProcessSettings.model_construct(),
         engine=EngineSettings.model_construct(),
         http=HttpSettings.model_construct(),
+        auth=AuthSettings.model_construct(),
         storage=StorageSettings.model_construct(),
     )
 

@@ -13,6 +13,7 @@ from ..devbroker import DevBroker
 from ..mesh.client import MeshClient
 from ..process import load
 from ..runtime import Runtime
+from ..settings.auth import AuthSettings
 from ..settings.broker import BrokerSettings
 from ..settings.files import FileSettings
 from ..settings.service import StorageSettings
@@ -43,6 +44,7 @@ async def sandbox(
             broker=login,
             storage=StorageSettings.model_construct(),
             files=FileSettings.model_construct(),
+            auth=AuthSettings.model_construct(),  # no gateway signs for this chat
         )
         # The client joins first, so that it hears the agent's first card.
         async with joined(login, config.mesh.namespace) as client:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..auth.user import User
 from ..tasks import Content, Outcome
 from .events import Event
 
@@ -16,7 +17,10 @@ class ReplyChannel:
     streams = False  # whether the caller wants the text piece by piece
     resumable = False  # whether another replica will take up a turn that shutdown leaves unfinished
     call_depth = 0  # how many agents have called one another on the way here
+    shows_sign_in = False  # whether a `SignIn` event can reach the user
+    expects_redelivery = False  # whether a queue will bring back `properties` that the turn needs
     properties: Mapping[str, Any] = {}  # what came with the request and is never stored
+    user: User | None = None  # as a project's `authenticate` gave it; never stored either
 
     def open(self) -> None:
         """The request has been taken in."""

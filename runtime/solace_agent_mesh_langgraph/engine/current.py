@@ -1,10 +1,10 @@
 """`current_task()`: what a node or a tool can learn about the request."""
 
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-from ..tasks import Content, File, Request
+from ..tasks import Content, File, Identity, Request
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,19 @@ class Task:
     text: str
     data: list[Any]
     files: list[File]
+    # What the caller's credential has proved. With no proof, `subject` is None.
+    subject: str | None = None
+    roles: list[str] = field(default_factory=list)
+    scopes: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, request: Request, content: Content) -> Self:
         """`content` is the request's, with its files fetched."""
-        ids = request.task_id, request.context_id, request.message_id, request.user_id
-        return cls(*ids, request.metadata, content.text, content.data, content.files)
+        ids = request.task_id, request.context_id, request.message_id, request.graph_user_id
+        proof = request.identity or Identity("", "")
+        # Copies, so that a graph cannot grant its user a scope by accident.
+        proved = proof.subject or None, list(proof.roles), list(proof.scopes)
+        return cls(*ids, request.metadata, content.text, content.data, content.files, *proved)
 
 
 running_task: ContextVar[Task] = ContextVar("running_task")

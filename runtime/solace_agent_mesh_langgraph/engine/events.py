@@ -1,6 +1,6 @@
 """What a caller can watch while a turn runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..tasks import Usage
@@ -51,4 +51,13 @@ class ModelResult:
     usage: Usage | None
 
 
-Event = Began | Delta | Status | ToolCall | ToolResult | ModelCall | ModelResult
+@dataclass(frozen=True)
+class SignIn:
+    """A peer waits for the user to sign in somewhere. The data is secret, and is never stored."""
+
+    data: dict[str, Any] = field(repr=False)
+    peer: str = ""
+    tool_call_id: str | None = None
+
+
+Event = Began | Delta | Status | ToolCall | ToolResult | ModelCall | ModelResult | SignIn

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack
@@ -29,6 +30,7 @@ Decide = Callable[[ActiveTurn], Coroutine[Any, Any, Outcome | None]]
 
 SWEEP_SECONDS = 2
 SWEEP_BATCH = 50
+REDELIVERY_SECONDS = 30  # how long the sweep leaves a turn to the replica that gets its message
 WIND_DOWN_SECONDS = 3  # for a stopped turn to tell its caller
 
 
@@ -77,14 +79,18 @@ class Scheduler:
 
     async def sweep(self) -> None:
         """Takes up, for as long as it runs, the turns that dead replicas left behind."""
+        seen: dict[str, float] = {}
         while not self.draining:
             room = self.slots.capacity - self.task_count if self.slots.limit else SWEEP_BATCH
             has_room = room > 0 and self._memory.room > self._memory.limit
-            for request in (
-                await self._storage.abandoned(min(room, SWEEP_BATCH)) if has_room else ()
-            ):
+            abandoned = await self._storage.abandoned(min(room, SWEEP_BATCH)) if has_room else []
+            now = time.monotonic()
+            seen = {request.turn_id: seen.get(request.turn_id, now) for request in abandoned}
+            for request in abandoned:
                 if request.origin in self.channels and not self.find(request):
-                    self.submit(request, self.channel_to(request))
+                    channel, waited = self.channel_to(request), now - seen[request.turn_id]
+                    if not channel.expects_redelivery or waited > REDELIVERY_SECONDS:
+                        self.submit(request, channel)
             await asyncio.sleep(SWEEP_SECONDS)
 
     async def drain(self, grace: float) -> None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
+from ..auth.user import User
 from ..background import BackgroundTasks
 from ..settings.service import EngineSettings
 from ..storage.contract import TaskStorage
@@ -126,7 +127,9 @@ class TaskService:
             return turn
         return self._scheduler.submit(request, channel, lambda: _refusal(request, channel, ttl_ms))
 
-    async def accept(self, request: Request, push: PushConfig | None = None) -> ActiveTurn:
+    async def accept(
+        self, request: Request, push: PushConfig | None = None, user: User | None = None
+    ) -> ActiveTurn:
         """Takes a message that nothing would deliver again, and stores it first.
 
         Raises `Unavailable`, or `TaskError` if it is unclear which task the message answers.
@@ -146,16 +149,20 @@ class TaskService:
         self._accepting += 1
         self.memory.hold(size := size_of(request))
         # Once it may be in storage it has to be run, whether or not the caller waits.
-        return await asyncio.shield(self._background.start(self._accept(request, push, size)))
+        return await asyncio.shield(self._background.start(self._accept(request, push, user, size)))
 
-    async def _accept(self, request: Request, push: PushConfig | None, size: int) -> ActiveTurn:
+    async def _accept(
+        self, request: Request, push: PushConfig | None, user: User | None, size: int
+    ) -> ActiveTurn:
         try:
             # Before it is stored, since a request keeps the branch that it is stored with.
             request = await answers.with_branch(self._storage, request)
             if push:
                 await self._storage.set_push_config(request, push)
             await self._storage.accept(request)
-            return self.submit(request, self._scheduler.channel_to(request))
+            channel = self._scheduler.channel_to(request)
+            channel.user = user
+            return self.submit(request, channel)
         finally:
             self._accepting -= 1
             self.memory.hold(-size)

@@ -12,6 +12,7 @@ from langgraph.constants import TAG_NOSTREAM
 from langgraph.errors import GraphBubbleUp
 from langgraph.types import Command
 
+from ..auth.masking import mask, mask_text
 from ..engine.events import Event, ModelCall, ModelResult, ToolCall, ToolResult
 from ..jsontext import dump, jsonable
 from ..tasks import Usage
@@ -55,7 +56,7 @@ class Activity(BaseCallbackHandler):
         if messages[0]:
             last = messages[0][-1]
             hidden = isinstance(last, ToolMessage) and not self._show_tool_data
-            prompt = WITHHELD if hidden else last.text[:MAX_SHOWN]
+            prompt = WITHHELD if hidden else mask_text(last.text, MAX_SHOWN)
         self._send(ModelCall(self._models[run_id], prompt))
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **call: Any) -> None:
@@ -70,7 +71,8 @@ class Activity(BaseCallbackHandler):
             cached = counted.get("input_token_details", {}).get("cache_read") or 0
             usage = Usage(counted["input_tokens"], counted["output_tokens"], cached)
             self._spent.append((model, usage))
-        text = "" if TAG_NOSTREAM in (call.get("tags") or ()) else message.text[:MAX_SHOWN]
+        is_hidden = TAG_NOSTREAM in (call.get("tags") or ())
+        text = "" if is_hidden else mask_text(message.text, MAX_SHOWN)
         calls = [self._call(c["id"] or "", c["name"], c["args"]) for c in message.tool_calls]
         self._send(ModelResult(model, text, calls, usage))
 
@@ -94,12 +96,12 @@ class Activity(BaseCallbackHandler):
 
     def _finish_tool(self, run_id: UUID, result: Any) -> None:
         if tool := self._tools.pop(run_id, None):
-            shown = _shortened(result) if self._show_tool_data else WITHHELD
+            shown = _shortened(_masked(result)) if self._show_tool_data else WITHHELD
             self._send(ToolResult(tool.id, tool.name, shown))
 
     def _call(self, call_id: str, name: str, args: dict[str, Any]) -> ToolCall:
-        shown = {k: _shortened(v) for k, v in args.items()} if self._show_tool_data else {}
-        return ToolCall(call_id, name, shown)
+        shown = _masked(args) if self._show_tool_data else {}
+        return ToolCall(call_id, name, {key: _shortened(value) for key, value in shown.items()})
 
     def _send(self, event: Event) -> None:
         self._loop.call_soon_threadsafe(self._emit, event)
@@ -114,7 +116,10 @@ def _without_iterators(value: Any) -> Any:
     return f"<{type(value).__name__}>" if isinstance(value, Iterator) else value
 
 
+def _masked(value: Any) -> Any:
+    return mask(jsonable(_without_iterators(value)), MAX_SHOWN)
+
+
 def _shortened(value: Any) -> Any:
-    value = jsonable(_without_iterators(value))
     text = value if isinstance(value, str) else dump(value)
     return value if len(text) <= MAX_SHOWN else text[:MAX_SHOWN] + "…"

@@ -27,6 +27,7 @@ from .interrupts.pending import has_breakpoints
 from .interrupts.questions import BREAKPOINT, ask, read_answers
 from .streaming import TextStream
 from .threads import LAST_EARLIER_MESSAGE, GraphChanged, GraphThread
+from .user import with_user
 
 log = logging.getLogger(__name__)
 
@@ -189,9 +190,10 @@ class GraphExecution:
         values, interrupted = None, False
         stream: Any = self._graph.astream(
             given,
-            self._thread.config | {"callbacks": [self._activity], "run_name": self._agent.name},
+            with_user(self._thread.config, self._turn)
+            | {"callbacks": [self._activity], "run_name": self._agent.name},
             context=shape.context_for(
-                self._graph, user_id=self._request.user_id, thread_id=self._request.context_id
+                self._graph, user_id=self._request.graph_user_id, thread_id=self._request.context_id
             ),
             stream_mode=[*_MODES, "messages"] if self._turn.channel.streams else _MODES,
             output_keys=self._graph.output_channels,

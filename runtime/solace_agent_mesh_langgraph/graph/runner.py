@@ -10,6 +10,7 @@ from ..storage.contract import Lease, TaskStorage
 from ..tasks import agent_key
 from .execute import GraphExecution
 from .threads import GraphThread, Threads
+from .user import GuardedStore
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,9 @@ class GraphRunner:
         if agent.graph.store is None:  # on a copy, since the graph may be a host program's too
             store = storage.make_store(agent.store_config)
             agent = replace(agent, graph=agent.graph.copy({"store": store}))
+        if agent.auth and agent.auth.guards_store and agent.graph.store:
+            guarded = GuardedStore(agent.graph.store, agent.auth)
+            agent = replace(agent, graph=agent.graph.copy({"store": guarded}))
         self._agent, self._settings = agent, settings
         self._threads = Threads(agent.graph, storage, agent_key(namespace, agent.name))
 

@@ -196,7 +196,7 @@ class GraphThread:
         return {
             "configurable": {
                 "thread_id": self._request.context_id,
-                "user_id": self._request.user_id,
+                "user_id": self._request.graph_user_id,
                 "checkpoint_ns": "",
                 CONFIG_KEY_CHECKPOINTER: saver,
             }

@@ -1,7 +1,6 @@
 """The ASGI app: the card, the probes, and JSON-RPC at `/`."""
 
 import hashlib
-import hmac
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
@@ -13,13 +12,15 @@ from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from .. import jsontext
+from ..agent.definition import Agent
+from ..auth.user import AccessDenied
 from ..engine.service import Unavailable
 from ..protocol import jsonrpc
 from ..protocol.jsonrpc import Json, RpcCall, RpcError, RpcId, write_result
 from ..protocol.versions import DIALECTS
-from ..settings.http import NEEDS_TOKEN, is_loopback
+from .access import Access
 from .body import BodyTooLarge, BodyTooSlow, read_body
-from .card import write_card
+from .card import security_of, write_card
 from .handlers import Handler, Stream
 from .probes import Probes
 from .transport import HttpTransport
@@ -28,16 +29,16 @@ log = logging.getLogger(__name__)
 
 JSON = "application/json"
 _CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
-_FORWARDING = ("forwarded", "x-forwarded-for", "x-real-ip")
 _STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
 _DIALECT_OF = {name: dialect for dialect in DIALECTS.values() for name in dialect.methods}
 _SDK_ERRORS = {code: kind for kind, code in JSON_RPC_ERROR_CODE_MAP.items()}
 
 
 class A2AApp:
-    def __init__(self, card: Json, transport: HttpTransport, probes: Probes) -> None:
+    def __init__(self, agent: Agent, transport: HttpTransport, probes: Probes) -> None:
         self.transport = transport
-        self._card, self._settings, self._probes = card, transport.settings, probes
+        self._card, self._settings, self._probes = agent.card, transport.settings, probes
+        self._security = security_of(agent, transport.settings)
         self._max_bytes = transport.service.settings.max_request_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -59,7 +60,7 @@ class A2AApp:
             if request.method != "POST":
                 hint = "Send JSON-RPC here by POST. The card is at .well-known/agent-card.json\n"
                 return PlainTextResponse(hint, 405, {"allow": "POST"})
-            return self._refuse_unfit(request) or await self._call(request)
+            return await self._call(request)
         if path in _CARD_PATHS:
             return self._give_card(request)
         if answer := self._probes.answer(path):
@@ -67,26 +68,12 @@ class A2AApp:
             return Response(body, status, media_type=kind)
         return PlainTextResponse("Not found\n", 404)
 
-    def _refuse_unfit(self, request: Request) -> Response | None:
-        if token := self._settings.token:
-            scheme, _, given = request.headers.get("authorization", "").partition(" ")
-            right = hmac.compare_digest(given.strip().encode(), token.get_secret_value().encode())
-            if not (right and scheme.lower() == "bearer"):
-                reason = "Send the agent's token in the header Authorization: Bearer TOKEN."
-                return _refusal(401, reason, {"www-authenticate": "Bearer"})
-        elif self._settings.loopback_only and not _is_local(request):
-            return _refusal(403, f"The agent takes requests from its own machine. {NEEDS_TOKEN}")
-        # A web page can post any other type to any address without asking the server first.
-        if not request.headers.get("content-type", "").partition(";")[0].strip().endswith("json"):
-            return _error(None, RpcError(jsonrpc.CONTENT_TYPE_NOT_SUPPORTED, f"Send {JSON}."), 415)
-        return None
-
     async def _call(self, request: Request) -> Response:
-        rpc_id, limit, memory = None, self._max_bytes, self.transport.service.memory
+        rpc_id, access = None, None
         try:
-            call = jsonrpc.read_call(await read_body(request, limit, memory), limit)
+            call, access = await self._read(request)
             rpc_id = call.id
-            result = await self._dispatch(call, request)
+            result = await self._dispatch(call, request, access)
             if isinstance(result, AsyncGenerator):
                 # Up to its first event a stream can still be refused, with a status of its own.
                 return EventStream(rpc_id, await anext(result), result)
@@ -94,16 +81,31 @@ class A2AApp:
         except ClientDisconnect:
             raise
         except BodyTooLarge:
-            return _error(None, jsonrpc.too_large(limit), 413)
+            return _error(None, jsonrpc.too_large(self._max_bytes), 413)
         except BodyTooSlow as error:
-            return _refusal(408, str(error), {"connection": "close"})
+            return _refusal(None, AccessDenied(408, str(error), {"connection": "close"}))
+        except AccessDenied as refusal:
+            return _refusal(rpc_id, refusal)
         except Unavailable as error:
             busy = RpcError(jsonrpc.INTERNAL_ERROR, str(error))
             return _error(rpc_id, busy, 503, {"retry-after": "1"})
-        except Exception as error:
-            return _error(rpc_id, error)
+        except RpcError as error:
+            is_unread = not access and error.code == jsonrpc.CONTENT_TYPE_NOT_SUPPORTED
+            return _error(rpc_id, error, 415 if is_unread else 200)
+        except Exception as error:  # with no `access`, in the project's `authenticate`
+            return _error(rpc_id, error, 200 if access else 500)
 
-    async def _dispatch(self, call: RpcCall, request: Request) -> Any:
+    async def _read(self, request: Request) -> tuple[RpcCall, Access]:
+        authenticator, limit = self.transport.authenticator, self._max_bytes
+        identity = await authenticator.check_token(request)
+        # A web page can post any other type to any address without asking the server first.
+        if not request.headers.get("content-type", "").partition(";")[0].strip().endswith("json"):
+            raise RpcError(jsonrpc.CONTENT_TYPE_NOT_SUPPORTED, f"Send {JSON}.")
+        body = await read_body(request, limit, self.transport.service.memory)
+        access = await authenticator.access_for(request, body, identity)
+        return jsonrpc.read_call(body, limit), access
+
+    async def _dispatch(self, call: RpcCall, request: Request, access: Access) -> Any:
         if _version(request) not in (None, *DIALECTS):
             reason = f"This agent speaks A2A {', '.join(DIALECTS)}."
             raise RpcError(jsonrpc.VERSION_NOT_SUPPORTED, reason)
@@ -111,14 +113,15 @@ class A2AApp:
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, "Method not found.")
         headers = request.headers
         trace = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
-        handler = Handler(self.transport, dialect, self._settings.user, trace)
+        handler = Handler(self.transport, dialect, access, trace)
         method = dialect.methods[call.method](call.params)
         call.params.clear()  # or an upload's base64 would stay for as long as its task
         return await handler.answer(method)
 
     def _give_card(self, request: Request) -> Response:
         url = self._settings.public_url or _url_as_called(request)
-        body = jsontext.encode(write_card(self._card, self._settings, url, _version(request)))
+        card = write_card(self._card, self._security, self._settings, url, _version(request))
+        body = jsontext.encode(card)
         headers = {
             "etag": f'"{hashlib.sha256(body).hexdigest()[:32]}"',
             "cache-control": "private, max-age=60",
@@ -162,22 +165,15 @@ def _error(
     return Response(body, status, headers, JSON)
 
 
-def _refusal(status: int, reason: str, headers: dict[str, str] | None = None) -> Response:
-    return _error(None, RpcError(jsonrpc.INVALID_REQUEST, reason), status, headers)
+def _refusal(rpc_id: RpcId, refusal: AccessDenied) -> Response:
+    headers = {"www-authenticate": "Bearer"} if refusal.status == 401 else {}
+    headers |= {name.lower(): value for name, value in refusal.headers.items()}
+    return _error(rpc_id, RpcError(jsonrpc.INVALID_REQUEST, str(refusal)), refusal.status, headers)
 
 
 def _version(request: Request) -> str | None:
     given = request.headers.get("a2a-version", "").strip()
     return ".".join(given.split(".")[:2]) or None
-
-
-def _is_local(request: Request) -> bool:
-    """A proxy's requests come from this machine too, as do a web page's whose name points here."""
-    if not request.client or any(name in request.headers for name in _FORWARDING):
-        return False
-    host = request.headers.get("host", "")
-    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-    return is_loopback(request.client.host) and is_loopback(name)
 
 
 def _url_as_called(request: Request) -> str:

@@ -15,6 +15,7 @@ from ..protocol.dialect import Dialect
 from ..protocol.jsonrpc import Json, RpcError
 from ..protocol.methods import Method, SendMessage
 from ..tasks import Requester, Route, TurnRecord
+from .access import Access, Action
 from .inbound import ORIGIN, first_request, next_request
 from .transport import HttpTransport
 
@@ -28,10 +29,11 @@ class Handler:
     """For one HTTP request."""
 
     def __init__(
-        self, transport: HttpTransport, dialect: Dialect, user_id: str, trace: dict[str, str]
+        self, transport: HttpTransport, dialect: Dialect, access: Access, trace: dict[str, str]
     ) -> None:
         self._transport, self._service, self._dialect = transport, transport.service, dialect
-        self._user_id, self._requester, self._trace = user_id, Requester(ORIGIN, user_id), trace
+        self._access, self._user_id, self._trace = access, access.user_id, trace
+        self._requester = Requester(ORIGIN, access.user_id)
 
     async def answer(self, method: Method) -> Any:
         if not self._transport.ready:
@@ -51,8 +53,9 @@ class Handler:
                 return self._dialect.task(await self._cancel(method.task_id), 0)
             return await self._webhook(method)
 
-    async def _get(self, task_id: str) -> Turns:
-        if turns := await self._service.get_current(task_id, self._requester):
+    async def _get(self, task_id: str, action: Action | None = "read") -> Turns:
+        turns = await self._service.get_current(task_id, self._requester)
+        if turns and (not action or await self._access.allows(action, turns[-1].request)):
             return turns
         raise RpcError(jsonrpc.TASK_NOT_FOUND, "Task not found.")
 
@@ -63,16 +66,17 @@ class Handler:
         if send.webhook:
             webhooks.check(send.webhook)
         async with _in_time():
-            turns = await self._get(send.task_id) if send.task_id else []
+            turns = await self._get(send.task_id, None) if send.task_id else []
             if not turns:
                 request = first_request(send, route, self._user_id, self._service.secret)
             elif (answer := next_request(send, route, turns)) is None:
-                return turns, None
+                return await self._get(send.task_id), None
             else:
                 request = answer
+            request = await self._access.admit(request, self._service)
             push = send.webhook and await webhooks.admit(request, send.webhook)
             try:
-                turn = await self._service.accept(request, push)
+                turn = await self._service.accept(request, push, self._access.user)
             except TaskError as error:
                 raise RpcError(jsonrpc.INVALID_PARAMS, str(error)) from None
         return [*turns, TurnRecord(turn.request)], turn
@@ -89,7 +93,7 @@ class Handler:
                         turns[-1] = event
         if turn and turn.repeated and self._transport.ready:  # it may have had turns since
             async with _in_time():
-                turns = await self._get(turn.request.task_id)
+                turns = await self._get(turn.request.task_id, None)
         return self._task_event(turns, send.history_length)
 
     async def _send_and_stream(self, send: SendMessage) -> Stream:
@@ -141,7 +145,7 @@ class Handler:
                         yield None
 
     async def _cancel(self, task_id: str) -> Turns:
-        turns = await self._get(task_id)
+        turns = await self._get(task_id, "update")
         if await self._service.cancel(task_id, self._requester):
             turns = await self._service.wait_for_end(task_id, self._requester) or turns
             # If its replica is dead, the next to take it up will end it.
@@ -151,6 +155,7 @@ class Handler:
         raise RpcError(jsonrpc.TASK_NOT_CANCELABLE, reason)
 
     async def _list(self, asked: methods.ListTasks) -> Json:
+        is_listed = await self._access.listing(asked)
         found, total = await self._service.list_tasks(
             ORIGIN,
             self._user_id,
@@ -161,24 +166,25 @@ class Handler:
             limit=asked.page_size,
         )
         tasks = []
-        for last in found:
+        for last in [each for each in found if is_listed(each.request)]:
             needs_all = asked.history_length or asked.with_artifacts
             turns = needs_all and await self._service.get(last.request.task_id, self._requester)
             tasks.append(task := self._dialect.task(turns or [last], asked.history_length))
             artifacts = task.pop("artifacts", [])
             task |= {"artifacts": artifacts} if asked.with_artifacts else {}
-        reached = asked.offset + len(tasks)
+        reached = asked.offset + len(found)
         return {
             "tasks": tasks,
             "nextPageToken": str(reached) if reached < total else "",
             "pageSize": asked.page_size,
-            "totalSize": total,
+            "totalSize": total - (len(found) - len(tasks)),
         }
 
     async def _webhook(self, method: methods.AboutTask) -> Any:
         webhooks, dialect = self._transport.webhooks, self._dialect
         webhooks.check_enabled()
-        task = (await self._get(method.task_id))[0].request
+        changes = isinstance(method, methods.SetWebhook | methods.DeleteWebhook)
+        task = (await self._get(method.task_id, "update" if changes else "read"))[0].request
         if isinstance(method, methods.SetWebhook):
             webhooks.check(method.webhook)
             config = await webhooks.admit(task, method.webhook)

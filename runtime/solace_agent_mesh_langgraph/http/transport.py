@@ -1,15 +1,27 @@
 """HTTP's place in the runtime: when it serves, and the way back to its callers."""
 
+import logging
+
+from ..agent.definition import Agent
 from ..engine.service import TaskService
 from ..engine.subscriptions import SubscriberChannel
+from ..errors import SetupError
 from ..settings.http import HttpSettings
 from ..tasks import Outcome, Request
+from .callers import Authenticator
 from .inbound import ORIGIN
 from .push import Webhooks
 
+log = logging.getLogger(__name__)
+
 
 class HttpTransport:
-    def __init__(self, service: TaskService, settings: HttpSettings) -> None:
+    def __init__(self, agent: Agent, service: TaskService, settings: HttpSettings) -> None:
+        if agent.project.auth_path and not agent.auth:
+            raise SetupError('To serve HTTP with "auth" in langgraph.json, set SAM_TRANSPORTS.')
+        if settings.token and (settings.issuer or agent.auth):
+            log.warning("SAM_HTTP_TOKEN is not accepted, since each caller proves who they are.")
+        self.authenticator = Authenticator(agent, settings)
         self.service, self.settings = service, settings
         self.webhooks = Webhooks(service, settings.push_hosts)
         self._open = False
@@ -20,6 +32,8 @@ class HttpTransport:
 
     async def start(self) -> None:
         self.service.add_origin(ORIGIN, lambda request: HttpChannel(self, request))
+        if oidc := self.authenticator.oidc:
+            oidc.refresh()  # so that a wrong issuer shows in the log before the first request
         self._open = True
 
     async def stop_taking(self) -> None:
@@ -27,6 +41,8 @@ class HttpTransport:
 
     async def close(self) -> None:
         self._open = False
+        if oidc := self.authenticator.oidc:
+            oidc.close()
         self.service.subscriptions.close()
         await self.webhooks.close()
 

@@ -6,6 +6,7 @@ takes a direct copy of that topic, and acts on the cancels in it at once.
 
 import contextlib
 from collections import deque
+from typing import TYPE_CHECKING
 
 from ..protocol.jsonrpc import RpcError, is_id, read_call
 from .context import MeshContext
@@ -13,14 +14,17 @@ from .inbound import read_request, requester_of, task_ids
 from .reply import MeshChannel
 from .solace import Message
 
+if TYPE_CHECKING:
+    from .trust import Verifier
+
 # A queued request beyond these bounds ends as canceled when it reaches the head of the queue.
 REMEMBERED_REQUESTS = 1000
 SMALL_BYTES = 8192
 
 
 class Backlog:
-    def __init__(self, mesh: MeshContext) -> None:
-        self._mesh, self._service = mesh, mesh.service
+    def __init__(self, mesh: MeshContext, verifier: "Verifier | None") -> None:
+        self._mesh, self._service, self._verifier = mesh, mesh.service, verifier
         self._queued: deque[Message] = deque(maxlen=REMEMBERED_REQUESTS)
 
     def wants(self, payload: bytes) -> bool:
@@ -31,6 +35,8 @@ class Backlog:
         with contextlib.suppress(RpcError):  # the queue's copy gets the error
             call = read_call(message.payload, SMALL_BYTES)
             if call.method == "tasks/cancel" and is_id(call.params.get("id")):
+                if self._verifier:
+                    self._verifier.check_cancel(message)
                 self._mesh.background.start(self._cancel(str(call.params["id"]), message))
             elif call.method.startswith("message/"):
                 self._queued.append(message)
@@ -44,7 +50,10 @@ class Backlog:
         for message in [each for each in self._queued if needle in each.payload]:
             with contextlib.suppress(RpcError):
                 call = read_call(message.payload, SMALL_BYTES)
-                request = read_request(call, message, self._mesh.topics)
+                identity = self._verifier.identify(call, message) if self._verifier else None
+                if self._verifier and not identity:  # nothing is stored in a forged name
+                    continue
+                request = read_request(call, message, self._mesh.topics, identity)
                 if request.task_id in task_ids(named):
                     channel = MeshChannel(self._mesh, request, message)
                     await self._service.cancel_queued(request, channel, requester)

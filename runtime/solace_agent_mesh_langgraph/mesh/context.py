@@ -7,6 +7,7 @@ from ..agent.definition import Agent
 from ..background import BackgroundTasks
 from ..engine.service import TaskService
 from ..files import Artifacts
+from ..settings.auth import AuthSettings
 from ..settings.service import MeshSettings
 from .solace import Connection
 from .topics import Topics
@@ -20,5 +21,6 @@ class MeshContext:
     settings: MeshSettings
     topics: Topics
     artifacts: Artifacts | None
+    auth: AuthSettings
     background: BackgroundTasks = field(default_factory=BackgroundTasks)
     closing: asyncio.Event = field(default_factory=asyncio.Event)

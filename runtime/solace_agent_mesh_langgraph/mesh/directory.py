@@ -149,6 +149,10 @@ def is_internal(card: dict[str, Any]) -> bool:
     return _extension(card, "sam/internal").get("internal") is True
 
 
+def is_workflow(card: dict[str, Any]) -> bool:
+    return _extension(card, "agent-type").get("type") == "workflow"
+
+
 def _extension(card: dict[str, Any], name: str) -> dict[str, Any]:
     """The parameters of one of SAM's card extensions, if the card has it."""
     match card:

@@ -1,20 +1,33 @@
 """Decodes each message on the agent's queue, and hands it to the service."""
 
+import contextlib
 import logging
 from collections.abc import Coroutine
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..engine.answers import answer_to
 from ..protocol import jsonrpc
 from ..protocol.jsonrpc import Json, NotARequest, RpcCall, RpcError, RpcId
-from ..tasks import Request, Requester, TurnRecord
+from ..tasks import Identity, Request, Requester, TurnRecord
 from . import forms, sessions
 from .backlog import Backlog
 from .context import MeshContext
-from .inbound import ORIGIN, read_request, reply_topic, requester_of, task_ids, user_of
+from .inbound import (
+    ORIGIN,
+    KeyAwaited,
+    Untrusted,
+    read_request,
+    reply_topic,
+    requester_of,
+    task_ids,
+    user_of,
+)
 from .outbound import SamEncoder
 from .reply import MeshChannel
 from .solace import Message
+
+if TYPE_CHECKING:
+    from .trust import Verifier
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +36,12 @@ _METHODS = "message/send, message/stream, tasks/get and tasks/cancel"
 
 class Dispatcher:
     def __init__(self, mesh: MeshContext) -> None:
-        self.backlog = Backlog(mesh)
+        self.verifier: Verifier | None = None
+        if mesh.auth.trust:
+            from . import trust
+
+            self.verifier = trust.Verifier(mesh, self.on_message)
+        self.backlog = Backlog(mesh, self.verifier)
         self._mesh, self._service = mesh, mesh.service
         self._was_full = False
 
@@ -39,21 +57,32 @@ class Dispatcher:
             self._dispatch(call, message)
         except NotARequest:
             message.ack()
+        except KeyAwaited:
+            pass
+        except Untrusted as refusal:
+            self._refuse_untrusted(call, message, refusal)
         except Exception as error:
             self._refuse(message, rpc_id, error)
 
     def _dispatch(self, call: RpcCall, message: Message) -> None:
         if call.method in ("tasks/get", "tasks/cancel"):
             jsonrpc.require(jsonrpc.is_id(call.params.get("id")), "id must name a task")
-            handle = self._get if call.method == "tasks/get" else self._cancel
-            self._start(handle(call, message), message, call.id)
         elif call.method not in ("message/send", "message/stream"):
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Unknown method. This agent has {_METHODS}.")
+        if call.method == "tasks/cancel":
+            if self.verifier:
+                self.verifier.check_cancel(message)
+            self._start(self._cancel(call, message), message, call.id)
+            return
+        # Before anything is looked up, or a forged repeat would get the stored answer.
+        identity = self.verifier.admit(call, message) if self.verifier else None
+        if call.method == "tasks/get":
+            self._start(self._get(call, message), message, call.id)
         elif response := forms.response_in(call.params):
-            self._start(self._answer_form(call, response, message), message, call.id)
+            self._start(self._answer_form(call, response, message, identity), message, call.id)
         else:
-            waited = self._was_full or message.redelivered
-            request = read_request(call, message, self._mesh.topics, may_have_waited=waited)
+            waited, topics = self._was_full or message.redelivered, self._mesh.topics
+            request = read_request(call, message, topics, identity, may_have_waited=waited)
             self._submit(request, message)
 
     def _submit(self, request: Request, message: Message) -> None:
@@ -64,7 +93,9 @@ class Dispatcher:
         self._service.submit(request, channel, ttl_ms=ttl_ms, redelivered=message.redelivered)
         self._was_full = self._service.full
 
-    async def _answer_form(self, call: RpcCall, response: Json, message: Message) -> None:
+    async def _answer_form(
+        self, call: RpcCall, response: Json, message: Message, identity: Identity | None
+    ) -> None:
         """A form's answer has no topics of its own: it goes on with those of its task."""
         task_id = str(call.params["message"].get("taskId") or call.id)
         requester = requester_of(message.properties)
@@ -77,6 +108,7 @@ class Dispatcher:
                 message_id=f"answer {asked.request.turn_id}",
                 content=forms.answer_in(response.get("data")),
                 metadata=asked.request.metadata | {"invoked_with_artifacts": None},
+                identity=identity,
             )
             is_open = await self._service.is_open(asked)
             if response.get("status") == "cancelled":
@@ -94,7 +126,9 @@ class Dispatcher:
     async def _cancel(self, call: RpcCall, message: Message) -> None:
         named, requester = str(call.params["id"]), requester_of(message.properties)
         is_open = any([await self._service.cancel(each, requester) for each in task_ids(named)])
-        if not (topic := message.properties.get("replyTo")):  # SAM's own cancels expect no answer
+        topic = message.properties.get("replyTo")  # SAM's own cancels expect no answer
+        # The answer shows the task, so it needs the proof that `tasks/get` needs.
+        if not topic or (self.verifier and not self.verifier.identify(call, message)):
             message.ack()
             return
         get = self._service.wait_for_end if is_open else self._service.get
@@ -129,6 +163,19 @@ class Dispatcher:
             error = RpcError(jsonrpc.INTERNAL_ERROR, "The request could not be handled.")
         log.warning("Refused a request (%d): %s", error.code, error)
         self._reply(message, jsonrpc.write_error(error.rpc_id if rpc_id is None else rpc_id, error))
+
+    def _refuse_untrusted(self, call: RpcCall, message: Message, refusal: Untrusted) -> None:
+        log.warning("Refused the request %.300r: %s", call.id, refusal.reason)
+        data = {"reason": "authentication_failed", "task_id": call.id}
+        payload = jsonrpc.write_error(
+            call.id, refusal, **({} if refusal.lacks_scopes else {"data": data})
+        )
+        with contextlib.suppress(RpcError):
+            request = read_request(call, message, self._mesh.topics)
+            if "node" in request.route:  # a workflow ignores errors, and would wait for minutes
+                task = SamEncoder(self._mesh.agent.name, request).refusal(str(refusal))
+                payload = jsonrpc.write_result(call.id, task)
+        self._reply(message, payload)
 
     def _reply(self, message: Message, payload: bytes) -> None:
         if topic := reply_topic(message.properties, self._mesh.topics):

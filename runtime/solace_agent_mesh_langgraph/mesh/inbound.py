@@ -10,7 +10,7 @@ from .. import jsontext
 from ..protocol import sam
 from ..protocol.jsonrpc import INVALID_REQUEST, RpcCall, RpcError, invalid_params, is_id
 from ..protocol.methods import read_content
-from ..tasks import MAX_ID_LENGTH, Content, Request, Requester, Route
+from ..tasks import MAX_ID_LENGTH, Content, Identity, Request, Requester, Route
 from .solace import Message
 from .topics import Topics, publishable
 
@@ -22,8 +22,26 @@ _TRACE_FIELD = re.compile(r"[ -~]{1,512}")
 _REMINDER = re.compile(r"\s*REMINDER: When you complete this task")
 
 
+class Untrusted(RpcError):
+    """SAM's own refusal. Only the log gets the `reason`, which would help a forger."""
+
+    def __init__(self, reason: str, *, lacks_scopes: bool = False) -> None:
+        text = "Access denied: insufficient scopes" if lacks_scopes else "Authentication failed"
+        super().__init__(INVALID_REQUEST, text)
+        self.reason, self.lacks_scopes = reason, lacks_scopes
+
+
+class KeyAwaited(Exception):
+    """The message is held until a trust card brings its token's key, and then dispatched again."""
+
+
 def read_request(
-    call: RpcCall, message: Message, topics: Topics, *, may_have_waited: bool = True
+    call: RpcCall,
+    message: Message,
+    topics: Topics,
+    identity: Identity | None = None,
+    *,
+    may_have_waited: bool = True,
 ) -> Request:
     """Unless it `may_have_waited` on the queue, its age shows how far its sender's clock lags."""
     if not is_id(call.id):
@@ -60,6 +78,7 @@ def read_request(
         delegator=str(delegator) if delegated else None,
         parent_task_id=str(metadata.get("parentTaskId") or "") or None,
         sent_at=sent_at,
+        identity=identity,
     )
 
 

@@ -20,11 +20,19 @@ class SamEncoder:
     agent_name: str
     request: Request
 
-    def update(self, parts: list[Json], message_id: str, state: str = "working") -> Json:
+    def update(
+        self,
+        parts: list[Json],
+        message_id: str,
+        state: str = "working",
+        metadata: Json | None = None,
+    ) -> Json:
         """With no parts it is only a sign of life, which puts nothing in the chat."""
         status: Json = {"state": state, "timestamp": datetime.now(UTC).isoformat()}
         if parts:
             status["message"] = self._message(parts, message_id)
+        if metadata:
+            status["message"]["metadata"] = metadata
         return {
             "kind": "status-update",
             "taskId": self.request.task_id,
@@ -53,6 +61,11 @@ class SamEncoder:
         if produced := list(_produced(content.files)):
             metadata["produced_artifacts"] = produced
         return self._task(status, metadata)
+
+    def refusal(self, text: str) -> Json:
+        """A failed Task for a request that was never taken in."""
+        message = self._message([text_part(text)], f"{self.request.turn_id}-refusal")
+        return self._task({"state": "failed", "message": message}, {})
 
     def snapshot(self, turn: TurnRecord) -> Json:
         if turn.outcome:

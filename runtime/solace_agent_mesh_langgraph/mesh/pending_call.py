@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from .. import jsontext
-from ..engine.events import Delta, Event, Status, ToolCall, ToolResult
+from ..engine.events import Delta, Event, SignIn, Status, ToolCall, ToolResult
 from ..errors import TaskError
 from ..files.names import format_uri, parse_version
 from ..protocol.parts import read_parts, read_questions
@@ -122,6 +122,8 @@ def _event(signal: Any) -> Event | None:
     match signal:
         case {"type": "agent_progress_update", "status_text": str(text)}:
             return Status(text)
+        case {"type": "authentication_required"}:
+            return SignIn(signal)
         case {"type": "tool_invocation_start", "tool_name": str(name)}:
             call_id, args = str(signal.get("function_call_id")), signal.get("tool_args")
             return ToolCall(call_id, name, args if isinstance(args, dict) else {})

@@ -10,7 +10,7 @@ from typing import Any
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential
 
 from ..engine.channel import ReplyChannel
-from ..engine.events import Delta, Event
+from ..engine.events import Delta, Event, SignIn
 from ..engine.turn import active_turn
 from ..errors import TaskError
 from ..protocol.jsonrpc import Json, write_result
@@ -42,6 +42,10 @@ class MeshChannel(ReplyChannel):
         self.streams = request.route["streams"]
         self.resumable = mesh.settings.queue_type == "shared"
         self.properties = message.properties if message else {"userId": request.user_id}
+        self.expects_redelivery = (
+            not message and self.resumable and mesh.auth.trust
+        )  # for its token
+        self.shows_sign_in = bool(request.route["status_topic"])
         self.call_depth = whole_number(self.properties.get("callDepth")) or 0
         self._mesh, self._request, self._route = mesh, request, request.route
         self._message, self._status_topic = message, request.route["status_topic"] or ""
@@ -64,6 +68,9 @@ class MeshChannel(ReplyChannel):
         if isinstance(event, Delta):
             ready, self._undecided = split_undecided(self._undecided + event.text)
             self._stream(ready)
+        elif self._status_topic and isinstance(event, SignIn):
+            source = {"forwarded_from_peer": event.peer, "function_call_id": event.tool_call_id}
+            self._update([data_part(event.data)], "input-required", source)
         elif self._status_topic and (data := signal(event)):
             self._update([data_part(data)])
 
@@ -166,9 +173,11 @@ class MeshChannel(ReplyChannel):
         for start in range(0, len(text), MAX_DELTA_LENGTH):
             self._update([text_part(text[start : start + MAX_DELTA_LENGTH])])
 
-    def _update(self, parts: list[Json]) -> None:
+    def _update(
+        self, parts: list[Json], state: str = "working", metadata: Json | None = None
+    ) -> None:
         self._last_update = time.monotonic()
-        update = self._encoder.update(parts, uuid.uuid4().hex)
+        update = self._encoder.update(parts, uuid.uuid4().hex, state, metadata)
         payload = write_result(self._route["rpc_id"], update)
         self._mesh.connection.publish(self._status_topic, payload, self._echo)
 

@@ -38,6 +38,8 @@ class MeshServer:
 
     async def start(self) -> None:
         self._service.add_origin(ORIGIN, lambda request: MeshChannel(self._mesh, request))
+        if self._dispatcher.verifier:  # first, so that no trust card is missed
+            await self._dispatcher.verifier.start(lambda: self.ready)
         if self._shared or self._service.capacity:
             backlog = self._dispatcher.backlog
             await self._connection.subscribe([self._requests], backlog.on_copy, backlog.wants)

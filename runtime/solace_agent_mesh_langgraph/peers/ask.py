@@ -8,6 +8,7 @@ from typing import Any
 
 from langgraph.types import interrupt
 
+from ..auth.oauth import TokenSource
 from ..engine.turn import active_turn
 from ..jsontext import jsonable
 from ..services import current_services
@@ -30,7 +31,7 @@ async def ask_agent(
     answering: Reply | None = None,
     timeout: float | None = None,
     retries: int = 4,
-    token: str | None = None,
+    token: str | TokenSource | None = None,
     headers: Mapping[str, str] | None = None,
 ) -> Reply:
     """Asks an agent, named as on the mesh or by its URL, and waits for its reply.
@@ -44,7 +45,7 @@ async def ask_agent(
         answering: The `input-required` reply that this message answers.
         timeout: Seconds for the whole call; SAM_PEER_TIMEOUT_SECONDS by default.
         retries: How often to try again after a passing fault.
-        token: A bearer token, for a URL.
+        token: A bearer token or an `oauth_token()`, for a URL.
         headers: Further HTTP headers, for a URL.
 
     Raises:
@@ -74,14 +75,16 @@ def new_call(
     remember: bool,
     timeout: float | None,
     retries: int,
-    token: str | None,
+    token: str | TokenSource | None,
     headers: Mapping[str, str] | None,
 ) -> PeerCall:
-    login = {"Authorization": f"Bearer {token.strip()}"} if token else {}
+    fixed, renewed = (None, token) if isinstance(token, TokenSource) else (token, None)
+    login = {"Authorization": f"Bearer {fixed.strip()}"} if fixed else {}
     if timeout is None:
         services = current_services.get(None)
         timeout = (services.settings if services else PeerSettings.from_env()).timeout
-    return PeerCall(agent, content, remember, timeout, retries, {**(headers or {}), **login})
+    headers = {**(headers or {}), **login}
+    return PeerCall(agent, content, remember, timeout, retries, headers, renewed)
 
 
 async def converse(call: PeerCall, ask_user: bool) -> Reply:

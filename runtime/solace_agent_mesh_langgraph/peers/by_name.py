@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from .. import jsontext
-from ..engine.events import Event, Status
+from ..auth import scopes
+from ..engine.events import Event, SignIn, Status
 from ..engine.turn import ActiveTurn, active_turn
 from ..errors import SetupError, TaskError
 from ..mesh.client import MeshClient, UnknownAgent
-from ..mesh.directory import display_name, is_internal, skill_names
+from ..mesh.directory import display_name, is_internal, is_workflow, skill_names
 from ..mesh.inbound import SUBTASK_PREFIX
 from ..mesh.outbound import is_stored
 from ..mesh.pending_call import OutgoingCall
@@ -31,6 +32,13 @@ _PASSED_ON = (
 )
 
 
+SIGN_IN_SECONDS = 660  # SAM's agents give the user ten minutes
+
+
+class _SignInImpossible(Exception):
+    """The peer waits for a user whom its link cannot reach."""
+
+
 async def send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
     turn, services = _on_the_mesh(turn, f"{call.agent} was not called"), current_services.get()
     client = await _client()
@@ -38,8 +46,16 @@ async def send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
         name = await client.resolve(call.agent)
     except TaskError as error:
         raise PeerError(str(error)) from None
-    if not _is_allowed(client.directory.get(name) or {"name": name}):
+    card = client.directory.get(name) or {"name": name}
+    if not _is_allowed(card):
         raise PeerError(f"{call.agent} was not called: it is not in SAM_PEER_ALLOW_LIST.")
+    if scope := _missing_scope(card, turn):
+        raise PeerError(f"{call.agent} was not called: the user lacks the scope {scope}.")
+    if services.checks_scopes and not lineage.properties(turn).get("authToken"):
+        raise PeerError(
+            f"{call.agent} was not called: that needs SAM's token for the user, which a task has "
+            "only with its message from the mesh."
+        )
     outgoing = replace(_outgoing(call, turn), agent=name)
     leaving = name == services.agent_name and services.tasks.draining
     # A task that another replica can finish loses nothing by waiting for one.
@@ -52,6 +68,8 @@ async def send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
     def on_event(event: Event) -> None:
         if isinstance(event, Status):
             turn.emit(event)
+        elif isinstance(event, SignIn):
+            _forward(event, call, name, turn)
 
     try:
         async for attempt in attempts(call.retries, _is_transient):
@@ -61,6 +79,12 @@ async def send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
         if not turn.goes_on_elsewhere:
             client.cancel(outgoing)
         raise
+    except _SignInImpossible:
+        client.cancel(outgoing)
+        text = f"{call.agent} needs the user to sign in, which they can do only in a chat on SAM."
+        return Reply(
+            call.agent, "auth-required", text, [], [], outgoing.task_id, outgoing.context_id
+        )
     except PublishError as error:
         raise PeerError(f"The broker refused the message for {call.agent}: {error}") from error
     except UnknownAgent as error:
@@ -72,6 +96,16 @@ async def send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
     files = [await _opened(file, turn) for file in content.files]
     ids = outgoing.task_id, outgoing.context_id, [question.id for question in outcome.questions]
     return Reply(call.agent, outcome.state, content.text, content.data, files, *ids)
+
+
+def _forward(sign_in: SignIn, call: PeerCall, peer: str, turn: ActiveTurn) -> None:
+    """The gateway takes the result straight to the peer, so after this we only wait."""
+    if not turn.channel.shows_sign_in:
+        raise _SignInImpossible
+    turn.emit(replace(sign_in, peer=peer, tool_call_id=call.tool_call_id))
+    if call.deadline and not call.deadline.expired():
+        enough = turn.finished.get_loop().time() + SIGN_IN_SECONDS
+        call.deadline.reschedule(max(call.deadline.when() or 0, enough))
 
 
 async def withdraw(call: PeerCall, turn: ActiveTurn) -> None:
@@ -99,8 +133,25 @@ async def listed_agents(expecting: str | None = None) -> list[dict[str, Any]]:
         }
         for card in cards
         if _is_allowed(card) and not is_internal(card) and not is_url(card["name"])
-        if card["name"] != current_services.get().agent_name
+        if card["name"] != current_services.get().agent_name and not _missing_scope(card, turn)
     ]
+
+
+def is_denied(agent: str, turn: ActiveTurn) -> bool:
+    """Whether the user is known to lack the scope. A name with no card may be a display name."""
+    client = current_services.get().mesh
+    names = client.directory.names_for(agent) if client else []
+    card = client.directory.get(names[0]) if client and len(names) == 1 else None
+    return bool(card and _missing_scope(card, turn))
+
+
+def _missing_scope(card: dict[str, Any], turn: ActiveTurn) -> str | None:
+    """A native peer leaves this check to its caller."""
+    if not current_services.get().checks_scopes:
+        return None
+    held = turn.request.identity.scopes if turn.request.identity else []
+    accepted = scopes.to_call(card["name"], is_workflow=is_workflow(card))
+    return accepted[0] if scopes.missing(held, accepted) == accepted else None
 
 
 def _is_allowed(card: dict[str, Any]) -> bool:

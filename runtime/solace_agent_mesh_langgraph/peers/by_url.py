@@ -15,6 +15,7 @@ from ..engine.turn import ActiveTurn
 from . import lineage
 from .bindings import BINDINGS, Binding, Refused, is_old
 from .call import PeerCall, PeerError, Reply
+from .login import RenewingAuth
 from .remote_task import RemoteTask, message_of
 from .retrying import attempts
 
@@ -43,6 +44,7 @@ async def _exchange(call: PeerCall, turn: ActiveTurn | None) -> AsyncIterator["_
     try:
         async with httpx.AsyncClient(
             headers={**lineage.trace_context(turn), **call.headers},
+            auth=RenewingAuth(call.tokens) if call.tokens else None,
             timeout=httpx.Timeout(None, connect=10),
             verify=_SSL_CONTEXT,
         ) as http:

@@ -1,11 +1,13 @@
 """One message to another agent, and its reply."""
 
+import asyncio
 import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from ..auth.oauth import TokenSource
 from ..engine.answers import ANSWERS
 from ..errors import TaskError
 from ..tasks import Content, File
@@ -45,6 +47,7 @@ class PeerCall:
     timeout: float
     retries: int
     headers: Mapping[str, str] = field(repr=False)
+    tokens: TokenSource | None = None
     answering: Reply | None = None
     tool_call_id: str | None = None  # set if a model's call already shows in Activity
     # Filled in just before sending.
@@ -52,6 +55,7 @@ class PeerCall:
     context_id: str | None = None
     depth: int = 1
     budget: Mapping[str, Any] = field(default_factory=dict)  # metadata; see budget.py
+    deadline: asyncio.Timeout | None = None
 
     @property
     def by_url(self) -> bool:

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Protocol, cast
 from weakref import WeakKeyDictionary
 
+from ..auth.masking import mask_text
 from ..engine.events import ModelResult, ToolCall, ToolResult
 from ..engine.turn import ActiveTurn, active_turn
 from ..graph.activity import MAX_SHOWN, WITHHELD
@@ -62,7 +63,7 @@ async def _as_step(turn: ActiveTurn, call: PeerCall) -> Reply:
     if call.tool_call_id:
         return await _wait_for_reply(turn, call)
     shown = current_services.get().tasks.settings.show_tool_data
-    args = {"task": call.content.text[:MAX_SHOWN]} if shown else {}
+    args = {"task": mask_text(call.content.text, MAX_SHOWN)} if shown else {}
     step = ToolCall(f"call_{call.message_id}", tool_name(call.target), args)
     # Activity hangs a sub-task under the model's decision to call it, so a node poses as one.
     turn.emit(ModelResult("graph", "", [step], None))
@@ -70,7 +71,8 @@ async def _as_step(turn: ActiveTurn, call: PeerCall) -> Reply:
     result: object = {"error": "no reply"}
     try:
         reply = await _wait_for_reply(turn, replace(call, tool_call_id=step.id))
-        result = {"state": reply.state, "text": reply.text[:MAX_SHOWN] if shown else WITHHELD}
+        text = mask_text(reply.text, MAX_SHOWN) if shown else WITHHELD
+        result = {"state": reply.state, "text": text}
         return reply
     finally:
         turn.emit(ToolResult(step.id, step.name, result))
@@ -99,8 +101,8 @@ async def _send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
     # The first import of the A2A SDK would hold up the loop.
     way = await asyncio.to_thread(transport, call) if call.by_url else transport(call)
     try:
-        async with asyncio.timeout(call.timeout):
-            return await way.send(call, turn)
+        async with asyncio.timeout(call.timeout) as deadline:
+            return await way.send(replace(call, deadline=deadline), turn)
     except TimeoutError:
         raise PeerError(f"{call.agent} did not answer within {call.timeout:g} seconds.") from None
 

@@ -9,7 +9,11 @@ from ..engine.turn import ActiveTurn
 
 def properties(turn: ActiveTurn | None) -> Mapping[str, Any]:
     """The request's user properties, if it came over the mesh."""
-    return turn.channel.properties if turn else {}
+    if turn is None:
+        return {}
+    # A turn that was taken up from storage has them once the queue delivers its message again.
+    channels = turn.channel, *turn.duplicates
+    return next((each for each in channels if not each.expects_redelivery), channels[0]).properties
 
 
 def trace_context(turn: ActiveTurn | None) -> dict[str, str]:

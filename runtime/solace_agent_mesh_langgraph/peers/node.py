@@ -8,6 +8,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, HumanMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableLambda
 
+from ..auth.oauth import TokenSource
 from ..engine.current import running_task
 from ..graph.inputs import user_message
 from ..graph.outputs import files_in
@@ -26,7 +27,7 @@ def handoff(
     ask_user: bool = True,
     timeout: float | None = None,
     retries: int = 4,
-    token: str | None = None,
+    token: str | TokenSource | None = None,
     headers: Mapping[str, str] | None = None,
 ) -> Runnable[Any, dict[str, Any]]:
     """A node that passes the user's last message to an agent and adds its answer to `messages`.

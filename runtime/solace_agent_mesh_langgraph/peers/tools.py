@@ -8,11 +8,14 @@ from typing import Annotated, Any
 from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool, ToolException
 from pydantic import BaseModel, Field
 
+from ..auth.oauth import TokenSource
 from ..engine.current import running_task
+from ..engine.turn import active_turn
 from ..jsontext import dump
+from ..services import current_services
 from ..tasks import Content, File
 from .ask import converse, new_call
-from .call import PeerError, Reply, shown_name, tool_name
+from .call import PeerError, Reply, is_url, shown_name, tool_name
 
 Result = tuple[str, Any]  # what the model reads, and the ToolMessage's artifact
 Ask = Callable[[str, str, list[str], str | None], Awaitable[Result]]
@@ -41,13 +44,14 @@ def agent_tools(
     ask_user: bool = True,
     timeout: float | None = None,
     retries: int = 4,
-    token: str | None = None,
+    token: str | TokenSource | None = None,
     headers: Mapping[str, str] | None = None,
 ) -> list[BaseTool]:
     """One tool for each agent, given as a name, a URL, a list, or a mapping to descriptions.
 
     With no agents, the tools `list_agents` and `ask_agent` let the model choose among those on
-    the mesh. The other arguments are those of `ask_agent`.
+    the mesh. The other arguments are those of `ask_agent`. Called while a task runs, it leaves out
+    the agents that the task's user has no scope for.
     """
 
     async def ask(agent: str, task: str, files: list[str], tool_call_id: str | None) -> Result:
@@ -71,7 +75,16 @@ def agent_tools(
         described |= each if isinstance(each, Mapping) else dict.fromkeys(names, "")
     if not agents:
         return _discovery_tools(ask)
-    return [_agent_tool(ask, agent, description) for agent, description in described.items()]
+    return [_agent_tool(ask, agent, described[agent]) for agent in filter(_is_offered, described)]
+
+
+def _is_offered(agent: str) -> bool:
+    turn = active_turn.get(None)
+    if turn is None or is_url(agent) or not current_services.get().checks_scopes:
+        return True
+    from .by_name import is_denied
+
+    return not is_denied(agent, turn)
 
 
 def _agent_tool(ask: Ask, agent: str, description: str) -> BaseTool:

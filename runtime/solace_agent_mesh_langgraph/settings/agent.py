@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from .group import Group
+from .group import Group, Names
 
 
 class AgentSettings(Group):
@@ -18,3 +18,4 @@ class AgentSettings(Group):
     input_key: str | None = Field(None, validation_alias="AGENT_INPUT_KEY")
     input_mapper: str | None = Field(None, validation_alias="AGENT_INPUT_MAPPER")
     output_mapper: str | None = Field(None, validation_alias="AGENT_OUTPUT_MAPPER")
+    skipped_handlers: Names = Field((), validation_alias="AGENT_AUTH_SKIP")

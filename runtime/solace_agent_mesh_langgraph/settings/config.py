@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from ..errors import SetupError
+from .auth import AuthSettings
 from .broker import broker_properties_from_env
 from .files import FileSettings
 from .http import HttpSettings
@@ -22,18 +23,24 @@ class Config:
     files: FileSettings
     peers: PeerSettings
     http: HttpSettings
+    auth: AuthSettings
     broker: dict[str, Any] = field(repr=False)  # the Solace client's properties
 
     @classmethod
-    def from_env(cls, environ: Mapping[str, str] = os.environ, /, **given: Any) -> Self:
-        """A group that is `given` is not read. Raises one `SetupError` for all bad variables."""
+    def from_env(
+        cls, environ: Mapping[str, str] = os.environ, /, *, has_own_auth: bool = False, **given: Any
+    ) -> Self:
+        """A group that is `given` is not read. Raises one `SetupError` for all bad variables.
+
+        A project that `has_own_auth` checks its HTTP callers itself.
+        """
 
         def serves(transport: str) -> bool:
             return transport in given.get("process", ProcessSettings.model_construct()).transports
 
         def read_http(environ: Mapping[str, str]) -> HttpSettings:
             http = HttpSettings.from_env(environ)
-            if serves("http"):
+            if serves("http") and not has_own_auth:
                 http.check_exposure()
             return http
 
@@ -44,6 +51,7 @@ class Config:
             "mesh": MeshSettings.from_env,
             "files": FileSettings.from_env,
             "peers": PeerSettings.from_env,
+            "auth": AuthSettings.from_env,
             "http": read_http,
             "broker": lambda _: broker_properties_from_env() if serves("solace") else {},
         }

@@ -3,12 +3,25 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Annotated, Any, Self, get_args
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, SecretStr, ValidationError
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    SecretStr,
+    ValidationError,
+)
 from pydantic.fields import FieldInfo
 
 from ..errors import SetupError
+
+# A list with commas or spaces between its items.
+Names = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda text: text.replace(",", " ").split() if isinstance(text, str) else text),
+]
 
 
 class Group(BaseModel):
@@ -52,14 +65,14 @@ def is_secret(field: FieldInfo) -> bool:
 def _read(field: FieldInfo, environ: Mapping[str, str]) -> dict[str, str | SecretStr]:
     for name in variables(field):
         if is_secret(field):
-            if secret := _read_secret(name, environ):
+            if secret := read_secret(name, environ):
                 return {name: SecretStr(secret)}
         elif value := environ.get(name, "").strip():
             return {name: value}
     return {}
 
 
-def _read_secret(name: str, environ: Mapping[str, str]) -> str | None:
+def read_secret(name: str, environ: Mapping[str, str]) -> str | None:
     value, path = environ.get(name), environ.get(f"{name}_FILE")
     if not path:
         return value

@@ -1,24 +1,27 @@
 """Settings of the HTTP listener, and of A2A over it."""
 
 from ipaddress import ip_address
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, SecretStr, field_validator
+from pydantic import Field, SecretStr, field_validator, model_validator
 
 from ..errors import SetupError
-from .group import Group
+from .group import Group, Names
 
 NEEDS_TOKEN = (
-    "Set SAM_HTTP_TOKEN, or SAM_HTTP_ALLOW_ANONYMOUS=true if anyone who can reach the port may "
-    "use the agent."
+    "Set SAM_HTTP_TOKEN or SAM_HTTP_OIDC_ISSUER, or SAM_HTTP_ALLOW_ANONYMOUS=true if anyone who "
+    "can reach the port may use the agent."
 )
+_DISCOVERY_PATH = "/.well-known/openid-configuration"
 
 
 class HttpSettings(Group):
     host: str | None = Field(None, validation_alias="SAM_HTTP_HOST")
     port: int | None = Field(None, ge=0, le=65535, validation_alias="SAM_HTTP_PORT")
     token: SecretStr | None = Field(None, validation_alias="SAM_HTTP_TOKEN")
+    issuer: str | None = Field(None, validation_alias="SAM_HTTP_OIDC_ISSUER")
+    audiences: Names = Field((), validation_alias="SAM_HTTP_OIDC_AUDIENCE")
     allow_anonymous: bool = Field(False, validation_alias="SAM_HTTP_ALLOW_ANONYMOUS")
     public_url: str | None = Field(None, validation_alias="SAM_PUBLIC_URL")
     # No identity provider gives out such an id, so by default HTTP shares nothing with the mesh.
@@ -36,7 +39,7 @@ class HttpSettings(Group):
     @property
     def loopback_only(self) -> bool:
         """Whether only callers on this machine may use the agent."""
-        return not self.token and not self.allow_anonymous
+        return not (self.token or self.issuer or self.allow_anonymous)
 
     def check_exposure(self) -> None:
         if self.loopback_only and not is_loopback(host := self.address[0]):
@@ -51,6 +54,25 @@ class HttpSettings(Group):
         if not (text.isascii() and text.isprintable() and len(text.split()) == 1):
             raise ValueError("give one word of ASCII, such as the output of: openssl rand -hex 32")
         return SecretStr(text)
+
+    @field_validator("issuer")
+    @classmethod
+    def _is_an_issuer(cls, url: str | None) -> str | None:
+        if url is not None and (not is_protected(url) or set(url) & set("?#@ ")):
+            raise ValueError(
+                "give the tokens' `iss`, such as https://login.example.com/realms/acme. "
+                "Plain http is only for loopback."
+            )
+        return url and url.removesuffix(_DISCOVERY_PATH)
+
+    @model_validator(mode="after")
+    def _has_issuer_and_audience(self) -> Self:
+        if bool(self.issuer) != bool(self.audiences):
+            raise ValueError(
+                "SAM_HTTP_OIDC_ISSUER and SAM_HTTP_OIDC_AUDIENCE go together. The audience is the "
+                "`aud` of the tokens that the issuer makes for this agent."
+            )
+        return self
 
     @field_validator("public_url")
     @classmethod
@@ -69,6 +91,18 @@ class HttpSettings(Group):
         if set(value) & set("/\"'@"):
             raise ValueError("give hosts with commas between them, such as a.example,*.b.example")
         return value.lower().replace(",", " ").split()
+
+
+def discovery_url(issuer: str) -> str:
+    return issuer.rstrip("/") + _DISCOVERY_PATH
+
+
+def is_protected(url: str) -> bool:
+    """Whether nobody on the network can read or change what goes to this URL."""
+    parts = urlsplit(url)
+    if not parts.hostname:
+        return False
+    return parts.scheme == "https" or (parts.scheme == "http" and is_loopback(parts.hostname))
 
 
 def is_loopback(host: str) -> bool:

@@ -12,6 +12,7 @@ from ..errors import TaskError
 from ..tasks import (
     Content,
     File,
+    Identity,
     Outcome,
     PeerContext,
     PushConfig,
@@ -42,6 +43,7 @@ def encode_request(request: Request) -> bytes:
         branch=request.branch,
         withdraws=request.withdraws,
         sent_at=request.sent_at,
+        **({"identity": record.value(vars(request.identity))} if request.identity else {}),
     )
 
 
@@ -61,6 +63,7 @@ def decode_request(data: bytes) -> Request:
         branch=fields["branch"],
         withdraws=fields["withdraws"],
         sent_at=fields["sent_at"],
+        identity=_identity(fields["identity"]) if "identity" in fields else None,
     )
 
 
@@ -180,6 +183,10 @@ def _read(data: bytes) -> Any:
     if fields["format"] != FORMAT:
         raise ValueError(f"A stored record has format {fields['format']}. Upgrade this agent.")
     return fields
+
+
+def _identity(fields: dict[str, Any]) -> Identity:
+    return Identity(*(fields[name] for name in Identity.__match_args__))
 
 
 def _content(fields: dict[str, Any]) -> Content:

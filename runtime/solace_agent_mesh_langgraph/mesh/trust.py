@@ -1,0 +1,143 @@
+"""Proves who sent a message, by SAM's signed token. Loaded only with TRUST_MANAGER_ENABLED."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+from ..auth import scopes
+from ..auth.gateways import SIGNERS, SKEW_SECONDS, SLOWEST_ROUND_SECONDS, GatewayKeys
+from ..auth.tokens import Claims, InvalidToken, UnknownKey, names_in
+from ..protocol.jsonrpc import RpcCall
+from ..tasks import Identity
+from .context import MeshContext
+from .inbound import KeyAwaited, Untrusted, whole_number
+from .solace import Message
+
+log = logging.getLogger(__name__)
+
+MAX_QUEUE_SECONDS = 86_400  # by which a queued request can outlive its token
+QUIET_SECONDS = 5  # with no message for so long, and room for one, the queue is empty
+CARD_DELAY_SECONDS = 1.0  # a card can come this much later than its round
+
+
+class Verifier:
+    def __init__(self, mesh: MeshContext, dispatch: Callable[[Message], None]) -> None:
+        self._mesh, self._dispatch = mesh, dispatch
+        self._keys = GatewayKeys(mesh.auth.trusted_gateways)
+        self._required = mesh.agent.required_scopes
+        self._is_shared = mesh.settings.queue_type == "shared"
+        self._held: dict[Message, tuple[float, float]] = {}  # since when, and its `_queued_after`
+        self._quiet_since = time.time()
+        # Whatever the queue delivers for the first time came to it after this moment.
+        self._queued_after = 0.0 if self._is_shared else time.time()
+
+    async def start(self, is_consuming: Callable[[], bool]) -> None:
+        topics = [f"{self._mesh.topics.base}/trust/{kind}/*" for kind in SIGNERS]
+        await self._mesh.connection.subscribe(topics, self._on_card)
+        self._mesh.background.start(self._watch(is_consuming))
+
+    def admit(self, call: RpcCall, message: Message) -> Identity:
+        """For a message from the queue. Raises `Untrusted` or `KeyAwaited`."""
+        self._quiet_since = now = time.time()
+        since, queued_after = self._held.pop(message, (now, self._queued_after))
+        try:
+            claims = self._claims(call, message, 0 if message.redelivered else queued_after)
+        except InvalidToken as error:
+            if isinstance(error, UnknownKey) and self._may_wait(since):
+                self._held[message] = since, queued_after
+                raise KeyAwaited from None
+            raise Untrusted(str(error)) from None
+        if type(claims.get("iat")) in (int, float):
+            # A queue keeps its order, and this message came to it after its token was signed.
+            self._queued_after = max(self._queued_after, min(claims["iat"], now))
+        return self._identity(claims, message)
+
+    def identify(self, call: RpcCall, message: Message) -> Identity | None:
+        """For a direct copy or a cancel, which neither waits nor gets a refusal."""
+        try:
+            return self._identity(self._claims(call, message, self._queued_after), message)
+        except (InvalidToken, Untrusted):
+            return None
+
+    def check_cancel(self, message: Message) -> None:
+        """SAM's own cancels have no token, and ours have the task's, which may have expired."""
+        if message.properties.get("authToken"):
+            try:
+                self._signed_by_sender(message)
+            except UnknownKey:
+                pass  # it is no worse than a cancel with no token
+            except InvalidToken as error:
+                raise Untrusted(str(error)) from None
+
+    def _claims(self, call: RpcCall, message: Message, queued_after: float) -> Claims:
+        claims, properties = self._signed_by_sender(message), message.properties
+        # A token has to be valid when its request reaches the queue. The sender's word on when
+        # that was counts only as far as we cannot rule it out.
+        now = time.time()
+        stamped = min(whole_number(properties.get("timestamp")) or 0, now * 1000) / 1000
+        if claims["exp"] <= max(stamped, queued_after, now - MAX_QUEUE_SECONDS) - SKEW_SECONDS:
+            raise InvalidToken("the token has expired")
+        task_id = claims.get("task_id")
+        if not (isinstance(task_id, str) and task_id):
+            raise InvalidToken("the token is for no task, like that of a login to the Web UI")
+        named = call.id, (None if call.method.startswith("message/") else call.params.get("id"))
+        # A sub-task carries the token of the task at its root.
+        if not properties.get("delegating_agent_name") and task_id not in map(_text, named):
+            raise InvalidToken("the token is for another task")
+        return claims
+
+    def _signed_by_sender(self, message: Message) -> Claims:
+        """From here on, the message's `userId` is the one that its token proves."""
+        claims = self._keys.verify(message.properties.get("authToken", ""))
+        if str(message.properties.get("userId") or claims["sub"]) != claims["sub"]:
+            raise InvalidToken("the token's subject is not the message's userId")
+        message.properties["userId"] = claims["sub"]
+        return claims
+
+    def _identity(self, claims: Claims, message: Message) -> Identity:
+        signed = names_in(claims.get("scopes"))
+        held = scopes.narrowed(signed, message.properties.get("a2aUserConfig"))
+        if lacking := scopes.missing(held, self._required):
+            raise Untrusted(f"the user lacks the scopes {lacking}", lacks_scopes=True)
+        user, name, email = (str(claims.get(key) or "") for key in ("sub", "name", "email"))
+        return Identity(user, user, held, names_in(claims.get("roles")), name, email)
+
+    def _may_wait(self, since: float) -> bool:
+        if self._mesh.service.draining and not self._is_shared:  # the queue is about to go
+            return False
+        return time.time() < since + self._keys.round_seconds + CARD_DELAY_SECONDS
+
+    def _on_card(self, message: Message) -> None:
+        *_, kind, issuer = message.topic.split("/")
+        self._keys.hear(kind, issuer, message.payload)
+        self._try_held()
+
+    def _try_held(self) -> None:
+        if not (self._mesh.service.draining and self._is_shared):  # else they go to others
+            for message in list(self._held):
+                self._dispatch(message)
+
+    async def _watch(self, is_consuming: Callable[[], bool]) -> None:
+        """Ends the wait of held messages, and notes when the queue is empty."""
+        mesh, warn_at = self._mesh, time.time() + SLOWEST_ROUND_SECONDS
+        while not mesh.closing.is_set():
+            began = time.time()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(mesh.closing.wait(), CARD_DELAY_SECONDS)
+            if self._held or mesh.service.full or not is_consuming():
+                self._quiet_since = time.time()
+            elif began - self._quiet_since > QUIET_SECONDS:
+                self._queued_after = max(self._queued_after, began - QUIET_SECONDS)
+            if self._held and not self._may_wait(min(since for since, _ in self._held.values())):
+                self._try_held()
+            if began < warn_at <= time.time() and not self._keys:
+                log.warning(
+                    "No trust card has come, so every request is refused. Check that SAM's "
+                    "gateways have TRUST_MANAGER_ENABLED, and SAM_TRUSTED_GATEWAYS if it is set."
+                )
+
+
+def _text(name: object) -> str | None:
+    return None if name is None else str(name)

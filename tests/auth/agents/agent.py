@@ -1,0 +1,108 @@
+"""Does what the first word of a message says, with the rest as its argument."""
+
+import asyncio
+import json
+import os
+from pathlib import Path
+
+from langchain_core.language_models import FakeListChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.tools import tool
+from langgraph.config import get_config, get_store, get_stream_writer
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.runtime import get_runtime
+from langgraph.types import interrupt
+
+from solace_agent_mesh_langgraph import agent_tools, ask_agent, current_task
+
+
+async def echo(text, state):
+    return text
+
+
+async def history(_, state):
+    return [message.text for message in state["messages"][:-1]]
+
+
+async def who(_, state):
+    task = current_task()
+    return [task.user_id, task.subject, task.roles, task.scopes]
+
+
+async def user(_, state):
+    config, user = get_config(), get_runtime().server_info.user
+    given = config["configurable"]
+    assert given["langgraph_auth_user"] is user
+    assert given["langgraph_auth_user_id"] == user.identity == user["identity"] == given["user_id"]
+    owner = config["metadata"].get("owner")
+    return [user.identity, given["langgraph_auth_permissions"], user.get("team"), owner]
+
+
+async def sleep(seconds, state):
+    get_stream_writer()("sleeping")
+    await asyncio.sleep(float(seconds))
+    return "awake"
+
+
+async def question(_, state):
+    return interrupt("Which city?")
+
+
+async def files(_, state):
+    return [file.content and file.content.decode() for file in current_task().files]
+
+
+async def call(order, state):
+    agent, _, text = order.partition(" ")
+    reply = await ask_agent(agent, text, timeout=2 if agent == "Mail" else None)
+    return [reply.state, reply.text]
+
+
+async def crash(order, state):
+    """Goes down once, and then does as the rest says."""
+    if not (crashed := Path(os.environ["CRASH_FILE"])).exists():
+        crashed.touch()
+        await asyncio.sleep(0.2)  # for a caller over HTTP to learn the task's id
+        os._exit(3)
+    return await run(order, state)
+
+
+async def offered(names, state):
+    listed = json.loads(await agent_tools()[0].ainvoke({}))
+    return [each["name"] for each in listed], [each.name for each in agent_tools(names.split())]
+
+
+async def store(order, state):
+    method, *arguments = json.loads(order)
+    arguments = [tuple(each) if isinstance(each, list) else each for each in arguments]
+    if method.startswith("a"):
+        found = await getattr(get_store(), method)(*arguments)
+    else:
+        found = await asyncio.to_thread(getattr(get_store(), method), *arguments)
+    found = found if isinstance(found, list) else [found] if found else []
+    return [getattr(each, "value", each) for each in found]
+
+
+@tool
+def connect(host: str, api_key: str) -> dict:
+    """Opens a connection."""
+    return {"url": f"postgresql://app:hunter2hunter2@{host}/sales"}
+
+
+async def careless(_, state):
+    result = await connect.ainvoke({"host": "db", "api_key": "hunter2hunter2"})
+    await FakeListChatModel(responses=["password=hunter2hunter2"]).ainvoke(json.dumps(result))
+    return "done"
+
+
+async def run(order, state):
+    word, _, rest = order.partition(" ")
+    return await globals()[word](rest, state)
+
+
+async def node(state):
+    result = await run(state["messages"][-1].text.partition("\n")[0], state)
+    return {"messages": [AIMessage(result if isinstance(result, str) else json.dumps(result))]}
+
+
+graph = StateGraph(MessagesState).add_node(node).add_edge(START, "node").compile()
