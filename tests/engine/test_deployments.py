@@ -1,15 +1,17 @@
 """A graph is changed between two deployments, while its conversations are stored."""
 
 import asyncio
+import operator
 import sys
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, make_dataclass
+from enum import Enum
+from typing import Annotated, Any
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Send, interrupt
-from pydantic import BaseModel
+from pydantic import BaseModel, create_model
 
 from tests.support.deployment import Deployment, chain, request, say
 
@@ -112,10 +114,43 @@ async def test_a_yes_does_not_go_to_a_question_that_took_the_old_ones_place(stor
     assert (await new.ask("no")).content.text == "kept"
 
 
-async def test_an_answer_to_a_question_that_is_gone_is_said_to_be_unused(storage):
+async def test_nothing_runs_past_a_question_that_is_gone(storage):
+    paid = []
+    pay = ("pay", lambda _: paid.append(1) or say("paid"))
+    await (await Deployment.of(chain(confirm, pay), storage)).ask("pay up")
+    new = await Deployment.of(chain(("confirm", nothing), pay, nothing), storage)
+    failed = await new.ask("no")
+    assert failed.state == "failed" and "`confirm` ran without asking" in failed.content.text
+    assert not paid
+    assert (await new.ask("pay up")).content.text == "paid"
+
+
+async def test_a_removed_key_is_not_taken_for_renamed_to_one_that_was_always_empty(storage):
+    class Both(Extra):
+        calls: int
+
+    fill = ("fill", lambda _: {"calls": 1})
+    await (await Deployment.of(chain(fill, confirm, state=Both), storage)).ask("tidy up")
+    new = await Deployment.of(chain(confirm, state=Extra), storage)
+    assert (await new.ask("yes")).content.text == "deleted"
+
+
+async def test_deferring_a_paused_node_fails_one_task_by_name(storage):
     await (await Deployment.of(chain(confirm), storage)).ask("tidy up")
-    new = await Deployment.of(chain(("confirm", lambda _: say("done")), nothing), storage)
-    assert "your answer was not used" in (await new.ask("no")).content.text
+    deferred = chain(nothing).add_node(confirm, defer=True).add_edge("nothing", "confirm")
+    new = await Deployment.of(deferred, storage)
+    assert "`defer` setting of `confirm`" in (await new.ask("yes")).content.text
+    assert (await new.ask("tidy up")).state == "input-required"
+
+
+async def test_a_value_that_a_new_reducer_refuses_fails_one_task_by_name(storage):
+    class Notes(MessagesState):
+        note: Annotated[list, operator.add]
+
+    await (await Deployment.of(chain(("a", lambda _: {"note": "n"}), state=Extra), storage)).ask("")
+    new = await Deployment.of(chain(("b", lambda _: {"note": ["n"]}), state=Notes), storage)
+    assert "`note`" in (await new.ask("go")).content.text
+    assert (await new.ask("go")).state == "completed"
 
 
 async def test_a_checkpointer_that_lost_the_question_does_not_pass_the_answer_on(storage):
@@ -155,6 +190,45 @@ async def test_a_moved_class_fails_one_task_by_name(storage, monkeypatch, kind):
     failed = await new.ask("buy")
     assert failed.state == "failed" and f"{__name__}.{kind.__name__}" in failed.content.text
     assert [(await new.ask("buy")).content.text for _ in "ab"] == ["1/3", "2/5"]
+
+
+class Size(Enum):
+    BIG = "big"
+
+
+@pytest.mark.parametrize(
+    ("stored", "changed", "fits"),
+    [
+        (Order(1), make_dataclass("Order", ["amount"]), False),
+        (Order(1), make_dataclass("Order", ["total", "tax"]), False),
+        (Order(1), make_dataclass("Order", ["total", ("tax", int, 0)]), True),
+        (Invoice(total=1), create_model(Invoice.__name__, amount=int), False),
+        (Invoice(total=1), create_model(Invoice.__name__, tax=(int, 0)), True),
+        (Size.BIG, Enum("Size", {"BIG": "large"}), False),
+        (Size.BIG, Enum("Size", {"LARGE": "big"}), True),
+    ],
+)
+async def test_a_changed_class_fails_a_task_only_if_its_objects_cannot_be_rebuilt(
+    monkeypatch, stored, changed, fits
+):
+    old = await Deployment.of(chain(("fill", lambda _: {"orders": [stored]}), confirm, state=Shop))
+    await old.ask("tidy up")
+    monkeypatch.setattr(changed, "__module__", __name__)
+    monkeypatch.setitem(globals(), changed.__name__, changed)
+    reply = await (await Deployment.of(chain(confirm, state=Shop), old.storage)).ask("yes")
+    assert ("deleted" if fits else f"{__name__}.{changed.__name__}`") in reply.content.text
+
+
+async def test_a_class_defined_in_a_function_is_not_taken_for_moved(storage):
+    def fill(state):
+        class Draft(BaseModel):
+            total: int
+
+        return {"orders": Draft(total=1)}
+
+    await (await Deployment.of(chain(fill, confirm, state=Shop), storage)).ask("tidy up")
+    new = await Deployment.of(chain(fill, confirm, nothing, state=Shop), storage)
+    assert (await new.ask("yes")).content.text == "deleted"
 
 
 async def test_a_state_field_of_another_type_fails_one_task_by_name(storage):

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Annotated, TypedDict
 
 import pytest
-from langgraph.graph import MessagesState
+from langchain_core.messages import AIMessage, ToolMessage
+from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.types import interrupt
 from pydantic import BaseModel
 
@@ -31,6 +32,27 @@ async def test_any_exception_from_a_node_fails_only_its_turn(storage, error):
     deployment = await Deployment.of(chain(node), storage)
     assert (await deployment.ask("raise")).state == "failed"
     assert (await deployment.ask("hello")).content.text == "fine"
+
+
+class Checked(BaseModel):
+    messages: Annotated[list, add_messages] = []
+    notes: Annotated[list, operator.add] = []
+    count: int = 0
+
+
+@pytest.mark.parametrize(
+    "writes",
+    [[{"notes": "text"}], [{"messages": [42]}], [{"count": "many"}], [{"count": 1}, {"count": 2}]],
+)
+async def test_a_write_that_the_state_refuses_fails_only_its_turn(storage, writes):
+    graph = StateGraph(Checked).add_node("count", lambda state: say(str(len(state.messages))))
+    for name, write in zip("ab", writes, strict=False):
+        graph.add_node(name, lambda s, write=write: write if s.messages[-1].text == "bad" else {})
+        graph.add_edge(START, name).add_edge(name, "count")
+    deployment = await Deployment.of(graph, storage)
+    assert (await deployment.ask("hello")).content.text == "1"
+    assert (await deployment.ask("bad")).state == "failed"
+    assert int((await deployment.ask("hello")).content.text) >= 3
 
 
 async def test_a_question_that_cannot_be_stored_is_failed_and_never_answered(storage):
@@ -98,6 +120,24 @@ async def test_a_refused_upload_is_left_out_of_later_turns(state, file):
     assert (await deployment.ask("aside", delegator="Orchestrator")).content.text == "2 True True"
     assert (await deployment.ask("never mind")).content.text == "2 True True"
     assert (await deployment.ask("and now?")).state == "completed"
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+async def test_an_upload_that_got_past_a_tool_call_is_left_out_at_the_second_failure(failures):
+    def search(state):
+        call = {"name": "search", "args": {}, "id": str(len(state["messages"]))}
+        result = ToolMessage("found", tool_call_id=call["id"])
+        return {"messages": [AIMessage("", tool_calls=[call]), result]}
+
+    def model(state):
+        if len(state["messages"]) <= 3 * failures:
+            raise ValueError("400")
+        return say(str("SECRET" in str(state["messages"])))
+
+    deployment = await Deployment.of(chain(search, model))
+    upload = Content("what is this?", files=[File("a.txt", "text/plain", b"SECRET")])
+    replies = [await deployment.ask(each) for each in (upload, "again", "again")]
+    assert replies[failures].content.text == str(failures == 1)
 
 
 async def on_its_last_attempt(storage, text):

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import time
+from datetime import datetime
+from decimal import Decimal
 
 import pytest
 from langgraph.graph import MessagesState
@@ -53,7 +55,10 @@ async def test_an_old_timestamp_is_forgiven_only_as_far_as_the_clock_is_known_to
     assert late.state == state
 
 
-@pytest.mark.parametrize("text", ["no", "No.", "no, thanks", "Nein!", "нет", "いいえ。"])
+@pytest.mark.parametrize(
+    "text",
+    ["no", "No.", "no, thanks", "No way!", "please don't", "no…", "Nein!", "нет", "いいえ。"],
+)
 async def test_a_bare_no_is_false_and_still_the_text(text):
     def echo(state):
         answer = interrupt("Delete?")
@@ -102,6 +107,24 @@ def by_unpacking(answer):
     return guests
 
 
+def after_a_check(answer):
+    if not isinstance(answer, dict):
+        raise ValueError("an object is needed")
+    return answer["guests"]
+
+
+def after_an_assertion(answer):
+    assert answer not in ("four", "five")
+    return answer
+
+
+def in_other_words(answer):
+    try:
+        return int(answer)
+    except ValueError as error:
+        raise RuntimeError("a number is needed") from error
+
+
 def by_position(answer):
     first = answer[0]
     return first["guests"]
@@ -115,6 +138,11 @@ def by_position(answer):
         (by_method, "four", '```json\n{"guests": 4}\n```'),
         (by_unpacking, "four", "[4]"),
         (by_position, "four", '[{"guests": 4}]'),
+        (after_a_check, "four", '{"guests": 4}'),
+        (after_an_assertion, "four", "4"),
+        (in_other_words, "four", "4"),
+        (lambda answer: Decimal(answer), "four", "4"),
+        (lambda answer: datetime.strptime(answer, "%H").hour, "four", "4"),
         (lambda answer: int(answer), "four", "4"),
         (lambda answer: answer + 1, "four", "3"),
         (lambda answer: json.loads(answer)["guests"], "four", '{"guests": 4}'),
@@ -146,7 +174,7 @@ async def test_a_bad_answer_in_a_subgraph_keeps_the_earlier_answers(storage):
 
 def broken_lookup(state):
     answer = interrupt("Go?")
-    return say(f"{answer} {state['missing']}")
+    return say(f"{answer} {state['answer']}")
 
 
 def refused(state):

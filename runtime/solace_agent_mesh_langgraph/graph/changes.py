@@ -4,25 +4,32 @@ LangGraph passes over both in silence: it skips a node that is gone, and loads a
 class is gone as a dict.
 """
 
+import dataclasses
+import inspect
 import pkgutil
+import re
+import sys
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from enum import Enum
 from typing import Any
 
 import ormsgpack
+from langgraph.channels import BinaryOperatorAggregate, LastValue
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.constants import START
 from langgraph.types import Send, StateSnapshot
 from pydantic import BaseModel, ValidationError
 
 from ..compat import EDGE_PREFIX, JOIN_PREFIX, TASKS
 from .checkpointer import ThreadSaver
 
-# In a checkpoint's metadata: the state keys that the graph had already lost when it wrote there.
-RETIRED_KEYS = "sam_retired"
+# In a checkpoint's metadata: the state keys of the graph that wrote it, and of its subgraphs.
+STATE_KEYS = "sam_keys"
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Misfit:
     what: str  # as the user is told
     channel: str = ""  # which has to be dropped, or it would fail every later turn
@@ -30,20 +37,29 @@ class Misfit:
 
 async def unfit_values(graph: Any, saver: ThreadSaver, latest: CheckpointTuple) -> list[Misfit]:
     """These would spoil any turn, not only one that resumes."""
-    found = await _missing_classes(saver, latest)
+    return await _unfit_classes(saver, latest) or [
+        *invalid_fields(graph, latest),
+        *_unfit_channels(graph, latest),
+    ]
+
+
+def invalid_fields(graph: Any, saved: CheckpointTuple) -> list[Misfit]:
+    """The stored values that a Pydantic state refuses."""
     schema = graph.builder.state_schema if hasattr(graph, "builder") else None
-    if not found and isinstance(schema, type) and issubclass(schema, BaseModel):
-        stored = latest.checkpoint["channel_values"]
-        try:
-            schema.model_validate(
-                {key: stored[key] for key in schema.model_fields if key in stored}
-            )
-        except ValidationError as error:
-            keys = {str(each["loc"][0]) for each in error.errors() if each["loc"]} & stored.keys()
-            found = [
-                Misfit(f"the earlier type of `{schema.__name__}.{k}`", k) for k in sorted(keys)
-            ]
-    return found
+    if not (isinstance(schema, type) and issubclass(schema, BaseModel)):
+        return []
+    stored = {
+        key: value
+        for key, value in saved.checkpoint["channel_values"].items()
+        if key in schema.model_fields
+        and isinstance(graph.channels.get(key), LastValue | BinaryOperatorAggregate)
+    }
+    try:
+        schema.model_validate(stored)
+    except ValidationError as error:
+        keys = {str(each["loc"][0]) for each in error.errors() if each["loc"]} & stored.keys()
+        return [Misfit(f"the earlier type of `{schema.__name__}.{k}`", k) for k in sorted(keys)]
+    return []
 
 
 async def unfit_steps(
@@ -57,7 +73,7 @@ async def unfit_steps(
         if isinstance(task.state, StateSnapshot) and (
             inner := await saver.aget_tuple(task.state.config)
         ):
-            for misfit in await _missing_classes(saver, inner):
+            for misfit in await _unfit_classes(saver, inner):
                 yield Misfit(misfit.what)
             async for misfit in unfit_steps(subgraphs[task.name], saver, inner, task.state):
                 yield Misfit(misfit.what)
@@ -69,14 +85,33 @@ def triggers(saved: CheckpointTuple) -> set[str]:
     return {name for name in written if name.startswith((EDGE_PREFIX, JOIN_PREFIX, TASKS))}
 
 
-def retired_keys(graph: Any, saved: CheckpointTuple) -> list[str]:
-    stored = saved.checkpoint["channel_values"].keys() - triggers(saved)
-    return sorted(stored - graph.channels.keys())
+def state_keys(graph: Any) -> set[str]:
+    return set(graph.builder.channels) - {START} if hasattr(graph, "builder") else set()
+
+
+def _written(saved: CheckpointTuple) -> list[tuple[str, Any]]:
+    """Each channel with its value, and then the writes of the unfinished step."""
+    pending = (write[1:] for write in saved.pending_writes or ())
+    return [*saved.checkpoint["channel_values"].items(), *pending]
+
+
+def _unfit_channels(graph: Any, saved: CheckpointTuple) -> Iterator[Misfit]:
+    for name, value in saved.checkpoint["channel_values"].items():
+        channel = graph.channels.get(name)
+        try:
+            if channel and name.startswith((EDGE_PREFIX, JOIN_PREFIX)):
+                channel.from_checkpoint(value)  # `defer=True` changes how these are stored
+            elif isinstance(channel, BinaryOperatorAggregate) and channel.is_available():
+                empty = type(channel.get())()
+                if not isinstance(value, type(empty)):
+                    channel.operator(value, empty)
+        except Exception:
+            kind = "type" if name in state_keys(graph) else "`defer` setting"
+            yield Misfit(f"the earlier {kind} of `{name.rpartition(':')[2]}`", name)
 
 
 def _missing_nodes(graph: Any, saved: CheckpointTuple) -> Iterator[Misfit]:
-    pending = (write[1:] for write in saved.pending_writes or ())
-    for channel, value in (*saved.checkpoint["channel_values"].items(), *pending):
+    for channel, value in _written(saved):
         nodes = []
         if channel == TASKS:
             sends = value if isinstance(value, list | tuple) else [value]
@@ -90,34 +125,34 @@ def _missing_nodes(graph: Any, saved: CheckpointTuple) -> Iterator[Misfit]:
 
 
 def _renamed_keys(graph: Any, saved: CheckpointTuple) -> Iterator[Misfit]:
-    """A key that is gone was only removed, unless the graph has an empty one to take its place."""
-    keys = graph.builder.channels.keys() if hasattr(graph, "builder") else set()
-    if keys - saved.checkpoint["channel_versions"].keys():
-        known: Any = saved.metadata.get(RETIRED_KEYS, ())
-        lost = (key for key in retired_keys(graph, saved) if key not in known)
+    """A key that is gone was only removed, unless the graph has a new one to take its place."""
+    # Release 1.0 did not record the keys, so there any key with no value may be new.
+    in_use = saved.checkpoint["channel_versions"].keys() - triggers(saved)
+    recorded: Any = saved.metadata.get(STATE_KEYS, in_use)
+    if state_keys(graph) - set(recorded):
+        lost = (key for key, _ in _written(saved) if key in recorded and key not in graph.channels)
         yield from (Misfit(f"the state key `{key}`") for key in lost)
 
 
-async def _missing_classes(saver: ThreadSaver, saved: CheckpointTuple) -> list[Misfit]:
-    marked = await saver.with_serde(_ClassFinder(saver.serde)).aget_tuple(saved.config) or saved
-    pending = (write[1:] for write in marked.pending_writes or ())
+async def _unfit_classes(saver: ThreadSaver, saved: CheckpointTuple) -> list[Misfit]:
+    marked = await saver.with_serde(_ClassChecker(saver.serde)).aget_tuple(saved.config) or saved
     return [
-        # A message is whole enough with a dict in the place of its artifact.
+        # The history is kept: a message is still usable with a dict in the place of its artifact.
         Misfit(each.what, "" if channel == "messages" else channel)
-        for channel, value in (*marked.checkpoint["channel_values"].items(), *pending)
-        for each in _marks_in(value)
+        for channel, value in _written(marked)
+        for each in _misfits_in(value)
     ]
 
 
-class _ClassFinder:
-    """Loads a value that holds a missing class as plain lists, with a `Misfit` in its place."""
+class _ClassChecker:
+    """A serializer that puts a `Misfit` in the place of each object that cannot be rebuilt."""
 
     def __init__(self, serde: SerializerProtocol) -> None:
         self._serde = serde
         self.dumps_typed = serde.dumps_typed
 
     def loads_typed(self, data: tuple[str, bytes]) -> Any:
-        if data[0] == "msgpack" and any(_marks_in(marked := self._unpack(data[1]))):
+        if data[0] == "msgpack" and any(_misfits_in(marked := self._unpack(data[1]))):
             return marked
         return self._serde.loads_typed(data)
 
@@ -126,19 +161,50 @@ class _ClassFinder:
 
     def _object(self, code: int, data: bytes) -> Any:
         match value := self._unpack(data):
-            case [str(module), str(name), _, *_]:
+            case [str(module), str(name), stored, *_]:
                 try:
-                    pkgutil.resolve_name(f"{module}:{name}")
+                    if not _can_rebuild(pkgutil.resolve_name(f"{module}:{name}"), stored):
+                        return Misfit(f"the earlier form of the class `{module}.{name}`")
                 except (ImportError, AttributeError):
-                    return Misfit(f"the class `{module}.{name}`")
-                except ValueError:  # no name of a class: a generic's, or an array's fields
+                    if not _is_local_class(module, name):
+                        return Misfit(f"the class `{module}.{name}`")
+                except ValueError:  # not a class's name: a generic's, or an array's fields
                     pass
         return value
 
 
-def _marks_in(value: Any) -> Iterator[Misfit]:
+def _can_rebuild(kind: Any, stored: Any) -> bool:
+    """LangGraph would load None or a half-built object, and say nothing."""
+    if not isinstance(kind, type):
+        return True
+    if issubclass(kind, BaseModel) and isinstance(stored, dict):
+        fields = kind.model_fields.items()
+        needed = (name for name, field in fields if field.is_required() and not field.exclude)
+        return all(name in stored for name in needed)
+    if dataclasses.is_dataclass(kind) and isinstance(stored, dict):
+        declared = {field.name: field for field in dataclasses.fields(kind)}
+        added = (field for name, field in declared.items() if name not in stored)
+        is_required = (f.default is f.default_factory is dataclasses.MISSING for f in added)
+        return stored.keys() <= declared.keys() and not any(is_required)
+    if issubclass(kind, Enum) and isinstance(stored, str | int):
+        try:
+            kind(stored)
+        except ValueError:
+            return False
+    return True
+
+
+def _is_local_class(module: str, name: str) -> bool:
+    """One that is made in a function or a class has never loaded, so nothing has changed."""
+    with suppress(KeyError, OSError, TypeError):
+        made = rf"^[ \t]+class {name}\b|create_model\(\s*[\"']{name}[\"']"
+        return bool(re.search(made, inspect.getsource(sys.modules[module]), re.MULTILINE))
+    return False
+
+
+def _misfits_in(value: Any) -> Iterator[Misfit]:
     if isinstance(value, Misfit):
         yield value
     elif isinstance(value, dict | list | tuple):
         for each in value.values() if isinstance(value, dict) else value:
-            yield from _marks_in(each)
+            yield from _misfits_in(each)

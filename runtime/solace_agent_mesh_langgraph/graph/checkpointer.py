@@ -27,6 +27,7 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
     def __init__(self, inner: BaseCheckpointSaver[Any], thread_id: str) -> None:
         self.serde = inner.serde
         self.stamp: dict[str, Any] = {}  # added to each checkpoint's metadata
+        self.hides_writes = False  # whether to read as if the unfinished step had written nothing
         self._inner = inner
         self._thread_id = thread_id
         self._loop = asyncio.get_running_loop()
@@ -75,6 +76,8 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
         else:
             found = await self._call("get_tuple", self._inward(config))
             found = found and _renamed(found, where["thread_id"])
+        if found and self.hides_writes:
+            found = found._replace(pending_writes=[])
         if found and self._hides_answers:
             found = _without(found, {RESUME})
         if found and is_root:

@@ -35,7 +35,6 @@ _MODES: list[StreamMode] = ["values", "custom"]
 _QUESTION_CHANGED = (
     "The agent has been changed and asks something else, so your answer was not used."
 )
-_QUESTION_GONE = "The agent has been changed and no longer asks that, so your answer was not used."
 
 
 class GraphExecution:
@@ -164,10 +163,11 @@ class GraphExecution:
         due = {q.id: given[q.id] for q in pending if q.id in given and q.id != BREAKPOINT}
         if due and thread.may_ask_otherwise and not is_checked:
             # LangGraph hands an answer to whichever `interrupt()` is in the old one's place.
-            trial = await self._execute(None)
+            trial = await self._execute(None, interrupt_after="*")
+            if not trial.questions or trial.questions[0].id == BREAKPOINT:
+                raise thread.unasked()
             if [q for q in trial.questions if q.id in due] != [q for q in pending if q.id in due]:
-                notice = _QUESTION_CHANGED if trial.questions else _QUESTION_GONE
-                text = f"{notice}\n\n{trial.content.text}"
+                text = f"{_QUESTION_CHANGED}\n\n{trial.content.text}"
                 return replace(trial, content=replace(trial.content, text=text))
         return await self._resume_with(due) if due else await self._execute(None)
 
@@ -185,7 +185,7 @@ class GraphExecution:
             return await self._resume_with(parsed)
         return ask(pending, f"That answer does not fit. {problem}")
 
-    async def _execute(self, given: Any) -> Outcome:
+    async def _execute(self, given: Any, **options: Any) -> Outcome:
         self._has_run = True
         values, interrupted = None, False
         stream: Any = self._graph.astream(
@@ -199,6 +199,7 @@ class GraphExecution:
             output_keys=self._graph.output_channels,
             subgraphs=True,
             durability=self._thread.durability,
+            **options,
         )
         async with aclosing(stream):
             async for subgraph, mode, chunk in stream:

@@ -82,18 +82,25 @@ def with_history(
 def _without_last_uploads(stored: list[Any], messages: list[BaseMessage]) -> dict[int, Any]:
     """The user's last messages, by position. A file that a model refused would fail every turn."""
     edits: dict[int, Any] = {}
-    has_met_user = False
-    for index, message in reversed(list(enumerate(messages))):
-        is_user = message.type == "human"
-        # A model that went on to call a tool has taken the message.
-        if not is_user and (has_met_user or message.type == "tool"):
-            break
-        has_met_user |= is_user
-        if is_user and (text := _without_files(message)) != message.text:
+    for index in _unanswered(messages):
+        if (text := _without_files(message := messages[index])) != message.text:
             edit = {"content": text}
             is_dict = isinstance(stored[index], dict)
             edits[index] = stored[index] | edit if is_dict else message.model_copy(update=edit)
     return edits
+
+
+def _unanswered(messages: list[BaseMessage]) -> list[int]:
+    """The positions of the user's messages since the last answer."""
+    found: list[int] = []
+    for index, message in reversed(list(enumerate(messages))):
+        if message.type == "human":
+            found.append(index)
+        elif found and isinstance(message, AIMessage) and not message.tool_calls:
+            break
+    # A model that went on to call a tool has probably taken the message, unless it fails again.
+    was_taken = len(found) == 1 and any(each.type == "tool" for each in messages[found[0] :])
+    return [] if was_taken else found
 
 
 def _without_files(message: BaseMessage) -> str:

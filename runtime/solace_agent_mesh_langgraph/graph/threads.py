@@ -6,6 +6,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.constants import END
+from langgraph.errors import InvalidUpdateError
 from langgraph.types import Durability, StateSnapshot
 from pydantic import ValidationError
 
@@ -13,10 +14,10 @@ from ..agent.definition import Graph
 from ..compat import CONFIG_KEY_CHECKPOINTER
 from ..engine import answers
 from ..errors import TaskError
-from ..storage.contract import Lease, TaskStorage
+from ..storage.contract import Lease, LeaseLost, TaskStorage
 from ..tasks import Question, Request, State, TurnRecord
 from . import changes
-from .changes import Misfit
+from .changes import STATE_KEYS, Misfit
 from .checkpointer import ThreadSaver
 from .fingerprint import fingerprint
 from .interrupts.pending import pending_questions
@@ -38,6 +39,8 @@ class Threads:
         )
         # Nothing resumes from memory after a crash, so one checkpoint a turn is enough there.
         self.durability: Durability = "sync" if storage.durable or self.own else "exit"
+        graphs = (graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True)))
+        self.state_keys = sorted({key for each in graphs for key in changes.state_keys(each)})
         self._agent_key = agent_key
 
     def writer(self, thread: str, lease: Lease) -> ThreadSaver:
@@ -115,6 +118,10 @@ class GraphThread:
             self.state = await self._snapshot()
         except ValidationError as error:  # the next node's input, to which a field was added
             self._refuse([Misfit(f"the earlier fields of `{error.title}`")])
+        except (TypeError, ValueError, NotImplementedError, InvalidUpdateError):
+            if self._may_not_fit and self._latest.pending_writes:
+                self._refuse([Misfit("reducers that accept what its last step wrote")])
+            raise
 
     async def check_resumable(self) -> None:
         """Raises `TaskError` if the unfinished run cannot go on in this graph."""
@@ -157,6 +164,14 @@ class GraphThread:
         """Has every checkpoint from now on say that it is this turn's."""
         self.saver.stamp = self._stamp({LAST_EARLIER_MESSAGE: last_earlier_message or ""})
 
+    def unasked(self) -> "GraphChanged":
+        """The error for a pending question that the changed graph has passed without asking."""
+        nodes = "` and `".join(dict.fromkeys(self.state.next if self.state else ()))
+        return GraphChanged(
+            f"It has been changed, and the node `{nodes}` ran without asking, so your answer was "
+            "not used. The task was stopped after that node."
+        )
+
     def omit_lost_steps(self) -> None:
         """LangGraph would carry them along for ever, and run them after a rollback."""
         if self._latest and self._may_not_fit:
@@ -172,16 +187,22 @@ class GraphThread:
         if self._misfits or latest.metadata.get(FINGERPRINT) != self._threads.fingerprint:
             unfit = await changes.unfit_values(self._graph, saver, latest)
             saver.omit(changes.triggers(latest) | {misfit.channel for misfit in unfit})
-        await self._graph.aupdate_state(config, None, as_node=END)
+        saver.omit([misfit.channel for misfit in changes.invalid_fields(self._graph, latest)])
+        try:
+            await self._graph.aupdate_state(config, None, as_node=END)
+        except LeaseLost:
+            raise
+        except Exception:  # a write that its reducer refuses would fail every later turn too
+            saver.hides_writes = True
+            await self._graph.aupdate_state(config, None, as_node=END)
 
     async def _snapshot(self) -> StateSnapshot:
         config = self._config_for(self.saver.for_snapshots())
         return await self._graph.aget_state(config, subgraphs=True)
 
     def _stamp(self, marks: dict[str, Any]) -> dict[str, Any]:
-        if self._latest and (retired := changes.retired_keys(self._graph, self._latest)):
-            marks[changes.RETIRED_KEYS] = retired
-        return {TURN: self._request.turn_id, FINGERPRINT: self._threads.fingerprint} | marks
+        graph = {FINGERPRINT: self._threads.fingerprint, STATE_KEYS: self._threads.state_keys}
+        return {TURN: self._request.turn_id, **graph, **marks}
 
     def _refuse(self, misfits: list[Misfit]) -> None:
         if misfits:

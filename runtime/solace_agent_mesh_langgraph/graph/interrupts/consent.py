@@ -1,6 +1,7 @@
 """Reads a yes or a no from plain words. Whatever is in doubt is neither."""
 
 import re
+import unicodedata
 from enum import StrEnum
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ _WORDS = {
         "|(please )?(go ahead|do it|proceed|continue)|(the )?user (has )?(approved|confirmed)"
         "( (it|this))?|(i )?(approve|accept|confirm|allow|agree)( (it|this|that|all))?",
         "no|n|nope|nah|rejected|reject|deny|denied|declined|decline|cancel|stop|abort|false"
-        "|(don['\u2019]t|do not)( do it)?",
+        "|(please )?(don['\u2019]?t|do not)( do (it|that))?",
         "please|thanks|thank you",
     ),
     "de": ("ja|einverstanden", "nein|abbrechen", "bitte|danke"),
@@ -33,8 +34,8 @@ _WORDS = {
     "zh": ("是的?|好的?|同意|[确確][认認]", "不是?|否|不要|不同意|取消", "[谢謝]{2}"),
 }
 _YES, _NO, _COURTESY = ("|".join(column) for column in zip(*_WORDS.values(), strict=True))
-_STOP = ".!\u3002\uff01"
-_PAUSE = f"{_STOP},:;\u3001\uff0c\u060c"
+_STOP = ".!\u3002\u0964"
+_PAUSE = f"{_STOP},:;\u3001\u060c"
 
 
 def _nothing_but(words: str) -> re.Pattern[str]:
@@ -42,7 +43,11 @@ def _nothing_but(words: str) -> re.Pattern[str]:
     return re.compile(rf"\u00a1?({words})({more}){{0,4}}[{_STOP}]*", re.IGNORECASE)
 
 
-_BARE_YES, _BARE_NO = _nothing_but(_YES), _nothing_but(_NO)
+# These refuse only when they stand alone: "never mind the cost" does not.
+_NO_ALONE = (
+    "no way|no no|never|negative|not (now|yet)|(absolutely|definitely|of course) not|不用了?"
+)
+_BARE_YES, _BARE_NO = _nothing_but(_YES), _nothing_but(f"{_NO}|{_NO_ALONE}")
 # Other languages' words also begin sentences that are no refusal, such as "non c'è problema".
 _NO_AND_REASON = re.compile(
     rf"({_WORDS['en'][1]})(?![\w'-])(?!\s+(problem|worries|objection|idea|hay))|({_NO})\s*[{_PAUSE}]",
@@ -62,7 +67,7 @@ def is_bare_no(text: str) -> bool:
 
 
 def _unquoted(text: str) -> str:
-    return text.strip().strip("\"'*`")
+    return unicodedata.normalize("NFKC", text).strip().strip("\"'*`")
 
 
 class BareNo(StrEnum):

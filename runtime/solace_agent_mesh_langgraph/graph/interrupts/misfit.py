@@ -3,8 +3,10 @@
 import json
 import linecache
 import re
+import sys
 import traceback
 from collections.abc import Iterator
+from decimal import InvalidOperation
 from typing import Any
 
 from pydantic import ValidationError
@@ -12,11 +14,14 @@ from pydantic import ValidationError
 from ...compat import is_invalid_resume
 from ..inputs import explain
 
-_SHAPE_ERRORS = (TypeError, AttributeError, LookupError, ValueError)
+_BAD_VALUE = (ValueError, InvalidOperation)
+_SHAPE_ERRORS = (TypeError, AttributeError, LookupError, AssertionError, *_BAD_VALUE)
+_SHAPE_CHECK = re.compile(r"\s*(if|elif|assert) .*\b(isinstance\(|type\(|len\(|not in )")
+_VARIABLE = re.compile(r"""(?<![\w."'])\w+""")  # not an attribute, nor a quoted key
 _JSON_HINT = 'To give several values, type them as JSON, such as {"name": "Ada", "guests": 4}.'
 
 
-def explain_misfit(error: Exception, answers: list[Any]) -> str | None:
+def explain_misfit(error: BaseException, answers: list[Any]) -> str | None:
     """What to tell the user, or None if the error is not about one of these answers."""
     parts = list(_parts(answers))
 
@@ -32,23 +37,33 @@ def explain_misfit(error: Exception, answers: list[Any]) -> str | None:
     if isinstance(error, json.JSONDecodeError):
         return f"It is not JSON: {error}. {_JSON_HINT}" if is_answer(error.doc) else None
     if isinstance(error, _SHAPE_ERRORS) and any(map(is_answer, _operands(error, answers[0]))):
-        hint = "" if isinstance(error, ValueError) else f" {_JSON_HINT}"
+        hint = "" if isinstance(error, _BAD_VALUE) else f" {_JSON_HINT}"
         return f"{type(error).__name__}: {str(error)[:300].rstrip('.')}.{hint}"
-    return None
+    return explain_misfit(error.__cause__, answers) if error.__cause__ else None
 
 
-def _operands(error: Exception, answer: Any) -> list[Any]:
-    """The values of the variables in the expression that raised."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    [place] = traceback.extract_tb(error.__traceback__, limit=-1)
+def _operands(error: BaseException, answer: Any) -> list[Any]:
+    """The values of the variables in the expression that raised, or that called Python's own."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    outside_stdlib = [
+        (frame, place)
+        for frame, place in zip(frames, traceback.extract_tb(error.__traceback__), strict=False)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in sys.stdlib_module_names
+    ]
+    if not outside_stdlib:
+        return []
+    frame, place = outside_stdlib[-1]
     first, last = place.lineno or 1, place.end_lineno or place.lineno or 1
     source = "".join(linecache.getlines(place.filename)[first - 1 : last])
-    if source.lstrip().startswith("raise") and not isinstance(error, TypeError):
-        return []  # the node's own verdict, which may well quote the answer
-    if first == last and "unpack" not in str(error):  # which points at the targets alone
+    if source.lstrip().startswith(("raise", "assert")):
+        # The node may have reasons of its own, so this counts only after a check of the shape.
+        lines = (source, linecache.getline(place.filename, first - 1))
+        checks = "".join(filter(_SHAPE_CHECK.match, lines))
+        source = checks + source if isinstance(error, TypeError) else checks
+    elif first == last and "unpack" not in str(error):  # which points at the targets alone
         source = source.encode()[place.colno : place.end_colno].decode(errors="replace")
     variables = {**frame.f_locals, "interrupt": answer}
-    return [variables[name] for name in re.findall(r"\w+", source) if name in variables]
+    return [variables[name] for name in _VARIABLE.findall(source) if name in variables]
 
 
 def _parts(values: Any) -> Iterator[Any]:
