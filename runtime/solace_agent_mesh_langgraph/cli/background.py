@@ -35,7 +35,9 @@ class Background:
 
     def _run(self) -> None:
         while True:
-            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # a node's, for its task
+            with contextlib.suppress(
+                SystemExit, KeyboardInterrupt
+            ):  # from a node: fails only its task
                 self.loop.run_forever()
 
 

@@ -1,4 +1,4 @@
-"""The command line's own place on the mesh."""
+"""Connects a command to the mesh, as a caller."""
 
 import logging
 from collections.abc import AsyncIterator
@@ -19,7 +19,7 @@ NOBODY = "No agent has announced itself. Check SOLACE_BROKER_URL and SAM_NAMESPA
 
 
 def read_config(directory: Path | None) -> Config:
-    """A caller has no use for the settings of a running agent, so they cannot be wrong."""
+    """Reads only a caller's settings, so that a mistake in an agent's does not stop it."""
     logging.basicConfig(level=logging.WARNING, format="%(message)s")
     load_environment(directory)
     return Config.from_env(

@@ -1,4 +1,4 @@
-"""One turn with an agent, as `send` and `dev` both take it."""
+"""Sends one message to an agent and shows the reply, for `send` and `dev`."""
 
 import asyncio
 import base64

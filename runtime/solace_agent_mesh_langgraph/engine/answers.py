@@ -26,6 +26,7 @@ def is_answer(request: Request, asked: TurnRecord) -> bool:
         return any(question.id in ids for question in asked.outcome.questions)
     if "answers" in request.route:
         return request.route["answers"] == asked.outcome.ended_at
+    # `sent_at` is by the sender's clock, so allow for the lag that both messages have shown.
     lag = min(each.route.get("clock_lag", 0) for each in (request, asked.request))
     return request.sent_at + lag >= asked.outcome.ended_at
 
@@ -47,7 +48,7 @@ def answer_to(asked: TurnRecord, route: Route, **message: Any) -> Request:
 
 
 def repeat(question: Outcome) -> Outcome:
-    """The reply to a message that is no answer. It keeps `ended_at`, the question's identity."""
+    """The reply to a message that is no answer. It keeps `ended_at`, which names the question."""
     text = _REPEATED + question.content.text.removeprefix(_REPEATED)
     return replace(question, content=replace(question.content, text=text), usage={})
 

@@ -16,15 +16,15 @@ REMEMBERED_CANCELS = 10_000
 class Cancellation:
     def __init__(self, scheduler: Scheduler, storage: TaskStorage) -> None:
         self._scheduler, self._storage = scheduler, storage
-        self._ahead: OrderedDict[str, Requester] = OrderedDict()  # by task id
+        self._early_cancels: OrderedDict[str, Requester] = OrderedDict()  # by task id
 
     async def cancel(self, task_id: str, requester: Requester, *, may_be_queued: bool) -> bool:
         """False if no such task is open. One that `may_be_queued` is canceled when it comes."""
         here = self._scheduler.turns_of(task_id)
         if may_be_queued and not here:
-            self._ahead[task_id] = requester
-            if len(self._ahead) > REMEMBERED_CANCELS:
-                self._ahead.popitem(last=False)
+            self._early_cancels[task_id] = requester
+            if len(self._early_cancels) > REMEMBERED_CANCELS:
+                self._early_cancels.popitem(last=False)
         if here := [turn for turn in here if requester.owns(turn.request) and not turn.outcome]:
             for turn in here:
                 if not turn.request.withdraws:  # a repeated cancel must not cancel the first
@@ -42,15 +42,15 @@ class Cancellation:
             return True
         return False
 
-    def came_first(self, request: Request) -> bool:
+    def was_canceled_in_queue(self, request: Request) -> bool:
         """Whether this request was canceled before it left the queue."""
-        requester = self._ahead.pop(request.task_id, None)
+        requester = self._early_cancels.pop(request.task_id, None)
         return requester is not None and requester.owns(request)
 
     async def cancel_queued(
         self, request: Request, channel: ReplyChannel, requester: Requester
     ) -> None:
-        """Tells the caller now. Every replica may try; storage lets one of them through."""
+        """Replies without waiting for the queue. Only the replica that stores it first does."""
         outcome = outcomes.canceled()
         if requester.owns(request) and await self._storage.settle(request, outcome):
             await channel.deliver(outcome, repeated=False)

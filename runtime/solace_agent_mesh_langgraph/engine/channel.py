@@ -9,7 +9,7 @@ from .events import Event
 
 
 class ReplyChannel:
-    """Transports subclass this. As it stands, it leads to a caller who has gone away.
+    """Transports subclass this. The base class sends nothing, for a caller who has gone away.
 
     The engine calls the methods in the order in which they stand here.
     """

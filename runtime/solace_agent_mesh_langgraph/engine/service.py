@@ -1,4 +1,4 @@
-"""The one door of the transports: they decode, call this, and encode what comes back.
+"""The engine's only interface for transports: they decode, call this, and encode what comes back.
 
 A task is given as the list of its turns, oldest first. The list is empty if there is no such task.
 """
@@ -121,7 +121,7 @@ class TaskService:
         self, request: Request, channel: ReplyChannel, *, ttl_ms: int = 0, redelivered: bool = False
     ) -> ActiveTurn:
         """Takes a message from a queue, which keeps it until the channel is closed as answered."""
-        if self._cancellation.came_first(request):
+        if self._cancellation.was_canceled_in_queue(request):
             turn = self._scheduler.submit(request, channel, outcomes.canceled)
             turn.repeats_reply = redelivered  # else the cancel itself has had the reply
             return turn
@@ -203,7 +203,7 @@ class TaskService:
     async def subscribe(
         self, last: TurnRecord, turn: ActiveTurn | None = None
     ) -> AsyncGenerator[TaskEvent | None, None]:
-        """The task's events up to its next outcome. None means only that time is passing.
+        """The task's events up to its next outcome. None comes at intervals, for keep-alives.
 
         `turn` is the one that `accept` gave, which may have ended since.
         """

@@ -36,7 +36,7 @@ class Misfit:
 
 
 async def unfit_values(graph: Any, saver: ThreadSaver, latest: CheckpointTuple) -> list[Misfit]:
-    """These would spoil any turn, not only one that resumes."""
+    """The stored values that would fail any turn, not only one that resumes."""
     return await _unfit_classes(saver, latest) or [
         *invalid_fields(graph, latest),
         *_unfit_channels(graph, latest),

@@ -1,4 +1,4 @@
-"""A turn's thread of checkpoints: where it is kept, how it stands, and how it is closed."""
+"""A turn's thread of checkpoints: where it is kept, what it holds, and how it is closed."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -59,7 +59,7 @@ class Threads:
 
 
 class GraphThread:
-    """The thread of one turn. `load` fills in how it stands."""
+    """The thread of one turn. `load` reads its last checkpoint."""
 
     def __init__(self, threads: Threads, request: Request, lease: Lease) -> None:
         self.saver = threads.writer(request.thread, lease)
@@ -148,7 +148,7 @@ class GraphThread:
         return pending_questions(self._graph, await self._snapshot())
 
     async def values_before_step(self) -> Any:
-        """The loaded state includes the writes of an unfinished step. A named one does not."""
+        """The state without the unfinished step's writes, as a checkpoint read by id gives it."""
         assert self.state
         config = self.config
         config["configurable"]["checkpoint_id"] = self.state.config["configurable"]["checkpoint_id"]
@@ -173,7 +173,7 @@ class GraphThread:
         )
 
     def omit_lost_steps(self) -> None:
-        """LangGraph would carry them along for ever, and run them after a rollback."""
+        """Drops the triggers of nodes that are gone, or a rollback would run them."""
         if self._latest and self._may_not_fit:
             self.saver.omit(changes.triggers(self._latest) - self._graph.channels.keys())
 

@@ -46,7 +46,7 @@ def security_of(agent: Agent, settings: HttpSettings) -> Json:
 def write_card(
     card: Json, security: Json, settings: HttpSettings, url: str, version: str | None
 ) -> Json:
-    """Unless 1.0 is asked for, one card that clients of both versions can read."""
+    """Unless 1.0 is asked for, gives a card that clients of both versions can read."""
     old = {name: value for name, value in card.items() if name not in _REPLACED.split()}
     old |= {"url": url, "protocolVersion": "0.3.0", "preferredTransport": "JSONRPC"}
     able = {"streaming": True, "pushNotifications": bool(settings.push_hosts)}

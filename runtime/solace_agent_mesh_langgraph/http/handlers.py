@@ -22,7 +22,7 @@ from .transport import HttpTransport
 STORAGE_SECONDS = 10
 KEEP_ALIVE_SECONDS = 15  # proxies close a stream that is silent for long
 
-Stream = AsyncGenerator[Json | None, None]  # None is a sign of life
+Stream = AsyncGenerator[Json | None, None]  # None asks for a keep-alive comment
 
 
 class Handler:

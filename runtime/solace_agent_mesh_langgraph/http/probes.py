@@ -1,4 +1,4 @@
-"""`/healthz`, `/readyz` and `/metrics`, and a listener small enough for an agent with no more."""
+"""`/healthz`, `/readyz` and `/metrics`, and a listener for an agent that serves only these."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""HTTP's place in the runtime: when it serves, and the way back to its callers."""
+"""Starts and stops the HTTP transport, and passes outcomes to subscribers and webhooks."""
 
 import logging
 

@@ -35,7 +35,7 @@ class MeshClient:
     def __init__(self, connection: Connection, namespace: str, name: str) -> None:
         self.directory = Directory()
         self._connection, self._topics = connection, Topics(namespace)
-        # A level of its own, so that replies come to the replica that asked.
+        # A topic level of its own, so that replies come to the replica that asked.
         self._address = f"{name}/{new_id()[:12]}"
         self._pending: dict[str, PendingCall] = {}
         self._starting: asyncio.Task[None] | None = None

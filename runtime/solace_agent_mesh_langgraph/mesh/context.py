@@ -1,4 +1,4 @@
-"""What the parts of an agent's presence on the mesh share."""
+"""What the parts of the mesh transport share."""
 
 import asyncio
 from dataclasses import dataclass, field

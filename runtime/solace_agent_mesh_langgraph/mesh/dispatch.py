@@ -184,5 +184,5 @@ class Dispatcher:
 
 
 def _named_user(message: Message) -> Requester:
-    """Unlike a cancel, a look at a task is never in nobody's name."""
+    """With no user, a cancel may reach anyone's task, but a read only the default user's."""
     return Requester(ORIGIN, user_of(message.properties))

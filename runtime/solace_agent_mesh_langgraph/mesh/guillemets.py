@@ -1,4 +1,4 @@
-"""Keeps SAM's gateway from eating text.
+"""Keeps SAM's gateway from dropping text in guillemets.
 
 It reads `«word:...»` as an instruction, and drops whatever follows a `«` that is never closed.
 """

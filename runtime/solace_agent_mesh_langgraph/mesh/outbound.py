@@ -27,7 +27,7 @@ class SamEncoder:
         state: str = "working",
         metadata: Json | None = None,
     ) -> Json:
-        """With no parts it is only a sign of life, which puts nothing in the chat."""
+        """With no parts it is only a keep-alive, which puts nothing in the chat."""
         status: Json = {"state": state, "timestamp": datetime.now(UTC).isoformat()}
         if parts:
             status["message"] = self._message(parts, message_id)

@@ -184,13 +184,13 @@ class MeshChannel(ReplyChannel):
     def _keep_alive(self, delay: float) -> None:
         """Callers give up on a silent task, and cannot cancel it."""
         if self._status_topic:
-            self._timer = asyncio.get_running_loop().call_later(delay, self._show_life)
+            self._timer = asyncio.get_running_loop().call_later(delay, self._send_keep_alive)
 
     def _stop_keeping_alive(self) -> None:
         if self._timer:
             self._timer.cancel()
 
-    def _show_life(self) -> None:
+    def _send_keep_alive(self) -> None:
         interval = self._mesh.settings.keep_alive_interval
         if not self._last_update or time.monotonic() - self._last_update >= interval * 0.9:
             self._update([])

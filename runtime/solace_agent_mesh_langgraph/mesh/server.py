@@ -1,4 +1,4 @@
-"""The agent's presence on the mesh: its queue and its card."""
+"""Consumes the agent's queue, and publishes its card."""
 
 import asyncio
 import logging

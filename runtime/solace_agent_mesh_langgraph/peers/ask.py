@@ -44,7 +44,7 @@ async def ask_agent(
         ask_user: Whether to put the agent's questions to our user, with `interrupt()`.
         answering: The `input-required` reply that this message answers.
         timeout: Seconds for the whole call; SAM_PEER_TIMEOUT_SECONDS by default.
-        retries: How often to try again after a passing fault.
+        retries: How often to try again after a transient fault.
         token: A bearer token or an `oauth_token()`, for a URL.
         headers: Further HTTP headers, for a URL.
 
@@ -118,7 +118,7 @@ def _left_open(call: PeerCall, question: Reply) -> AbstractContextManager[None]:
 
 
 def _question(reply: Reply) -> str:
-    """An interrupt cannot carry files."""
+    """The peer's question for our user, without its files: an interrupt cannot carry them."""
     question = f"{reply.agent} asks: {reply.text}"
     if names := ", ".join(file.name for file in reply.files):
         return f"{question}\n\nIt attached files that are not shown here: {names}"

@@ -75,7 +75,7 @@ class PeerCall:
 
     @property
     def intent(self) -> dict[str, Any]:
-        """Metadata by which an agent on this runtime never takes it for another's answer."""
+        """Metadata that tells an agent on this runtime which questions, if any, this answers."""
         if self.answering is None:
             return {ANSWERS: []}
         return {ANSWERS: ids} if (ids := self.answering.question_ids) else {}

@@ -18,7 +18,7 @@ from . import budget
 from .call import PeerCall, PeerError, Reply, digest, tool_name
 from .steps import position
 
-# A quick peer is waited for in the task's slot, so that the limit still holds work back.
+# A task keeps its slot this long, so that quick calls still count against the concurrency limit.
 LEND_SLOT_AFTER_SECONDS = 0.5
 
 _sent: WeakKeyDictionary[ActiveTurn, Counter[str]] = WeakKeyDictionary()
@@ -38,14 +38,14 @@ def transport(call: PeerCall) -> PeerTransport:
 async def exchange(call: PeerCall) -> Reply:
     turn = active_turn.get(None)
     if turn is None:
-        return await _send(_identified(call, None), None)
+        return await _send(_with_ids(call, None), None)
     # A sync node has a loop of its own, and the connection belongs to the runtime's.
     work = asyncio.run_coroutine_threadsafe(_as_step(turn, call), turn.finished.get_loop())
     return await asyncio.wrap_future(work)
 
 
 async def _as_step(turn: ActiveTurn, call: PeerCall) -> Reply:
-    call = _identified(call, turn)
+    call = _with_ids(call, turn)
     if call.depth > MAX_CALL_DEPTH:
         raise PeerError(
             f"{call.agent} was not called: agents have already called each other {MAX_CALL_DEPTH} "
@@ -65,7 +65,7 @@ async def _as_step(turn: ActiveTurn, call: PeerCall) -> Reply:
     shown = current_services.get().tasks.settings.show_tool_data
     args = {"task": mask_text(call.content.text, MAX_SHOWN)} if shown else {}
     step = ToolCall(f"call_{call.message_id}", tool_name(call.target), args)
-    # Activity hangs a sub-task under the model's decision to call it, so a node poses as one.
+    # SAM's Activity view draws a sub-task only under a model's tool call, so we report one.
     turn.emit(ModelResult("graph", "", [step], None))
     turn.emit(step)
     result: object = {"error": "no reply"}
@@ -107,7 +107,7 @@ async def _send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
         raise PeerError(f"{call.agent} did not answer within {call.timeout:g} seconds.") from None
 
 
-def _identified(call: PeerCall, turn: ActiveTurn | None) -> PeerCall:
+def _with_ids(call: PeerCall, turn: ActiveTurn | None) -> PeerCall:
     here = position()
     if turn:
         us = current_services.get().agent_name
@@ -125,7 +125,7 @@ def _identified(call: PeerCall, turn: ActiveTurn | None) -> PeerCall:
         str(uuid.UUID(digest(str(source), call.agent))) for source in (conversation, message_id)
     )
     context_id: str | None = remembered if call.remember and conversation is not None else one_off
-    if call.answering:  # which goes the way that its question came
+    if call.answering:  # an answer goes to the context that asked
         context_id = call.answering.context_id
     return replace(
         call,

@@ -17,7 +17,7 @@ _held: OrderedDict[tuple[str, str], object] = OrderedDict()
 
 @asynccontextmanager
 async def one_at_a_time(call: PeerCall) -> AsyncIterator[PeerCall]:
-    """Gives the call as it is to be made. It keeps its place while our user is asked."""
+    """Gives the call, as a one-off if another has the conversation or is paused in it."""
     if not (call.remember and in_graph()):
         yield call
         return

@@ -45,7 +45,7 @@ async def recorded(call: PeerCall, send: Callable[[PeerCall], Awaitable[Reply]])
 
 
 async def step(verb: str, call: PeerCall, work: Work) -> Any:
-    """A sync graph just does the work."""
+    """Does the work as a checkpointed task, or directly if the graph runs synchronously."""
     return await (_start(_name(verb, call), work) or work())
 
 
