@@ -5,7 +5,8 @@ A task is given as the list of its turns, oldest first. The list is empty if the
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..auth.user import User
@@ -18,12 +19,13 @@ from .cancellation import Cancellation
 from .channel import ReplyChannel
 from .execution import Executor
 from .memory import MemoryBudget, size_of
+from .relay import Relay
 from .scheduler import Observer, Scheduler, wait_for
-from .subscriptions import SubscriberChannel, Subscriptions, TaskEvent
+from .subscriptions import Notice, SubscriberChannel, Subscriptions, TaskEvent
 from .turn import ActiveTurn
 from .worker import Worker
 
-POLL_SECONDS = 0.5  # for a task that another replica runs
+QUIET_SECONDS = 15  # proxies close a stream that is silent for long
 CANCEL_SECONDS = 5
 # How many requests beyond its capacity a replica takes in, to find those of other users.
 LOOK_AHEAD = 1000
@@ -52,6 +54,11 @@ class TaskService:
         self._cancellation = Cancellation(self._scheduler, storage)
         self._background = BackgroundTasks()
         self._accepting = 0
+        self._relay = storage.mailbox and Relay(
+            storage.mailbox, self.subscriptions, self._scheduler
+        )
+        if not self._relay:
+            self.add_observer(self._noting_change)
 
     # The state of this replica.
 
@@ -114,6 +121,8 @@ class TaskService:
     async def drain(self, grace: float) -> None:
         await self._scheduler.drain(grace)
         await self._background.close(0)
+        if self._relay:
+            self._relay.close()
 
     # Messages.
 
@@ -207,36 +216,50 @@ class TaskService:
 
         `turn` is the one that `accept` gave, which may have ended since.
         """
-        task_id, known = last.request.task_id, last.outcome and last.request.turn_id
+        task_id, known = last.request.task_id, last.request.turn_id if last.outcome else None
         requester = Requester(last.request.origin, last.request.user_id)
-        with self.subscriptions.subscribe(task_id) as subscription:
-            for active in [turn] if turn else self._scheduler.turns_of(task_id):
-                if (
-                    isinstance(active.channel, SubscriberChannel)
-                    and active.request.turn_id != known
-                ):
-                    for missed in active.channel.so_far():
-                        subscription.put_nowait(missed)
-                    if active.outcome:
-                        subscription.put_nowait(active.record)
+        with self.subscriptions.subscribe(last.request) as subscription:
+            for missed in self._missed(task_id, known, turn):
+                subscription.put_nowait(missed)
             while True:
                 try:
-                    async with asyncio.timeout(POLL_SECONDS):
-                        if (event := await subscription.get()) is None:
-                            return
+                    async with asyncio.timeout(QUIET_SECONDS):
+                        event = await subscription.get()
                 except TimeoutError:
-                    event = None
-                    if self.ready and not self._scheduler.turns_of(task_id):
-                        if not (turns := await self.get_current(task_id, requester)):
-                            return
-                        event = turns[-1]
+                    yield None
+                    if self._relay:
+                        continue
+                    event = Notice.CHANGED  # memory forgets a task without a word
+                if event is Notice.CLOSED:
+                    return
+                if event is Notice.CHANGED:
+                    if not (turns := await self.get_current(task_id, requester)):
+                        return
+                    event = turns[-1]
                 if not isinstance(event, TurnRecord):
                     yield event
                 elif event.outcome and event.request.turn_id != known:
                     yield event
                     return
-                else:
-                    yield None
+
+    def _missed(
+        self, task_id: str, known: str | None, turn: ActiveTurn | None
+    ) -> Iterator[TaskEvent | Notice]:
+        if self._relay:
+            yield from self._relay.follow(task_id, known)
+        for active in [turn] if turn else self._scheduler.turns_of(task_id):
+            if isinstance(active.channel, SubscriberChannel) and active.request.turn_id != known:
+                yield from active.channel.so_far()
+                if active.outcome:
+                    yield active.record
+        if not turn:  # the task may have ended since the subscriber read it
+            yield Notice.CHANGED
+
+    @contextmanager
+    def _noting_change(self, turn: ActiveTurn) -> Iterator[None]:
+        """A turn can end another task of its conversation, by answering its question."""
+        yield
+        self.subscriptions.note_change(turn.request.conversation)
 
     async def cancel(
         self, task_id: str, requester: Requester, *, may_be_queued: bool = False
@@ -270,6 +293,7 @@ class TaskService:
         await wait_for(turns)
         branches = [turn.request.thread for turn in await self._storage.paused(conversation)]
         peers = await self._storage.erase(conversation)
+        self.subscriptions.note_change(conversation)
         for thread in {conversation, *branches}:
             await self._executor.delete_thread(thread)
         return peers

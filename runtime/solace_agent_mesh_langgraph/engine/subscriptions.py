@@ -1,44 +1,90 @@
 """Passes a task's events to whoever watches it. A task never waits for them, or needs them."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 
 from ..tasks import Outcome, Request, TurnRecord
 from .channel import ReplyChannel
 from .events import Began, Delta, Event, Status
 
-TaskEvent = Began | Delta | Status | TurnRecord  # the record is that of a turn that has ended
-Subscription = asyncio.Queue[TaskEvent | None]  # None when the agent closes
+Update = Began | Delta | Status  # after `Began`, the text starts afresh
+TaskEvent = Update | TurnRecord  # the record is that of a turn that has ended
+
+
+class Notice(Enum):
+    CHANGED = auto()  # the task may have changed in storage
+    CLOSED = auto()  # the agent closes
+
+
+Subscription = asyncio.Queue[TaskEvent | Notice]
 
 
 class Subscriptions:
     def __init__(self) -> None:
         self._by_task: dict[str, set[Subscription]] = {}
+        self._by_conversation: dict[str, set[Subscription]] = {}
         self._closed = False
 
+    @property
+    def task_ids(self) -> Collection[str]:
+        return self._by_task.keys()
+
     @contextmanager
-    def subscribe(self, task_id: str) -> Iterator[Subscription]:
+    def subscribe(self, task: Request) -> Iterator[Subscription]:
         subscription = Subscription()
         if self._closed:
-            subscription.put_nowait(None)
-        subscriptions = self._by_task.setdefault(task_id, set())
-        subscriptions.add(subscription)
+            subscription.put_nowait(Notice.CLOSED)
+        entries = (self._by_task, task.task_id), (self._by_conversation, task.conversation)
+        for index, key in entries:
+            index.setdefault(key, set()).add(subscription)
         try:
             yield subscription
         finally:
-            subscriptions.remove(subscription)
-            if not subscriptions:
-                del self._by_task[task_id]
+            for index, key in entries:
+                index[key].remove(subscription)
+                if not index[key]:
+                    del index[key]
 
-    def publish(self, task_id: str, event: TaskEvent | None) -> None:
+    def publish(self, task_id: str, event: TaskEvent | Notice) -> None:
         for subscription in self._by_task.get(task_id, ()):
             subscription.put_nowait(event)
+
+    def note_change(self, conversation: str) -> None:
+        for subscription in self._by_conversation.get(conversation, ()):
+            subscription.put_nowait(Notice.CHANGED)
 
     def close(self) -> None:
         self._closed = True
         for task_id in self._by_task:
-            self.publish(task_id, None)
+            self.publish(task_id, Notice.CLOSED)
+
+
+class Progress:
+    """What a subscriber who comes late to a turn has missed."""
+
+    def __init__(self) -> None:
+        self._began = False
+        self._status: Status | None = None
+        self._text: list[str] = []
+
+    def add(self, update: Update) -> None:
+        match update:
+            case Began():
+                self._began, self._status, self._text = True, None, []
+            case Status():
+                self._status = update
+            case Delta(text):
+                self._text.append(text)
+
+    def so_far(self) -> Iterator[Update]:
+        if self._began:
+            yield Began()
+        if self._status:
+            yield self._status
+        if self._text:
+            yield Delta("".join(self._text))
 
 
 class SubscriberChannel(ReplyChannel):
@@ -46,23 +92,15 @@ class SubscriberChannel(ReplyChannel):
 
     def __init__(self, request: Request, subscriptions: Subscriptions) -> None:
         self._request, self._subscriptions = request, subscriptions
-        self._text: list[str] = []
-        self._status: Began | Status | None = None
+        self._progress = Progress()
         self._decided = False
 
-    def so_far(self) -> Iterator[TaskEvent]:
-        """What a subscriber who comes now has missed."""
-        if self._status:
-            yield self._status
-        if self._text:
-            yield Delta("".join(self._text))
+    def so_far(self) -> Iterator[Update]:
+        return self._progress.so_far()
 
     def emit(self, event: Event) -> None:
         if isinstance(event, Began | Delta | Status) and not self._decided:
-            if isinstance(event, Delta):
-                self._text.append(event.text)
-            else:
-                self._status = event
+            self._progress.add(event)
             self._subscriptions.publish(self._request.task_id, event)
 
     async def prepare(self, outcome: Outcome) -> Outcome:

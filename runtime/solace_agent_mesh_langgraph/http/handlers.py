@@ -1,7 +1,6 @@
 """Answers each A2A method with a result, or with a stream of them."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
@@ -20,7 +19,6 @@ from .inbound import ORIGIN, first_request, next_request
 from .transport import HttpTransport
 
 STORAGE_SECONDS = 10
-KEEP_ALIVE_SECONDS = 15  # proxies close a stream that is silent for long
 
 Stream = AsyncGenerator[Json | None, None]  # None asks for a keep-alive comment
 
@@ -126,11 +124,11 @@ class Handler:
     ) -> Stream:
         dialect, request = self._dialect, last.request
         streamed: list[str] = []
-        alive_at = time.monotonic()
         async with aclosing(self._service.subscribe(last, turn)) as events:
             async for event in events:
                 match event:
-                    case Began():
+                    case Began():  # again after a takeover, and the next chunk replaces the text
+                        streamed.clear()
                         yield dialect.working(request)
                     case Status(text):
                         yield dialect.working(request, text)
@@ -140,8 +138,7 @@ class Handler:
                     case TurnRecord():
                         for update in dialect.ending(event, "".join(streamed) if from_sam else ""):
                             yield update
-                    case None if time.monotonic() - alive_at > KEEP_ALIVE_SECONDS:
-                        alive_at = time.monotonic()
+                    case None:
                         yield None
 
     async def _cancel(self, task_id: str) -> Turns:

@@ -1,8 +1,8 @@
 """What the engine needs from storage. A storage serves one agent and sees no other's records."""
 
 import asyncio
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.store.base import BaseStore
@@ -44,6 +44,35 @@ class Lease(Protocol):
         """Leaves the turn unfinished for any replica to take up. The attempt is not counted."""
 
 
+class Watch(NamedTuple):
+    """Another replica's wish for the events of a turn that this one runs."""
+
+    id: str
+    turn_id: str
+
+
+class Mail(NamedTuple):
+    version: str  # changes when a turn of the task ends, its question closes, or it is erased
+    batches: list[tuple[str, bytes]]  # of events, each with the id of its turn
+
+
+class Mailbox(Protocol):
+    """Carries events between replicas. Its calls try once, and do not wait for the database."""
+
+    @property
+    def arrived(self) -> asyncio.Event:
+        """Set when mail has come, if storage can tell."""
+
+    def on_watches(self, callback: Callable[[set[Watch]], None]) -> None:
+        """It is called with all current watches, again and again while there are any."""
+
+    async def send(self, watch: Watch, events: bytes) -> bool:
+        """False if they may be lost."""
+
+    async def receive(self, task_ids: Collection[str]) -> dict[str, Mail] | None:
+        """Watches just these tasks. None if that failed; all watches are then made anew."""
+
+
 class TaskStorage(Protocol):
     """While the database is away, calls wait for it; callers set their own deadlines."""
 
@@ -54,6 +83,10 @@ class TaskStorage(Protocol):
     @property
     def secret(self) -> bytes:
         """Random, and the same for all who share these records. Known once storage is open."""
+
+    @property
+    def mailbox(self) -> Mailbox | None:
+        """None if there are no other replicas."""
 
     @property
     def ready(self) -> bool: ...

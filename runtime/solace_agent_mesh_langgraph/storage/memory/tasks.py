@@ -17,6 +17,7 @@ from .store import MemoryStore
 
 class MemoryStorage:
     durable = False
+    mailbox = None
     ready = True
 
     def __init__(self, settings: StorageSettings, agent: str) -> None:

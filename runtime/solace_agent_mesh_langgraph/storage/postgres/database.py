@@ -25,11 +25,16 @@ Rows = list[tuple[Any, ...]]
 Work = Callable[[psycopg.AsyncConnection], Awaitable[T]]
 
 _SLOWEST_BYTES_PER_SECOND = 1_000_000
+_GROW_AGAIN_SECONDS = 5
 _DEFAULTS = {"connect_timeout": 5, "fallback_application_name": "sam-langgraph"}
 
 
 class Closed(Exception):
     """The store was closed while a call waited for the database."""
+
+
+class NoSpareConnection(psycopg.OperationalError):
+    """The pool has connections, and cannot or should not have another."""
 
 
 def connection_options(url: str) -> dict[str, Any]:
@@ -52,18 +57,27 @@ def is_transient(error: psycopg.Error) -> bool:
     return isinstance(error, psycopg.OperationalError | errors.ReadOnlySqlTransaction)
 
 
+def is_full(error: psycopg.Error) -> bool:
+    """Whether a login was refused for a limit on connections. It carries no error code."""
+    return any(sign in str(error) for sign in ("too many", "connection slots", "max_client_conn"))
+
+
 def describe(error: psycopg.Error) -> str:
     """Leaves out the details, which can quote stored values."""
     return error.diag.message_primary or str(error).strip().partition("\n")[0]
 
 
 class Database:
-    """Connects on demand, as psycopg's pool would back off long after the database is back."""
+    """Connects on demand, as psycopg's pool would back off long after the database is back.
+
+    It leaves the last connections that Postgres allows to heartbeats, and works with fewer.
+    """
 
     def __init__(self, options: dict[str, Any], size: int, timeout: float) -> None:
         self._options = options
         self._timeout = timeout
         self._slots = asyncio.Semaphore(size)
+        self._connecting = asyncio.Lock()  # one at a time, so that each counts the others
         self._idle: list[psycopg.AsyncConnection] = []
         self._busy: set[psycopg.AsyncConnection] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -110,6 +124,21 @@ class Database:
                 raise Closed from None
             raise
 
+    async def spare_connection(self) -> psycopg.AsyncConnection:
+        """A connection for the caller to keep, if no heartbeat is likely to need its place."""
+        connection = await self._connect()
+        timer = asyncio.get_running_loop().call_later(self._timeout, _sever, connection)
+        try:
+            [(spare,)] = await _fetch("SELECT sam_spare_connections()", (), connection)
+            if spare < 0 and not await is_pooled(connection):
+                raise NoSpareConnection("it allows no more connections")
+        except BaseException:
+            await connection.close()
+            raise
+        finally:
+            timer.cancel()
+        return connection
+
     async def close(self) -> None:
         self._closed = True
         for connection in self._busy:
@@ -123,14 +152,16 @@ class Database:
 
     def _ended(self, task: asyncio.Task[Any]) -> None:
         self._tasks.remove(task)
-        self._slots.release()
-        if not task.cancelled():
-            task.exception()  # its caller may be gone
+        error = None if task.cancelled() else task.exception()  # its caller may be gone
+        if isinstance(error, NoSpareConnection) and self._tasks:  # which give their slots back
+            asyncio.get_running_loop().call_later(_GROW_AGAIN_SECONDS, self._slots.release)
+        else:
+            self._slots.release()
 
     async def _execute(self, work: Work[T], timeout: float) -> T:
         if self._closed:
             raise Closed
-        connection = self._idle.pop() if self._idle else await self._connect()
+        connection = self._idle.pop() if self._idle else await self._grow()
         self._busy.add(connection)
         timer = asyncio.get_running_loop().call_later(timeout, _sever, connection)
         try:
@@ -146,6 +177,19 @@ class Database:
         self._idle.append(connection)
         return result
 
+    async def _grow(self) -> psycopg.AsyncConnection:
+        async with self._connecting:
+            if self._idle:
+                return self._idle.pop()
+            if not self._busy:
+                return await self._connect()
+            try:
+                return await self.spare_connection()
+            except psycopg.OperationalError as error:
+                if is_full(error):
+                    raise NoSpareConnection(describe(error)) from None
+                raise
+
     async def _connect(self) -> psycopg.AsyncConnection:
         return await psycopg.AsyncConnection.connect(
             autocommit=True, prepare_threshold=None, **self._options
@@ -154,6 +198,13 @@ class Database:
     async def _drop_idle(self) -> None:
         while self._idle:
             await self._idle.pop().close()
+
+
+async def is_pooled(connection: psycopg.AsyncConnection) -> bool:
+    """A pooler makes up the process id that a client is told at login."""
+    return await _fetch("SELECT pg_backend_pid()", (), connection) != [
+        (connection.info.backend_pid,)
+    ]
 
 
 async def _fetch(

@@ -11,28 +11,37 @@ from typing import Any
 
 import psycopg
 
-from .database import Database, describe
+from .database import Database, Rows, describe, is_full
+from .standby import Standby
 
 logger = logging.getLogger(__name__)
 
-_BEAT = "SELECT * FROM sam_beat($1, $2, $3, $4)"
+_BEAT = """SELECT *, NULL::text, NULL::text FROM sam_beat($1, $2, $3, $4)
+    UNION ALL SELECT NULL, NULL, * FROM sam_watches_on($1)"""
 _FORGET_THE_LONG_DEAD = "DELETE FROM sam_replicas WHERE seen_at + lease < now() - interval '1 day'"
 _WATCH_SECONDS = 0.25
 # An event loop that is blocked for this many lease periods is taken for dead.
 _STUCK_LEASES = 12
+_STANDBY_IDLE_SECONDS = 30
 
 
 class Replica:
     """Beats from a thread and a connection of its own, which no graph or query can hold up.
 
-    Each beat also reports cancelled and lost leases, and frees any whose token was dropped. So a
-    call that is cut short needs no database to clean up: it only drops its token.
+    A node that holds the GIL stops every thread, so while there is work a `Standby` is ready too.
+    Each beat also reports watches, and cancelled and lost leases. It frees any lease whose token
+    was dropped, so a call that is cut short needs no database to clean up.
     """
 
     def __init__(self, options: dict[str, Any], lease_seconds: float) -> None:
         self.id = uuid.uuid4().hex
         self.connected = False
-        self._options = options
+        self.on_watches: list[Callable[[list[tuple[str, str]]], None]] = []  # given ids and turns
+        self._timeout = max(lease_seconds / 4, 1)
+        self._options = options | {"connect_timeout": int(self._timeout)}
+        self._standby = Standby(self._options, self.id, lease_seconds)
+        self._standby_needed_until = 0.0
+        self._watched = False
         self._lease_seconds = lease_seconds
         self._issued = 0
         # What to tell when the lease is stopped. None while a claim or an ending is under way.
@@ -41,6 +50,8 @@ class Replica:
         self._halt: Callable[[], object] | None = None
 
     def new_token(self) -> int:
+        if not self._standby_needed_until:
+            self._keep_standby()
         # In this order, or a beat could take the token for a dropped one.
         self._tokens[self._issued + 1] = None
         self._issued += 1
@@ -60,7 +71,8 @@ class Replica:
         await database.run_once(_BEAT, self.id, self._lease_seconds, 0, "{}", timeout=5)
         await database.run_once(_FORGET_THE_LONG_DEAD, timeout=5)
 
-    def start(self) -> None:
+    def start(self, pool: Database) -> None:
+        self._pool = pool
         self.connected = True
         self._loop_seen_at = time.monotonic()
         loop = asyncio.new_event_loop()
@@ -79,6 +91,7 @@ class Replica:
         self._halt = None
         while self._thread.is_alive():
             await asyncio.sleep(0.005)
+        self._standby.stop()
         for stop in filter(None, list(self._tokens.values())):
             stop("lost")
         try:
@@ -88,8 +101,7 @@ class Replica:
             logger.warning("The database is away, so this replica's leases are left to expire")
 
     async def _beat(self, main: asyncio.AbstractEventLoop) -> None:
-        timeout = max(self._lease_seconds / 4, 1)
-        database = Database(self._options | {"connect_timeout": int(timeout)}, 1, timeout)
+        database = Database(self._options, 1, self._timeout)
         interval = min(self._lease_seconds / 8, 1)
         due = time.monotonic() + interval
         try:
@@ -102,22 +114,19 @@ class Replica:
                     continue
                 due = now + interval
                 main.call_soon_threadsafe(self._note_loop_alive)
-                if now - self._loop_seen_at < _STUCK_LEASES * self._lease_seconds:
-                    await self._beat_once(database, main, timeout)
+                if now < self._given_up_at:
+                    await self._beat_once(database, main)
+                    self._standby.note_beat(self._given_up_at)
         finally:
             self.connected = False
             await database.close()
 
-    async def _beat_once(
-        self, database: Database, main: asyncio.AbstractEventLoop, timeout: float
-    ) -> None:
+    async def _beat_once(self, database: Database, main: asyncio.AbstractEventLoop) -> None:
         issued = self._issued
         tokens = self._tokens.copy()
         known = "{" + ",".join(map(str, tokens)) + "}"
         try:
-            rows = await database.run_once(
-                _BEAT, self.id, self._lease_seconds, issued, known, timeout=timeout
-            )
+            rows = await self._send(database, main, self.id, self._lease_seconds, issued, known)
         except psycopg.Error as error:
             if self.connected:
                 logger.warning("Lost the database; work waits for it: %s", describe(error))
@@ -126,14 +135,47 @@ class Replica:
         if not self.connected:
             logger.info("The database is back")
         self.connected = True
-        canceled: dict[int, bool] = dict(rows)
+        watches = [(watch, turn) for *_, watch, turn in rows if watch]
+        if watches or self._watched:
+            for report in self.on_watches:
+                main.call_soon_threadsafe(report, watches)
+        self._watched = bool(watches)
+        canceled = {token: is_canceled for token, is_canceled, watch, _ in rows if not watch}
         for token, stop in tokens.items():
             if stop and canceled.get(token, True):
                 reason = "canceled" if token in canceled else "lost"
                 main.call_soon_threadsafe(self.stop_lease, token, reason)
 
+    async def _send(self, own: Database, main: asyncio.AbstractEventLoop, *beat: Any) -> Rows:
+        try:
+            return await own.run_once(_BEAT, *beat, timeout=self._timeout)
+        except psycopg.OperationalError as error:
+            if not is_full(error):
+                raise
+            # The connections that Postgres still allows us are the pool's.
+            borrowing = self._pool.run_once(_BEAT, *beat, timeout=self._timeout)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._lease_seconds / 2):
+                    sent = asyncio.run_coroutine_threadsafe(borrowing, main)
+                    return await asyncio.wrap_future(sent)
+            raise
+
+    @property
+    def _given_up_at(self) -> float:
+        return self._loop_seen_at + _STUCK_LEASES * self._lease_seconds
+
     def _note_loop_alive(self) -> None:
         self._loop_seen_at = time.monotonic()
+        if self._tokens:
+            self._keep_standby()
+        elif 0 < self._standby_needed_until < self._loop_seen_at:
+            self._standby_needed_until = 0
+            self._standby.stop()
+
+    def _keep_standby(self) -> None:
+        if self._halt:  # not once this replica has left
+            self._standby_needed_until = time.monotonic() + _STANDBY_IDLE_SECONDS
+            self._standby.start(self._given_up_at)
 
 
 def _run(loop: asyncio.AbstractEventLoop, task: asyncio.Task[None]) -> None:

@@ -13,7 +13,7 @@ from psycopg import errors, sql
 from ...errors import SetupError
 from .database import Database, describe, is_transient
 
-VERSION = 3
+VERSION = 4
 STARTUP_WAIT_SECONDS = 10.0
 
 _MIGRATION_LOCK = 0x53414D5F4C47

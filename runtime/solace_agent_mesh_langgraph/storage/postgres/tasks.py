@@ -32,6 +32,7 @@ from ..retention import start_retention
 from ..store import Config
 from .database import Database, Rows, connection_options
 from .lease import PostgresLease
+from .mailbox import PostgresMailbox
 from .replica import Replica
 from .saver import PostgresSaver
 from .schema import prepare
@@ -93,6 +94,7 @@ class PostgresStorage:
         self._retention: asyncio.Task[None] | None = None
         self._database = Database(options, settings.pool_size, settings.lease_seconds)
         self._replica = Replica(options, settings.lease_seconds)
+        self.mailbox = PostgresMailbox(self._database, self._replica, agent, settings.lease_seconds)
         self._cache = ChunkCache(_CACHE_BYTES)
 
     @property
@@ -110,10 +112,11 @@ class PostgresStorage:
                 await self._store.close()
             await self._database.close()
             raise
-        self._replica.start()
+        self._replica.start(self._database)
         self._retention = start_retention(self._retention_days, self._expire)
 
     async def close(self) -> None:
+        self.mailbox.close()
         if self._retention:
             self._retention.cancel()
         try:
