@@ -10,7 +10,6 @@ from ..protocol import jsonrpc
 from ..protocol.jsonrpc import Json, NotARequest, RpcCall, RpcError, RpcId
 from ..tasks import Identity, Request, Requester, TurnRecord
 from . import forms, sessions
-from .backlog import Backlog
 from .context import MeshContext
 from .inbound import (
     ORIGIN,
@@ -41,9 +40,7 @@ class Dispatcher:
             from . import trust
 
             self.verifier = trust.Verifier(mesh, self.on_message)
-        self.backlog = Backlog(mesh, self.verifier)
         self._mesh, self._service = mesh, mesh.service
-        self._was_full = False
 
     def on_message(self, message: Message) -> None:
         """Never waits, so that turns reach the service in the order in which they came."""
@@ -81,7 +78,7 @@ class Dispatcher:
         elif response := forms.response_in(call.params):
             self._start(self._answer_form(call, response, message, identity), message, call.id)
         else:
-            waited, topics = self._was_full or message.redelivered, self._mesh.topics
+            waited, topics = message.may_have_waited or message.redelivered, self._mesh.topics
             request = read_request(call, message, topics, identity, may_have_waited=waited)
             self._submit(request, message)
 
@@ -91,7 +88,7 @@ class Dispatcher:
             self._mesh.settings.queue_ttl_ms,
         )
         self._service.submit(request, channel, ttl_ms=ttl_ms, redelivered=message.redelivered)
-        self._was_full = self._service.full
+        message.payload = b""  # the request has all of it, and may be large
 
     async def _answer_form(
         self, call: RpcCall, response: Json, message: Message, identity: Identity | None

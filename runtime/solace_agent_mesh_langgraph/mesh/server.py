@@ -5,17 +5,20 @@ import logging
 import uuid
 
 from .. import jsontext
+from ..engine.service import LOOK_AHEAD
 from . import sessions
+from .backlog import Backlog
 from .context import MeshContext
 from .dispatch import Dispatcher
 from .inbound import ORIGIN
 from .reply import MeshChannel
-from .solace import Consumer, Message, QueueSpec, QueueTaken
+from .solace import ByteLimit, Consumer, Message, QueueSpec, QueueTaken
 
 log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 0.25
 CLOSE_SECONDS = 2
+MIN_IN_TRANSIT, MAX_IN_TRANSIT = 2, 255
 
 
 class MeshServer:
@@ -25,6 +28,7 @@ class MeshServer:
         self._requests = mesh.topics.request(mesh.agent.name)
         self._shared = mesh.settings.queue_type == "shared"
         self._dispatcher = Dispatcher(mesh)
+        self._backlog = Backlog(mesh, self._dispatcher.verifier, self._fit_window)
         self._card = jsontext.encode(mesh.agent.card)
         self._instance = {"instance_id": uuid.uuid4().hex}
         self._consumer: Consumer | None = None
@@ -39,12 +43,12 @@ class MeshServer:
     async def start(self) -> None:
         self._service.add_origin(ORIGIN, lambda request: MeshChannel(self._mesh, request))
         if self._dispatcher.verifier:  # first, so that no trust card is missed
-            await self._dispatcher.verifier.start(lambda: self.ready)
-        if self._shared or self._service.capacity:
-            backlog = self._dispatcher.backlog
-            await self._connection.subscribe([self._requests], backlog.on_copy, backlog.wants)
+            await self._dispatcher.verifier.start(self._is_consuming)
+        if self._shared:
+            await self._backlog.watch()
         self._consumer = await self._consume()
         self._service.on_capacity_change(self._fit_window)
+        self._service.memory.listeners.append(self._fit_window)
         self._announcer = asyncio.create_task(self._announce())
         log.info("%s is on the mesh, at %s", self._mesh.agent.name, self._requests)
 
@@ -53,13 +57,13 @@ class MeshServer:
             self._announcer.cancel()
         if not self._consumer:
             return
-        self._service.on_capacity_change(lambda: None)
+        self._backlog.close()
         if self._shared:
             await self._consumer.pause()
         else:
             # A temporary queue dies with us, so take all that it holds and tell the callers.
-            self._had_backlog = self._service.full
-            self._consumer.set_window(0)
+            self._had_backlog = self._consumer.may_have_backlog
+            self._fit_window()
             self._connection.broadcast(
                 self._topics.cards, self._card, self._instance | {"removed": "true"}
             )
@@ -73,6 +77,7 @@ class MeshServer:
             log.warning("Closing with work still unfinished")
         await self._mesh.background.close(0)
         if self._consumer:
+            self._service.memory.listeners.remove(self._fit_window)
             await self._consumer.close()
 
     async def _wait_until_idle(self) -> None:
@@ -86,9 +91,12 @@ class MeshServer:
     async def _consume(self) -> Consumer:
         name = self._settings.queue_for(self._mesh.agent.name)
         topics = [self._requests, *map(self._topics.session_event, sessions.ACTIONS)]
-        consume, window = self._connection.consume, self._service.capacity
+        memory, largest = self._service.memory, self._service.settings.max_request_bytes
+        in_transit = min(max(memory.limit // largest, MIN_IN_TRANSIT), MAX_IN_TRANSIT)
+        taking = topics, self._on_message, self._window, ByteLimit(lambda: memory.room, in_transit)
+        consume = self._connection.consume
         try:
-            return await consume(QueueSpec(name, self._shared), topics, self._on_message, window)
+            return await consume(QueueSpec(name, self._shared), *taking)
         except QueueTaken:
             log.warning(
                 "Another copy of this agent holds the temporary queue %s. While both run, each "
@@ -96,15 +104,27 @@ class MeshServer:
                 "SAM_DATABASE_URL.",
                 name,
             )
-            return await consume(QueueSpec(None, shared=False), topics, self._on_message, window)
+            return await consume(QueueSpec(None, shared=False), *taking)
+
+    def _is_consuming(self) -> bool:
+        return self.ready and self._service.memory.room > self._service.memory.limit
 
     def _on_message(self, message: Message) -> None:
         self._received += 1
         self._dispatcher.on_message(message)
+        self._backlog.watch_while_busy()
+
+    @property
+    def _window(self) -> int:
+        """On a shared queue, what this replica takes ahead is kept from the others."""
+        capacity = self._service.capacity
+        if self._service.draining and not self._shared:
+            return 0
+        return capacity and capacity + (self._backlog.look_ahead if self._shared else LOOK_AHEAD)
 
     def _fit_window(self) -> None:
         if self._consumer:
-            self._consumer.set_window(self._service.capacity)
+            self._consumer.set_window(self._window)
 
     async def _announce(self) -> None:
         while True:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from ...errors import SetupError
-from .consumer import Consumer, QueueSpec
+from .consumer import ByteLimit, Consumer, QueueSpec
 from .login import ACCESS_TOKEN, Login
 from .message import Message
 from .native import ClientError, SessionEvent, in_thread
@@ -104,9 +104,11 @@ class Connection:
         topics: Sequence[str],
         on_message: Callable[[Message], None],
         window: int = 0,
+        byte_limit: ByteLimit | None = None,
     ) -> Consumer:
         """The first message comes after this returns. Raises `SetupError`, or its `QueueTaken`."""
-        consumer = Consumer(queue, topics, on_message, window, self._changed.set)
+        limits = window, byte_limit or ByteLimit()
+        consumer = Consumer(queue, topics, on_message, *limits, self._changed.set)
         await self._add(consumer)
         return consumer
 
@@ -115,12 +117,13 @@ class Connection:
         topics: Sequence[str],
         on_message: Callable[[Message], None],
         only: Callable[[bytes], bool] | None = None,
-    ) -> None:
+    ) -> Subscriber:
         """Receives direct messages.
 
         `only` filters them by payload. It runs on the client's thread, and must be quick.
         """
-        await self._add(Subscriber(topics, on_message, only))
+        await self._add(subscriber := Subscriber(topics, on_message, only))
+        return subscriber
 
     async def _add(self, receiver: Consumer | Subscriber) -> None:
         try:
@@ -131,7 +134,7 @@ class Connection:
         except BaseException:
             await receiver.close()
             raise
-        self._receivers.append(receiver)
+        self._receivers = [each for each in self._receivers if not each.closed] + [receiver]
 
     async def _attach(self, receiver: Consumer | Subscriber) -> bool:
         """Returns False if an outage interrupted it. A refusal is a `SetupError`."""

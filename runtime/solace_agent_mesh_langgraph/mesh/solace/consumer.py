@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import sys
+import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from ctypes import c_uint64, c_void_p
 from dataclasses import dataclass
@@ -19,6 +22,8 @@ log = logging.getLogger(__name__)
 
 # A broker marks a flow as active when it binds, and says nothing of one that is on standby.
 STANDBY_SECONDS = 1.0
+# A backlog comes without a break, so one of this length shows that the queue is empty.
+BACKLOG_GAP_SECONDS = 0.2
 _FORBIDDEN = {"PERMISSION_NOT_ALLOWED", "SUBSCRIPTION_ACL_DENIED"}
 
 
@@ -28,6 +33,14 @@ class QueueSpec:
 
     name: str | None
     shared: bool = False
+
+
+@dataclass(frozen=True)
+class ByteLimit:
+    """A broker counts only messages, so this stops the flow when their bytes are too many."""
+
+    room: Callable[[], int] = lambda: sys.maxsize  # also called on the client's thread
+    in_transit: int = 255  # messages that can still come after the stop
 
 
 class QueueTaken(SetupError):
@@ -41,22 +54,35 @@ class Consumer:
         topics: Sequence[str],
         on_message: Callable[[Message], None],
         window: int,
+        byte_limit: ByteLimit,
         on_change: Callable[[], None],
     ) -> None:
         self.ready = False
         self.closed = False
         self._queue, self._topics = queue, tuple(topics)
         self._on_message, self._on_change = on_message, on_change
-        self._window = window
+        self._window, self._byte_limit = window, byte_limit
         self._paused = False
+        self._inbox: deque[Message] = deque()  # received, and kept unread until there is room
+        self._is_passing_on = False
+        self._had_backlog = False  # whether the flow has been held up since the last message
+        self._backlog_until = 0.0
         self._flow: _Flow | None = None
 
+    @property
+    def may_have_backlog(self) -> bool:
+        return self._had_backlog or time.monotonic() < self._backlog_until
+
     def set_window(self, unacked: int) -> None:
-        """Bounds the messages that are delivered and not yet acknowledged. 0 lifts the bound."""
+        """Bounds the messages that are delivered and not yet acknowledged. 0 lifts the bound.
+
+        Call it also when the room for bytes has changed.
+        """
         if unacked != self._window:
             self._window = unacked
             if self._flow and self._flow.is_open:
                 api.solClient_flow_setMaxUnacked(self._flow.handle, unacked or -1)
+        self._pass_on()
 
     async def pause(self) -> None:
         """Takes no more messages. Those still under way stay unacknowledged until `close`."""
@@ -78,10 +104,12 @@ class Consumer:
         flow = self._flow
         if flow and (flow.down or flow.session is not session):
             self._flow = None
+            self._inbox.clear()  # the broker sends these again
             await flow.close()
         if self.closed:
             return
-        flow = self._flow = self._flow or _Flow(session, self._receive, self._on_flow_down)
+        flow = self._flow or _Flow(session, self._byte_limit, self._receive, self._on_flow_down)
+        self._flow = flow
         if not flow.bound:
             try:
                 await session.call(flow.bind, self._queue)
@@ -94,6 +122,7 @@ class Consumer:
         self.ready = bool(self._flow and not self._flow.down)
         self._apply_flow_control()
         if self._queue.shared:
+            self._backlog_until = time.monotonic() + BACKLOG_GAP_SECONDS
             asyncio.get_running_loop().call_later(STANDBY_SECONDS, self._warn_if_on_standby)
 
     def explain(self, error: ClientError) -> SetupError:
@@ -117,12 +146,33 @@ class Consumer:
     def _apply_flow_control(self) -> None:
         if self._flow and self._flow.is_open:
             api.solClient_flow_setMaxUnacked(self._flow.handle, self._window or -1)
-            switch = api.solClient_flow_stop if self._paused else api.solClient_flow_start
-            switch(self._flow.handle)
+            self._flow.set_stopped(self._paused or self._flow.is_out_of_room)
 
-    def _receive(self, message: Message) -> None:
-        if not self._paused:
-            self._on_message(message)
+    def _receive(self, flow: "_Flow", message: Message) -> None:
+        if flow is self._flow:
+            self._inbox.append(message)
+            self._pass_on()
+
+    def _pass_on(self) -> None:
+        flow = self._flow
+        if flow is None or self._paused or self._is_passing_on:
+            return
+        self._is_passing_on = True  # taking a message changes the room, which leads back here
+        try:
+            while self._inbox and self._byte_limit.room() > 0:
+                message = self._inbox.popleft()
+                flow.bytes_out += len(message.payload)
+                flow.unacked += 1
+                message.may_have_waited = self.may_have_backlog
+                if message.may_have_waited:
+                    self._backlog_until = time.monotonic() + BACKLOG_GAP_SECONDS
+                self._on_message(message)
+                self._had_backlog = 0 < self._window <= flow.unacked
+        finally:
+            self._is_passing_on = False
+            self._had_backlog |= flow.is_stopped or 0 < self._window <= flow.unacked
+            if self.ready and flow.is_open and flow.is_stopped != flow.is_out_of_room:
+                flow.set_stopped(flow.is_out_of_room)
 
     def _on_flow_down(self, flow: "_Flow", error: ClientError) -> None:
         if flow is self._flow and flow.bound and not flow.down:
@@ -137,17 +187,34 @@ class _Flow:
     def __init__(
         self,
         session: Session,
-        on_message: Callable[[Message], None],
+        byte_limit: ByteLimit,
+        on_message: Callable[["_Flow", Message], None],
         on_down: Callable[["_Flow", ClientError], None],
     ) -> None:
         self.session, self.handle = session, c_void_p()
         self.bound = self.active = self.down = self._closed = False
-        self._on_message, self._on_down = on_message, on_down
+        self.is_stopped = False
+        self.unacked = 0
+        self._bytes_in = self.bytes_out = 0  # each has one writer, so they need no lock
+        self._byte_limit, self._on_message, self._on_down = byte_limit, on_message, on_down
         self._callbacks = session.callbacks(self._event, self._message)
 
     @property
     def is_open(self) -> bool:
         return self.bound and not self._closed and self.session.is_open
+
+    @property
+    def is_out_of_room(self) -> bool:
+        return self._bytes_in - self.bytes_out >= self._byte_limit.room()
+
+    def set_stopped(self, stopped: bool) -> None:
+        # The client's thread may stop it meanwhile, and it must never be stopped unknown to us.
+        if stopped:
+            api.solClient_flow_stop(self.handle)
+            self.is_stopped = True
+        else:
+            self.is_stopped = False
+            api.solClient_flow_start(self.handle)
 
     def bind(self, queue: QueueSpec) -> None:
         if self._closed:
@@ -213,6 +280,7 @@ class _Flow:
         api.solClient_flow_destroy(self.handle)
 
     def _ack(self, number: c_uint64) -> None:
+        self.unacked -= 1
         if self.is_open:
             api.solClient_flow_sendAck(self.handle, number)
 
@@ -223,6 +291,7 @@ class _Flow:
             "FLOW_ACKMODE": "2",  # by the application, not on receipt
             "FLOW_ACK_TIMER_MS": "50",  # A crash redelivers messages whose ack still waits here.
             "FLOW_ACTIVE_FLOW_IND": str(int(queue.shared)),
+            "FLOW_WINDOWSIZE": str(self._byte_limit.in_transit),
             "FLOW_START_STATE": "0",
             "FLOW_MAX_RECONNECT_TRIES": "0",  # The client would rebind without an event.
         } | ({"FLOW_BIND_NAME": queue.name} if queue.name else {})
@@ -247,7 +316,10 @@ class _Flow:
         message = read_message(source, read_payload(source))
         message_api.solClient_msg_getMsgId(source, number)
         message.settle = partial(self._ack, number)
-        self.session.to_loop.put(self._on_message, message)
+        self._bytes_in += len(message.payload)
+        if self.is_out_of_room and self.is_open:  # here, since the loop may be busy for long
+            self.set_stopped(True)
+        self.session.to_loop.put(self._on_message, self, message)
 
 
 def _endpoint(name: str) -> dict[str, str]:

@@ -26,6 +26,8 @@ class Message:
     payload: bytes = field(repr=False)
     properties: dict[str, Any] = field(default_factory=dict, repr=False)
     redelivered: bool = False
+    may_have_waited: bool = False
+    """Whether it may have stood on the queue, for want of a consumer with room."""
     sent_at: float | None = None
     """Seconds since the epoch by the sender's clock, if the sender stamped the message."""
     settle: Callable[[], object] | None = field(default=None, repr=False)

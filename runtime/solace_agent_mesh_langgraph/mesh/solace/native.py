@@ -224,6 +224,9 @@ api = _declare(
         "session_topicSubscribeWithDispatch": (
             (c_int, _Handle, c_uint32, c_char_p, POINTER(Dispatch), _Tag)
         ),
+        "session_topicUnsubscribeWithDispatch": (
+            (c_int, _Handle, c_uint32, c_char_p, POINTER(Dispatch), _Tag)
+        ),
         "session_endpointProvision": (
             (c_int, _Properties, _Handle, c_uint32, _Tag, c_char_p, c_size_t)
         ),

@@ -7,7 +7,7 @@ import itertools
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from ctypes import c_void_p, sizeof
 from typing import Any
@@ -116,6 +116,16 @@ class Session:
                 self.handle, native.WAIT_FOR_SUBSCRIPTION, topic.encode(), dispatch, None
             )
         )
+
+    def unsubscribe(self, topics: Sequence[str], dispatch: native.Dispatch) -> None:
+        self._keys.discard(dispatch.user)
+        _handlers.pop(dispatch.user, None)
+        for topic in topics:
+            check(
+                api.solClient_session_topicUnsubscribeWithDispatch(
+                    self.handle, native.WAIT_FOR_SUBSCRIPTION, topic.encode(), dispatch, None
+                )
+            )
 
     def callbacks(
         self, on_event: Callable[[Any], None], on_message: Callable[[int], None]

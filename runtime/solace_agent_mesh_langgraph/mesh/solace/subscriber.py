@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from ctypes import c_void_p
 from functools import partial
 
@@ -46,6 +47,9 @@ class Subscriber:
 
     async def close(self) -> None:
         self.closed = True
+        if self.ready and (session := self._session) and session.is_open:
+            with suppress(ClientError):  # then its messages are only ignored
+                await session.call(session.unsubscribe, self._topics, self._dispatch)
 
     def explain(self, error: ClientError) -> SetupError:
         return SetupError(
