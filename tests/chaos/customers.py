@@ -1,11 +1,17 @@
 """The callers, and the checks on what they and the journal saw."""
 
 import asyncio
+import hashlib
 import json
+import random
 import time
 from collections import defaultdict, namedtuple
 
 ORDERS_EACH = 4
+REQUESTS_EACH = 2 * ORDERS_EACH + 4  # without a long chat
+LONG_CHAT_EVERY, LONG_CHAT_TURNS = 50, 100
+LARGE_FILE_EVERY = 20
+CANCEL_AGAIN_SECONDS = 5  # one that overtakes its request on a frozen replica finds no task
 STEPS = ("plan", "reserve", "approve", "ship")
 # A replica that wakes may start the step it was about to, before it learns that it has lost it.
 WAKING_SECONDS = 3
@@ -17,21 +23,39 @@ class Wrong(Exception):
     pass
 
 
+def long_chats(requests):
+    """For each conversation the turns of its long chat, so that all come to `requests` or more."""
+    turns = []
+    while len(turns) * REQUESTS_EACH + sum(turns) < requests:
+        is_long = len(turns) % LONG_CHAT_EVERY == 0
+        turns.append(min(LONG_CHAT_TURNS, requests // 10) if is_long else 0)
+    return turns
+
+
 class Customers:
     def __init__(self, mesh):
         self.sent = []
         self.problems = []
+        self.repeated_cancels = 0
         self.kept = {}  # each request's messages in its conversation's final history
         self.last_reply_at = time.monotonic()
         self._mesh = mesh
 
-    async def converse(self, name, delay):
-        """Orders that each need approval, then two notes at once, then a look at the history."""
+    async def converse(self, number, delay, chat_turns):
+        """Orders to approve, a canceled task, a chat, two notes at once, and then the history."""
         await asyncio.sleep(delay)
+        name, draw = f"c{number}", random.Random(number)
+        file = draw.randbytes(100_000 if number % LARGE_FILE_EVERY else 2_000_000)
         try:
-            orders = [await self._order(name, f"{name}-order{n}") for n in range(ORDERS_EACH)]
+            orders = [await self._order(name, f"{name}-order0", file)]
+            await self._cancel(name, f"{name}-stall", after=draw.random())
+            orders += [await self._order(name, f"{name}-order{n}") for n in range(1, ORDERS_EACH)]
+            for n in range(chat_turns):
+                orders.append(await self._note(name, f"{name}-chat{n}-{draw.randbytes(250).hex()}"))
             notes = await asyncio.gather(*(self._note(name, f"{name}-note{n}") for n in range(2)))
             history = json.loads((await self._ask(name, "history", "completed")).text)
+            if f"{name}-stall" in history:  # it is there if it had begun
+                history.remove(f"{name}-stall")
             if not any(self._tells(history, orders + each) for each in (notes, notes[::-1])):
                 raise Wrong(f"wrong history of {name}: {history}, for {orders + notes}")
         except Wrong as wrong:
@@ -64,20 +88,41 @@ class Customers:
                 reached = max(reached, step)
         return sum(len(runs[text]) - len(kept[1:]) for text, kept in self.kept.items())
 
-    async def _order(self, name, text):
-        question = await self._ask(name, text, "input-required")
+    async def _order(self, name, text, file=None):
+        files = [("order.pdf", "application/pdf", file)] if file else []
+        question = await self._ask(name, text, "input-required", files)
         if not question.text.endswith(f"Ship {text}?"):
             raise Wrong(f"wrong question for {text}: {question.text}")
         answer = f"signed-{text}"
         shipped = await self._ask(name, answer, "completed")
-        return text, ["plan -", "reserve -", f"approve {answer}", "ship -"], shipped.text
+        digest = hashlib.sha256(file).hexdigest()[:12] if file else "-"
+        return text, ["plan -", "reserve -", f"approve {answer}", f"ship {digest}"], shipped.text
+
+    async def _cancel(self, name, text, after):
+        exchange = await self._send(name, text)
+        await asyncio.sleep(after)
+        await self._mesh.cancel(exchange.task_id)
+        ending = asyncio.ensure_future(self._expect(text, exchange, "canceled"))
+        try:
+            while not (await asyncio.wait([ending], timeout=CANCEL_AGAIN_SECONDS))[0]:
+                self.repeated_cancels += 1
+                await self._mesh.cancel(exchange.task_id)
+            ending.result()
+        finally:
+            ending.cancel()
 
     async def _note(self, name, text):
         return text, ["plan -", "reserve -"], (await self._ask(name, text, "completed")).text
 
-    async def _ask(self, name, text, state):
-        exchange = await self._mesh.send(text, context=name)
+    async def _ask(self, name, text, state, files=()):
+        return await self._expect(text, await self._send(name, text, files), state)
+
+    async def _send(self, name, text, files=()):
+        exchange = await self._mesh.send(text, context=name, files=files)
         self.sent.append((text, exchange))
+        return exchange
+
+    async def _expect(self, text, exchange, state):
         while not exchange.replies:
             await asyncio.sleep(0.05)
         self.last_reply_at = time.monotonic()

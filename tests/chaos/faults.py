@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from tests.support.broker import Relay
 
 AGENT = Path(__file__).parent / "agent"
@@ -24,7 +26,10 @@ class Fault:
 
 
 def draw_faults(random, count, interval):
-    """Equally many of each kind, at times that let them overlap."""
+    """Equally many of each kind, at times that let them overlap.
+
+    The first replica is never ended, so that its memory can be watched over the whole run.
+    """
     kinds = [KINDS[number % len(KINDS)] for number in range(count)]
     random.shuffle(kinds)
     # Freezes fall on both sides of the lease, and of the broker's patience.
@@ -33,7 +38,7 @@ def draw_faults(random, count, interval):
         Fault(
             at=(number + random.random()) * interval,
             kind=kind,
-            replica=random.randrange(REPLICAS),
+            replica=random.randrange(kind in ("kill", "terminate"), REPLICAS),
             seconds=random.uniform(0, longest.get(kind, 1)),
         )
         for number, kind in enumerate(kinds)
@@ -70,6 +75,13 @@ class Fleet(ExitStack):
                 self.problems.append(
                     f"traceback in the log: {log[log.index('Traceback') :][:3000]}"
                 )
+
+    async def watch_memory(self, samples):
+        """Adds the first replica's resident megabytes, for as long as it lives."""
+        process = self._replicas[0].process
+        while process.poll() is None:
+            samples.append(psutil.Process(process.pid).memory_info().rss / 1e6)
+            await asyncio.sleep(0.5)
 
     async def inflict(self, fault):
         await asyncio.sleep(fault.at)

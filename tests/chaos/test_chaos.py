@@ -7,9 +7,9 @@ from tests.chaos.trial import run_trial
 
 
 async def test_nothing_is_lost_or_doubled_under_every_kind_of_fault():
-    found = await run_trial(120, draw_faults(random.Random(1), 10, interval=1.5), step_seconds=0.2)
+    found = await run_trial(330, draw_faults(random.Random(1), 10, interval=1.5), step_seconds=0.2)
     assert found.problems == []
-    assert found.messages == 330
+    assert found.messages == 333
     assert found.repeated_steps > 0, "the faults interrupted nothing"
 
 
@@ -17,7 +17,7 @@ async def test_the_fault_test_notices_requests_that_are_acknowledged_early():
     """What arrives while the database is away exists only on the queue."""
     kills = [Fault(2.5, "kill", replica, 0) for replica in range(REPLICAS)]
     faults = [Fault(0, "database", 1, 3), *kills]
-    found = await run_trial(20, faults, step_seconds=0, patience=4, acknowledge_early=True)
+    found = await run_trial(60, faults, step_seconds=0, patience=4, acknowledge_early=True)
     # Slow replicas could look the same, but these have never recorded the request.
     lost = [problem.split("(")[1][:-1] for problem in found.problems if problem.startswith("lost")]
     assert any(all(task_id not in log for log in found.logs) for task_id in lost)

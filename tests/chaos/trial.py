@@ -10,7 +10,7 @@ from tests.support.broker import BrokerProcess
 from tests.support.fixtures import Site
 from tests.support.postgres import PostgresServer
 
-from .customers import ORDERS_EACH, Customers
+from .customers import Customers, long_chats
 from .faults import Fleet
 
 
@@ -20,10 +20,12 @@ class Findings:
     messages: int
     repeated_replies: int
     repeated_steps: int
+    repeated_cancels: int
+    memory_mb: list[float]  # of the replica that lives throughout, twice a second
     logs: list[str]
 
 
-async def run_trial(orders, faults, *, step_seconds=0.5, patience=60, acknowledge_early=False):
+async def run_trial(requests, faults, *, step_seconds=0.5, patience=60, acknowledge_early=False):
     """A request is lost once the faults are over and no reply has come for `patience` seconds."""
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -42,10 +44,12 @@ async def run_trial(orders, faults, *, step_seconds=0.5, patience=60, acknowledg
         journal.touch()
         await fleet.start()
         async with site.caller() as mesh:
-            customers, count = Customers(mesh), orders // ORDERS_EACH
-            gap = max(fault.at for fault in faults) / count
+            customers, chats, memory_mb = Customers(mesh), long_chats(requests), []
+            gap = max(fault.at for fault in faults) / len(chats)
+            watching = asyncio.create_task(fleet.watch_memory(memory_mb))
             talks = [
-                asyncio.create_task(customers.converse(f"c{n}", n * gap)) for n in range(count)
+                asyncio.create_task(customers.converse(n, n * gap, turns))
+                for n, turns in enumerate(chats)
             ]
             await asyncio.gather(*map(fleet.inflict, faults))
             customers.last_reply_at = time.monotonic()
@@ -55,6 +59,7 @@ async def run_trial(orders, faults, *, step_seconds=0.5, patience=60, acknowledg
             for talk in talks:
                 if not talk.cancel():
                     talk.result()
+            watching.cancel()
             await fleet.stop()
         customers.check_replies()
         repeated_steps = customers.check_journal(journal.read_text().splitlines(), fleet.freezes)
@@ -63,5 +68,7 @@ async def run_trial(orders, faults, *, step_seconds=0.5, patience=60, acknowledg
             messages=len(customers.sent),
             repeated_replies=sum(len(exchange.replies[1:]) for _, exchange in customers.sent),
             repeated_steps=repeated_steps,
+            repeated_cancels=customers.repeated_cancels,
+            memory_mb=memory_mb,
             logs=[replica.log for replica in fleet.launched],
         )

@@ -1,6 +1,8 @@
 """Every run of a step has a mark of its own, which goes into the history and into a journal."""
 
 import asyncio
+import base64
+import hashlib
 import json
 import os
 import random
@@ -14,8 +16,18 @@ from langgraph.types import interrupt
 JOURNAL = Path(os.environ["FOLDER"], "journal")
 
 
+def request(state):
+    return next(each for each in reversed(state["messages"]) if each.type == "human")
+
+
 def subject(state):
-    return next(each.text for each in reversed(state["messages"]) if each.type == "human")
+    return request(state).text
+
+
+def file_digest(state):
+    """From the state, so after an approval or a takeover the file comes from the database."""
+    files = [block["base64"] for block in request(state).content_blocks if "base64" in block]
+    return hashlib.sha256(base64.b64decode(files[0])).hexdigest()[:12] if files else "-"
 
 
 async def work(step, state, answer="-"):
@@ -23,7 +35,8 @@ async def work(step, state, answer="-"):
     entry = [text, step, state["messages"][-1].text, os.getpid(), time.time()]
     with JOURNAL.open("a") as journal:
         journal.write(json.dumps(entry) + "\n")
-    await asyncio.sleep(random.Random(text + step).uniform(0, float(os.environ["STEP_SECONDS"])))
+    longest = float(os.environ["STEP_SECONDS"]) / (10 if "chat" in text else 1)
+    await asyncio.sleep(random.Random(text + step).uniform(0, longest))
     return {"messages": [("ai", f"{text} {step} {answer} {mark}")]}
 
 
@@ -40,15 +53,24 @@ async def approve(state):
 
 
 async def ship(state):
-    return await work("ship", state)
+    return await work("ship", state, file_digest(state))
+
+
+async def stall(state):
+    await asyncio.Event().wait()
+
+
+def first_step(state):
+    text = subject(state)
+    return "history" if text == "history" else "stall" if "stall" in text else "plan"
 
 
 async def history(state):
     return {"messages": [("ai", json.dumps([each.text for each in state["messages"][:-1]]))]}
 
 
-builder = StateGraph(MessagesState).add_node(history)
+builder = StateGraph(MessagesState).add_node(history).add_node(stall)
 builder.add_sequence([plan, reserve]).add_sequence([approve, ship])
-builder.add_conditional_edges(START, lambda s: "history" if subject(s) == "history" else "plan")
+builder.add_conditional_edges(START, first_step)
 builder.add_conditional_edges("reserve", lambda s: "approve" if "order" in subject(s) else END)
 graph = builder.compile()
