@@ -68,6 +68,12 @@ class Contender:
     def memory_mib(self):
         return sum(psutil.Process(pid).memory_info().rss for pid in self.pids) / 2**20
 
+    @property
+    def peak_mib(self):
+        """Only Linux keeps this figure."""
+        status = Path(f"/proc/{self.pids[0]}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
     def _cpu(self):
         return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in self.pids)
 

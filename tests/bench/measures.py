@@ -63,7 +63,7 @@ def durable(lab):
 async def memory(lab):
     async with mesh(lab.broker, "echo") as ours, bare("echo") as other:
         costs = await medians(lab, "cpu_ms", (ours, Load(1000)), (other, Load(1000)))
-    yield Row("Mesh, memory: CPU per echo, against the bare graph", *costs, "ms", 1.5)
+    yield Row("Mesh, memory: CPU per echo, against the bare graph", *costs, "ms", 1.3)
 
 
 @measure
@@ -73,7 +73,7 @@ async def postgres(lab):
         bare("echo", lab.postgres.new_database()) as other,
     ):
         costs = await medians(lab, "cpu_ms", (ours, Load(400)), (other, Load(400)))
-    yield Row("Mesh, Postgres: CPU per echo, against the bare graph", *costs, "ms", 1.3)
+    yield Row("Mesh, Postgres: CPU per echo, against the bare graph", *costs, "ms", 1.0)
 
 
 @measure
@@ -109,7 +109,7 @@ async def first_token(lab):
     async with mesh(lab.broker, "tokens") as ours, bare("tokens") as other:
         times = await medians(lab, "first_token_ms", (ours, load), (other, load))
     assert min(times) > TOKEN_SECONDS * 1000, "something was timed that came before the token"
-    yield Row("First token over the mesh, against the bare graph", *times, "ms", 2)
+    yield Row("First token over the mesh, against the bare graph", *times, "ms", 1.3)
 
 
 @measure
@@ -126,8 +126,8 @@ async def start(lab):
         for _ in range(lab.rounds + 1)
     ]
     seconds, size, bare_seconds, bare_size = map(median, zip(*rounds[1:], strict=True))
-    yield Row("Start to first answer, against the bare graph", seconds, bare_seconds, "s", 1.3)
-    yield Row("Idle memory, against the bare graph", size, bare_size, "MiB", 1.35)
+    yield Row("Start to first answer, against the bare graph", seconds, bare_seconds, "s", 1.1)
+    yield Row("Idle memory, against the bare graph", size, bare_size, "MiB", 1.15)
 
 
 @measure
@@ -212,6 +212,19 @@ async def tool_loop(lab):
     async with on_postgres(lab, "tool_loop") as sides:
         sizes = await growth_mb(sides, Load(1, 1, "200", "done"))
     yield Row("Stored by a tool loop of 200 steps, against the bare graph", *sizes, "MB", 0.05)
+
+
+@measure
+async def uploads(lab):
+    """A peak never falls, so each round has new processes. Three rounds are enough."""
+    load, peaks, costs = Load(40, 8, file_bytes=5_000_000), [], []
+    for _ in range(min(lab.rounds, 3)):
+        async with on_postgres(lab, "wait") as sides:
+            costs.append([(await contender.measure(load)).cpu_ms for contender, _ in sides])
+            peaks.append([contender.peak_mib for contender, _ in sides])
+    peak, cost = (map(median, zip(*rounds, strict=True)) for rounds in (peaks, costs))
+    yield Row("Peak memory under uploads of 5 MB, against the bare graph", *peak, "MiB", 1.3)
+    yield Row("CPU per upload, against the bare graph", *cost, "ms")
 
 
 @measure
