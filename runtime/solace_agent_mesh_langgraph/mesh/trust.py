@@ -41,12 +41,16 @@ class Verifier:
     def admit(self, call: RpcCall, message: Message) -> Identity:
         """For a message from the queue. Raises `Untrusted` or `KeyAwaited`."""
         self._quiet_since = now = time.time()
+        memory = self._mesh.service.memory
+        if message in self._held:  # later, or the room would let newer messages pass this one
+            asyncio.get_running_loop().call_soon(memory.hold, -len(message.payload))
         since, queued_after = self._held.pop(message, (now, self._queued_after))
         try:
             claims = self._claims(call, message, 0 if message.redelivered else queued_after)
         except InvalidToken as error:
             if isinstance(error, UnknownKey) and self._may_wait(since):
                 self._held[message] = since, queued_after
+                memory.hold(len(message.payload))
                 raise KeyAwaited from None
             raise Untrusted(str(error)) from None
         if type(claims.get("iat")) in (int, float):
