@@ -50,7 +50,9 @@ def create_app(
         "input_mapper": input_mapper,
         "output_mapper": output_mapper,
     }
-    return AgentApp(partial(build_agent, graph, card, config.mesh.namespace, **mapping), config)
+    return AgentApp(
+        partial(build_agent, graph, card, config.mesh.namespace, config.context, **mapping), config
+    )
 
 
 class AgentApp:

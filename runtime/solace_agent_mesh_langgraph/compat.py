@@ -73,6 +73,24 @@ def allow_in_checkpoints(kind: type) -> None:
         allowed.SAFE_MSGPACK_TYPES |= {(kind.__module__, kind.__name__)}
 
 
+def server_runtime(user: Any, store: Any, context: Any, *, is_for_a_run: bool) -> Any:
+    """A factory's `ServerRuntime`. Only an app that has langgraph-sdk 0.3.5 can ask for one."""
+    from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
+
+    if not is_for_a_run:
+        return _ReadRuntime(access_context="assistants.read", user=user, store=store)
+    return _ExecutionRuntime(
+        access_context="threads.create_run", user=user, store=store, context=context
+    )
+
+
+def factory_annotations() -> dict[str, Any]:
+    """Names that a factory's module may import only for type checking."""
+    from langgraph_sdk.runtime import ServerRuntime
+
+    return {"ServerRuntime": ServerRuntime, "RunnableConfig": dict}
+
+
 def tables_of(store: Any) -> tuple[Any, Any]:
     """An `InMemoryStore`'s items and their vectors, each by namespace and then by key."""
     return store._data, store._vectors

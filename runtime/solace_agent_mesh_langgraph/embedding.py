@@ -45,6 +45,7 @@ def serve(
             graph,
             card,
             config.mesh.namespace,
+            config.context,
             input_key=input_key,
             input_mapper=input_mapper,
             output_mapper=output_mapper,
@@ -111,5 +112,7 @@ class A2ALangchainServer:
     async def _serve(self) -> None:
         mesh = MeshSettings.from_env(namespace=self.namespace)
         config = Config.from_env(broker=self.broker_properties, mesh=mesh)
-        agent = await build_agent(self.langgraph_app, self.agent_card, self.namespace)
+        agent = await build_agent(
+            self.langgraph_app, self.agent_card, self.namespace, config.context
+        )
         await Runtime(agent, config).serve(self._stop)

@@ -31,15 +31,15 @@ Loader = Callable[[], Awaitable[tuple[Agent, Config]]]
 async def load(directory: Path | None, **given: Any) -> tuple[Agent, Config]:
     """Reports the problems of the settings, the graph and the card together."""
     problems: list[str] = []
-    namespace = MeshSettings.model_construct().namespace
+    namespace, context = MeshSettings.model_construct().namespace, None
     try:
         config = Config.from_env(has_own_auth=_has_own_auth(directory), **given)
-        namespace = config.mesh.namespace
+        namespace, context = config.mesh.namespace, config.context
     except SetupError as error:
         problems += error.problems
     try:
         settings = AgentSettings.from_env(**({"directory": directory} if directory else {}))
-        agent = await load_agent(settings, namespace)
+        agent = await load_agent(settings, namespace, context)
     except SetupError as error:
         problems += error.problems
     if problems:

@@ -34,7 +34,7 @@ def project(**graphs):
         "graph = builder",
         "def graph(): return builder",
         "def graph(model='small'): return builder.compile()",
-        "def graph(config): return builder.compile(**config['configurable'])",
+        "def graph(config): return builder.compile(config['configurable'].get('saver'))",
         "async def graph(options: 'RunnableConfig'): return builder.compile()",
         "async def make(): return builder.compile()\ngraph = asyncio.run(make())",
         "graph = asyncio.get_event_loop().run_until_complete(asyncio.sleep(0, builder))",

@@ -22,7 +22,14 @@ def fine(state):
     return say("fine")
 
 
-@pytest.mark.parametrize("error", [BaseException, GeneratorExit, asyncio.CancelledError])
+@pytest.mark.parametrize(
+    "error",
+    [
+        BaseException,
+        GeneratorExit,
+        pytest.param(asyncio.CancelledError, marks=pytest.mark.newer_langgraph),
+    ],
+)
 async def test_any_exception_from_a_node_fails_only_its_turn(storage, error):
     async def node(state):
         if state["messages"][-1].text == "raise":

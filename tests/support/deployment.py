@@ -39,10 +39,10 @@ class Deployment:
     """Two deployments that are given one storage stand for a release and the next."""
 
     @classmethod
-    async def of(cls, graph, storage=None, **settings):
+    async def of(cls, graph, storage=None, context=None, **settings):
         self, settings = cls(), EngineSettings(show_errors=True, **settings)
         self.storage = storage or make_storage(StorageSettings(), "A", "ns")
-        agent = await build_agent(graph, {"name": "A", "description": "d"}, "ns")
+        agent = await build_agent(graph, {"name": "A", "description": "d"}, "ns", context)
         runner = GraphRunner(agent, self.storage, settings, "ns")
         self.service = TaskService(self.storage, runner, settings)
         return self

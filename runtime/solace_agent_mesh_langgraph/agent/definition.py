@@ -1,12 +1,13 @@
 """An agent, as the engine and the transports see it."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from langgraph.pregel import Pregel
 
+from ..settings.context import ContextSettings
 from .project import Project
 
 if TYPE_CHECKING:
@@ -30,6 +31,9 @@ class Agent:
     store_config: dict[str, Any] = field(default_factory=dict)  # "store" in langgraph.json
     required_scopes: tuple[str, ...] = ()  # which the card demands of a user
     auth: "AuthHandlers | None" = None  # "auth" in langgraph.json, if HTTP is served
+    context: ContextSettings = field(default_factory=ContextSettings.model_construct, repr=False)
+    graph_id: str = ""  # its name in langgraph.json
+    factory: Callable[..., Awaitable[Graph]] | None = None  # `Factory.build`, for each run
 
     @property
     def name(self) -> str:

@@ -86,6 +86,15 @@ def fields_of(kind: Any) -> dict[str, Any]:
         return dict.fromkeys(kind.__annotations__, Any)
 
 
+def checkable(hint: Any) -> Any:
+    """A type that pydantic cannot check is left to the graph."""
+    try:
+        TypeAdapter(hint)
+    except (TypeError, RuntimeError):
+        return Any
+    return hint
+
+
 def _json_schema(kind: Any) -> Schema:
     definitions: Schema = {}
 

@@ -1,5 +1,6 @@
 """Puts an agent together, and reports all of its problems at once."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager
@@ -9,11 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import SetupError
 from ..settings.agent import AgentSettings
+from ..settings.context import ContextSettings
 from ..settings.service import ProcessSettings
 from . import inspection
 from .card import UNNAMED, complete_card, make_up_card, read_card, required_scopes
+from .context import check_context, server_ids
 from .definition import Agent, Graph
 from .describing import describe, skills_of
+from .factory import Factory
 from .importing import add_to_path, import_object, import_with_module
 from .project import Project, read_project
 from .resolving import resolve
@@ -30,12 +34,14 @@ Mapper = Callable[[Any], Any]
 CardSource = Mapping[str, Any] | str | Path | None
 
 
-async def load_agent(settings: AgentSettings, namespace: str) -> Agent:
+async def load_agent(
+    settings: AgentSettings, namespace: str, context: ContextSettings | None = None
+) -> Agent:
     """The agent in a folder. Raises one `SetupError` that lists every problem."""
     directory = settings.directory.resolve()
     if not directory.is_dir():
         raise SetupError(f"{directory} is not a folder. Name the agent's folder, or set AGENT_DIR.")
-    draft = _Draft(settings.input_key)
+    draft = _Draft(settings.input_key, context)
     with draft.gathering():
         draft.project = project = read_project(directory)
         log_unused_keys(project)
@@ -44,6 +50,7 @@ async def load_agent(settings: AgentSettings, namespace: str) -> Agent:
             add_to_path(folder)
         find_graph = partial(import_with_module, entry.reference, directory, "AGENT_GRAPH")
         source, module = await off_loop(find_graph)
+        draft.graph_id = entry.name
         await draft.set_graph(source)
         draft.known += [{"name": entry.name, "description": entry.description}]
         draft.known += [{"description": describe(project, module.__doc__)}]
@@ -69,13 +76,14 @@ async def build_agent(
     source: object,
     card: CardSource,
     namespace: str,
+    context: ContextSettings | None = None,
     *,
     input_key: str | None = None,
     input_mapper: Mapper | None = None,
     output_mapper: Mapper | None = None,
 ) -> Agent:
     """The agent for an object in hand. Raises one `SetupError` that lists every problem."""
-    draft = _Draft(input_key)
+    draft = _Draft(input_key, context)
     with draft.gathering():
         await draft.set_graph(source)
     for side, mapper in (("input", input_mapper), ("output", output_mapper)):
@@ -99,7 +107,9 @@ def _load_auth(project: Project, settings: AgentSettings) -> "AuthHandlers | Non
 
 
 class _Draft:
-    def __init__(self, input_key: str | None) -> None:
+    def __init__(self, input_key: str | None, context: ContextSettings | None) -> None:
+        self.context, self.graph_id = context or ContextSettings.model_construct(), ""
+        self.factory: Factory | None = None
         self.input_key = input_key
         self.project = Project()
         self.store_config: dict[str, Any] = {}
@@ -118,7 +128,8 @@ class _Draft:
             self.problems += [problem for problem in error.problems if problem not in self.problems]
 
     async def set_graph(self, source: object) -> None:
-        self.graph, known = await resolve(source, self.resources)
+        configurable = copy.deepcopy(self.context.values) | server_ids(self.graph_id)
+        self.graph, known, self.factory = await resolve(source, self.resources, configurable)
         self.known += [known, {"skills": skills_of(inspection.tools(self.graph))}]
 
     def set_mapper(self, side: str, mapper: object) -> None:
@@ -134,6 +145,9 @@ class _Draft:
         if graph is not None:
             with self.gathering():
                 self._check_input(graph)
+            with self.gathering():
+                if notice := check_context(graph.context_schema, self.context):
+                    log.warning("%s", notice)
         with self.gathering():
             card = make_up_card(*self.known) if source is None else read_card(source)
             if graph is not None and not self.problems:
@@ -152,6 +166,9 @@ class _Draft:
                     store_config=self.store_config,
                     required_scopes=required_scopes(card),
                     auth=self.auth,
+                    context=self.context,
+                    graph_id=self.graph_id,
+                    factory=self.factory.build if self.factory else None,
                 )
         await self.resources.aclose()
         raise SetupError(*self.problems)

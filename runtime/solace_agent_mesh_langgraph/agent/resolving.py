@@ -1,44 +1,57 @@
 """Turns whatever the user exports into a compiled graph."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
-from functools import partial
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
 from typing import Any
+from uuid import UUID
 
-from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig
+from langchain_core.runnables import Runnable
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
+from langgraph.store.memory import InMemoryStore
 
+from ..auth.user import User
 from ..errors import SetupError
 from . import wrapping
 from .definition import Graph
+from .factory import Factory, compiled, opened
 from .user_code import off_loop, reporting
 
+_NOBODY = "anonymous"  # the user for whom a factory is called at start-up
 _KINDS = (
     "a compiled graph, a StateGraph, a function that returns one, a LangChain runnable, "
     "or a function of the user's text"
 )
 
 
-async def resolve(source: object, resources: AsyncExitStack) -> tuple[Graph, dict[str, Any]]:
-    """The graph, and the card's fields that `source` can supply."""
+async def resolve(
+    source: object, resources: AsyncExitStack, configurable: Mapping[str, Any]
+) -> tuple[Graph, dict[str, Any], Factory | None]:
+    """The graph, the card's fields that `source` can supply, and its factory for each run."""
     with reporting("Building the graph"):
-        if _is_function(source) and (factory := _as_factory(source)):
-            source = await _produce(factory, resources)
-        while isinstance(source, RunnableBinding) and isinstance(source.bound, Pregel):
-            source = source.bound.with_config(source.config)
-        if isinstance(source, StateGraph):
-            source = source.compile()
-        if isinstance(source, Pregel):
-            return source, {"name": "" if source.name == "LangGraph" else source.name}
-        if isinstance(source, Runnable):
-            return wrapping.wrap_runnable(source), {}
-        if wrapping.is_adapter(source):
-            return wrapping.wrap_adapter(source, resources), wrapping.describe_adapter(source)
-        if callable(source) and not inspect.isclass(source):
-            summary = (source.__doc__ or "").split("\n\n")[0] if inspect.isroutine(source) else ""
-            return wrapping.wrap_function(source), {"description": " ".join(summary.split())}
+        if not (_is_function(source) and (factory := Factory.of(source))):
+            return *_as_graph(compiled(source), resources), None
+        store = InMemoryStore()  # the agent's own is not open yet
+        known = {**configurable, "user_id": _NOBODY, "thread_id": str(UUID(int=0))}
+        user = User({"identity": _NOBODY, "is_authenticated": False})
+        call = factory.bind({"configurable": known}, user, store, None)
+        product = await _produce(call, resources)
+        graph, fields = _as_graph(product := compiled(product), resources)
+        per_run = factory if factory.takes_arguments and graph is product else None
+        return graph.copy({"store": None}) if graph.store is store else graph, fields, per_run
+
+
+def _as_graph(source: object, resources: AsyncExitStack) -> tuple[Graph, dict[str, Any]]:
+    if isinstance(source, Pregel):
+        return source, {"name": "" if source.name == "LangGraph" else source.name}
+    if isinstance(source, Runnable):
+        return wrapping.wrap_runnable(source), {}
+    if wrapping.is_adapter(source):
+        return wrapping.wrap_adapter(source, resources), wrapping.describe_adapter(source)
+    if callable(source) and not inspect.isclass(source):
+        summary = (source.__doc__ or "").split("\n\n")[0] if inspect.isroutine(source) else ""
+        return wrapping.wrap_function(source), {"description": " ".join(summary.split())}
     raise SetupError(f"The graph is of type {type(source).__name__}. Export {_KINDS}.")
 
 
@@ -46,32 +59,17 @@ def _is_function(source: object) -> bool:
     return callable(source) and not isinstance(source, Runnable) and not wrapping.is_adapter(source)
 
 
-def _as_factory(function: Any) -> Callable[[], object] | None:
-    """A factory requires no argument, or only a config. Any other function is itself the agent."""
-    arguments: dict[str, RunnableConfig] = {}
-    for parameter in inspect.signature(function).parameters.values():
-        if wrapping.is_config(parameter):
-            arguments[parameter.name] = {"configurable": {}}
-        elif wrapping.is_required(parameter):
-            return None
-    return partial(function, **arguments)
-
-
 async def _produce(factory: Callable[[], object], resources: AsyncExitStack) -> object:
     def call() -> object:
         with reporting("The graph's factory"):
             return factory()
 
-    product = await off_loop(call)
-    if inspect.isawaitable(product):
-        product = await product
-    if isinstance(product, Runnable) or wrapping.is_adapter(product):
-        return product
-    if isinstance(product, AbstractAsyncContextManager):
-        return await resources.enter_async_context(product)
-    if isinstance(product, AbstractContextManager):
-        return resources.enter_context(product)
-    if isinstance(product, StateGraph) or callable(product):
+    product = await opened(await off_loop(call), resources)
+    if (
+        isinstance(product, Runnable | StateGraph)
+        or wrapping.is_adapter(product)
+        or callable(product)
+    ):
         return product
     raise SetupError(
         f"The graph's factory returned {type(product).__name__}. Return the graph; or, if this "

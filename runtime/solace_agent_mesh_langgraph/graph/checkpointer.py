@@ -28,6 +28,7 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
         self.serde = inner.serde
         self.stamp: dict[str, Any] = {}  # added to each checkpoint's metadata
         self.hides_writes = False  # whether to read as if the unfinished step had written nothing
+        self.unstored: tuple[str, ...] = ()  # keys of `configurable` that may hold secrets
         self._inner = inner
         self._thread_id = thread_id
         self._loop = asyncio.get_running_loop()
@@ -99,7 +100,8 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         self._begin_write()
-        stamped = {**metadata, **self.stamp}
+        # A checkpointer copies `configurable` into the metadata, but for keys that are there.
+        stamped = {**dict.fromkeys(self.unstored), **metadata, **self.stamp}
         stored = await self._call("put", self._inward(config), checkpoint, stamped, new_versions)
         return _on_thread(stored, config["configurable"]["thread_id"])
 

@@ -192,9 +192,7 @@ class GraphExecution:
             given,
             with_user(self._thread.config, self._turn)
             | {"callbacks": [self._activity], "run_name": self._agent.name},
-            context=shape.context_for(
-                self._graph, user_id=self._request.graph_user_id, thread_id=self._request.context_id
-            ),
+            context=self._thread.context,
             stream_mode=[*_MODES, "messages"] if self._turn.channel.streams else _MODES,
             output_keys=self._graph.output_channels,
             subgraphs=True,

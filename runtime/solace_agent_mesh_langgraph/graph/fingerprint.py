@@ -15,12 +15,21 @@ from ..agent import inspection
 def fingerprint(graph: Any) -> str:
     """A digest of the graph's names and of the user's source files."""
     graphs = [graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True))]
-    names = [(sorted(each.nodes), sorted(each.channels)) for each in graphs]
     digests = []
     for file in {*_own_modules(), *(file for each in graphs for file in _node_files(each))}:
         with suppress(OSError):  # code that was typed in has no file
             digests.append(hashlib.sha256(Path(file).read_bytes()).digest())
-    return hashlib.sha256(ascii((names, sorted(digests))).encode()).hexdigest()[:12]
+    return _digest(graphs, sorted(digests))
+
+
+def variant(original: str, graph: Any) -> str:
+    """For another graph from the same code, with no file read."""
+    return _digest([graph, *(each for _, each in graph.get_subgraphs(recurse=True))], original)
+
+
+def _digest(graphs: list[Any], code: object) -> str:
+    names = [(sorted(each.nodes), sorted(each.channels)) for each in graphs]
+    return hashlib.sha256(ascii((names, code)).encode()).hexdigest()[:12]
 
 
 def _own_modules() -> Iterator[str]:

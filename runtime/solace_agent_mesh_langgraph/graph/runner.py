@@ -9,6 +9,7 @@ from ..settings.service import EngineSettings
 from ..storage.contract import Lease, TaskStorage
 from ..tasks import agent_key
 from .execute import GraphExecution
+from .preparation import PreparedExecution
 from .threads import GraphThread, Threads
 from .user import GuardedStore
 
@@ -28,9 +29,14 @@ class GraphRunner:
         self._agent, self._settings = agent, settings
         self._threads = Threads(agent.graph, storage, agent_key(namespace, agent.name))
 
-    def execution(self, turn: ActiveTurn, lease: Lease) -> GraphExecution:
+    def execution(self, turn: ActiveTurn, lease: Lease) -> PreparedExecution:
         thread = GraphThread(self._threads, turn.request, lease)
-        return GraphExecution(self._agent, turn, thread, self._settings)
+
+        def execution_for(agent: Agent) -> GraphExecution:
+            return GraphExecution(agent, turn, thread, self._settings)
+
+        storage = self._threads.storage
+        return PreparedExecution(self._agent, turn, thread, storage, execution_for)
 
     async def delete_thread(self, thread: str) -> None:
         try:

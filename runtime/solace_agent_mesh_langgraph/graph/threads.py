@@ -1,5 +1,6 @@
 """A turn's thread of checkpoints: where it is kept, what it holds, and how it is closed."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,7 +20,7 @@ from ..tasks import Question, Request, State, TurnRecord
 from . import changes
 from .changes import STATE_KEYS, Misfit
 from .checkpointer import ThreadSaver
-from .fingerprint import fingerprint
+from .fingerprint import fingerprint, variant
 from .interrupts.pending import pending_questions
 
 # Keys in a checkpoint's metadata, by which a later attempt or turn knows what has happened.
@@ -27,6 +28,7 @@ TURN = "sam_turn"
 LAST_EARLIER_MESSAGE = "sam_after"
 ENDED_AS = "sam_ended"
 FINGERPRINT = "sam_graph"
+CONTEXT_SOURCE = "sam_context"  # the task and the turn whose request has the run's context
 
 
 class Threads:
@@ -39,9 +41,15 @@ class Threads:
         )
         # Nothing resumes from memory after a crash, so one checkpoint a turn is enough there.
         self.durability: Durability = "sync" if storage.durable or self.own else "exit"
-        graphs = (graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True)))
-        self.state_keys = sorted({key for each in graphs for key in changes.state_keys(each)})
+        self.state_keys = _state_keys(graph)
         self._agent_key = agent_key
+
+    def for_graph(self, graph: Graph) -> "Threads":
+        """The same threads, as seen by a graph that was built for one run."""
+        view = copy.copy(self)
+        view.graph, view.state_keys = graph, _state_keys(graph)
+        view.fingerprint = variant(self.fingerprint, graph)
+        return view
 
     def writer(self, thread: str, lease: Lease) -> ThreadSaver:
         return self._own_saver(thread) or ThreadSaver(lease.checkpointer, lease.thread_id)
@@ -58,6 +66,11 @@ class Threads:
         return ThreadSaver(self.own, f"{self._agent_key}/{thread}") if self.own else None
 
 
+def _state_keys(graph: Graph) -> list[str]:
+    graphs = (graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True)))
+    return sorted({key for each in graphs for key in changes.state_keys(each)})
+
+
 class GraphThread:
     """The thread of one turn. `load` reads its last checkpoint."""
 
@@ -66,6 +79,11 @@ class GraphThread:
         self.durability, self.in_own_checkpointer = threads.durability, threads.own is not None
         self.state: StateSnapshot | None = None
         self.marks: Mapping[str, Any] = {}
+        # What the graph is run with:
+        self.context: Any = None
+        self.context_source: list[str] | None = None
+        self.configurable: dict[str, Any] = {}
+        self.metadata: dict[str, Any] = {}
         self._threads, self._graph = threads, threads.graph
         self._request, self._lease = request, lease
         self._latest: CheckpointTuple | None = None
@@ -73,7 +91,18 @@ class GraphThread:
 
     @property
     def config(self) -> RunnableConfig:
-        return self._config_for(self.saver)
+        # On LangGraph 1.0, a run's `configurable` replaces the one bound to the graph.
+        bound = (self._graph.config or {}).get("configurable", {})
+        ours = self._config_for(self.saver)["configurable"]
+        metadata = {**(self._graph.config or {}).get("metadata", {}), **self.metadata}
+        return {"configurable": bound | self.configurable | ours, "metadata": metadata}
+
+    def use(self, graph: Graph) -> None:
+        self._threads, self._graph = self._threads.for_graph(graph), graph
+
+    async def last_marks(self) -> Mapping[str, Any]:
+        latest = await self.saver.peek(self._config_for(self.saver))
+        return latest.metadata if latest else {}
 
     @property
     def is_ours(self) -> bool:
@@ -202,7 +231,8 @@ class GraphThread:
 
     def _stamp(self, marks: dict[str, Any]) -> dict[str, Any]:
         graph = {FINGERPRINT: self._threads.fingerprint, STATE_KEYS: self._threads.state_keys}
-        return {TURN: self._request.turn_id, **graph, **marks}
+        source = {CONTEXT_SOURCE: self.context_source} if self.context_source else {}
+        return {TURN: self._request.turn_id, **graph, **source, **marks}
 
     def _refuse(self, misfits: list[Misfit]) -> None:
         if misfits:

@@ -8,6 +8,7 @@ from typing import Any, Self
 from ..errors import SetupError
 from .auth import AuthSettings
 from .broker import broker_properties_from_env
+from .context import ContextSettings
 from .files import FileSettings
 from .http import HttpSettings
 from .peers import PeerSettings
@@ -23,6 +24,7 @@ class Config:
     files: FileSettings
     peers: PeerSettings
     http: HttpSettings
+    context: ContextSettings
     auth: AuthSettings
     broker: dict[str, Any] = field(repr=False)  # the Solace client's properties
 
@@ -53,6 +55,7 @@ class Config:
             "peers": PeerSettings.from_env,
             "auth": AuthSettings.from_env,
             "http": read_http,
+            "context": ContextSettings.from_env,
             "broker": lambda _: broker_properties_from_env() if serves("solace") else {},
         }
         problems: list[str] = []

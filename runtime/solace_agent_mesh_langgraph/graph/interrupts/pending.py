@@ -1,7 +1,6 @@
 """Finds out whether a thread is paused, and on what."""
 
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 from langgraph.constants import START
@@ -10,10 +9,11 @@ from langgraph.types import Interrupt, StateSnapshot
 from ...jsontext import jsonable
 from ...tasks import Question
 from ..history import messages_in, open_tool_calls
+from ..shape import per_graph
 from .questions import breakpoint_question
 
 
-@cache
+@per_graph
 def has_breakpoints(graph: Any) -> bool:
     graphs = (graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True)))
     return any(
@@ -35,7 +35,8 @@ def pending_questions(graph: Any, state: StateSnapshot) -> list[Question]:
 def _interrupts(state: StateSnapshot) -> Iterator[Interrupt]:
     """A subgraph's own record is the newer one: a crash can come before its parent's is written."""
     for task in state.tasks:
-        if task.name in state.next:
+        # Before LangGraph 1.3, a task keeps its interrupt after it has finished.
+        if task.name in state.next and task.result is None:
             inner = [*_interrupts(task.state)] if isinstance(task.state, StateSnapshot) else []
             yield from inner or task.interrupts
 

@@ -1,0 +1,53 @@
+"""The values of the graph's `context` and `configurable`."""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from pydantic import Field, SecretStr, field_validator
+
+from .group import Group
+
+_RESERVED = re.compile(r"(user|thread|run|task|graph|assistant)_id|(checkpoint_|langgraph_|__).*")
+
+
+class ContextSettings(Group):
+    text: SecretStr | None = Field(None, validation_alias="AGENT_CONTEXT")
+    request_keys: tuple[str, ...] = Field((), validation_alias="AGENT_CONTEXT_REQUEST_KEYS")
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        return _parse(self.text)
+
+    @field_validator("text")
+    @classmethod
+    def _is_an_object(cls, text: SecretStr | None) -> SecretStr | None:
+        _refuse_reserved(_parse(text))
+        return text
+
+    @field_validator("request_keys", mode="before")
+    @classmethod
+    def _split(cls, value: Any) -> Any:
+        keys = value.replace(",", " ").split() if isinstance(value, str) else value
+        if "*" in keys:
+            raise ValueError("name each key, such as model,tone")
+        _refuse_reserved(keys)
+        return keys
+
+
+def _parse(text: SecretStr | None) -> dict[str, Any]:
+    wanted = 'give a JSON object, such as {"model": "small"}'
+    try:
+        values = json.loads(text.get_secret_value()) if text else {}
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{wanted} ({error})") from None
+    if not isinstance(values, dict):
+        raise ValueError(wanted)
+    return values
+
+
+def _refuse_reserved(keys: Iterable[str]) -> None:
+    if reserved := [key for key in keys if _RESERVED.fullmatch(key)]:
+        raise ValueError(f"leave out {', '.join(reserved)}, which the runtime or LangGraph sets")
