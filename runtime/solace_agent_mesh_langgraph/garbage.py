@@ -17,6 +17,7 @@ from .engine.turn import ActiveTurn
 # By default it runs several times a request, and walks every imported module now and then.
 OBJECTS_BETWEEN_RUNS = 20_000
 BYTES_BETWEEN_RUNS = 8_000_000  # or a twentieth of the process, if that is more
+CHECK_AFTER_SECONDS = 0.05  # so that quick turns share one check
 _M_MMAP_THRESHOLD, _LARGE_BLOCK = -3, 2**20
 
 
@@ -41,7 +42,7 @@ class Collector:
         yield
         if self._statm is not None and not self._is_due:
             self._is_due = True
-            asyncio.get_running_loop().call_soon(self._collect_if_grown)
+            asyncio.get_running_loop().call_later(CHECK_AFTER_SECONDS, self._collect_if_grown)
 
     def _collect_if_grown(self) -> None:
         self._is_due, resident = False, self._resident()

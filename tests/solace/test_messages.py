@@ -8,7 +8,13 @@ import time
 import pytest
 
 from solace_agent_mesh_langgraph.errors import SetupError
-from solace_agent_mesh_langgraph.mesh.solace import PublishError, QueueSpec, QueueTaken, subscriber
+from solace_agent_mesh_langgraph.mesh.solace import (
+    ByteLimit,
+    PublishError,
+    QueueSpec,
+    QueueTaken,
+    subscriber,
+)
 
 ANONYMOUS = QueueSpec(None, shared=False)
 PROPERTIES = {
@@ -124,6 +130,43 @@ async def test_the_window_bounds_unacknowledged_messages(broker, connect, topic,
     await settles_at(7)
     consumer.set_window(0)
     await settles_at(400)
+
+
+async def test_the_flow_stops_by_bytes_and_knows_which_messages_may_have_waited(
+    broker, connect, topic, inbox
+):
+    connection, room = await connect(broker.url), [2500]
+
+    def take(message):
+        room[0] -= len(message.payload)
+        inbox(message)
+
+    limit = ByteLimit(lambda: room[0], in_transit=2)
+    consumer = await connection.consume(ANONYMOUS, [topic], take, byte_limit=limit)
+    payloads = [b"%1000d" % number for number in range(40)]
+    await asyncio.gather(*(connection.deliver(topic, payload) for payload in payloads))
+    await inbox.holds(3)
+    await asyncio.sleep(0.3)
+    assert len(inbox) == 3 and len(consumer._inbox) <= 2
+    room[0] = 10**6
+    consumer.set_window(0)
+    await inbox.holds(40)
+    assert [message.payload for message in inbox] == payloads
+    assert all(message.may_have_waited for message in inbox[3:])
+    await asyncio.sleep(0.3)
+    await connection.deliver(topic, b"fresh")
+    await inbox.holds(41)
+    assert not inbox[-1].may_have_waited
+
+
+async def test_a_closed_subscriber_leaves_the_topic_to_the_next(broker, connect, topic, new_inbox):
+    connection, first, second = await connect(broker.url), new_inbox(), new_inbox()
+    await (await connection.subscribe([topic], first)).close()
+    await connection.deliver(topic, b"unheard")
+    await connection.subscribe([topic], second)
+    await connection.deliver(topic, b"heard")
+    await second.holds(1)
+    assert not first and [message.payload for message in second] == [b"heard"]
 
 
 async def test_a_closed_consumer_gives_back_only_what_it_did_not_acknowledge(

@@ -72,6 +72,7 @@ async def test_abandoned_turns_come_oldest_first(store):
     await store.accept(request("accepted"))
     assert await store.abandoned(10) == messages
     assert await store.abandoned(2) == messages[:2]
+    assert await store.abandoned(10, max_bytes=1) == messages[:1]
 
 
 @pytest.mark.parametrize("ending", ["finish", "release"])

@@ -82,8 +82,8 @@ class Scheduler:
         seen: dict[str, float] = {}
         while not self.draining:
             room = self.slots.capacity - self.task_count if self.slots.limit else SWEEP_BATCH
-            has_room = room > 0 and self._memory.room > self._memory.limit
-            abandoned = await self._storage.abandoned(min(room, SWEEP_BATCH)) if has_room else []
+            batch = min(room, SWEEP_BATCH), self._memory.room - self._memory.limit
+            abandoned = await self._storage.abandoned(*batch) if min(batch) > 0 else []
             now = time.monotonic()
             seen = {request.turn_id: seen.get(request.turn_id, now) for request in abandoned}
             for request in abandoned:

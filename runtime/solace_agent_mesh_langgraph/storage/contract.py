@@ -119,8 +119,11 @@ class TaskStorage(Protocol):
     async def cancel(self, turn: TurnRecord) -> None:
         """Asks that an unfinished turn be stopped, by whoever holds it now or claims it later."""
 
-    async def abandoned(self, limit: int) -> list[Request]:
-        """Unfinished turns that no live replica holds or has accepted, oldest first."""
+    async def abandoned(self, limit: int, max_bytes: int = 2**62) -> list[Request]:
+        """Unfinished turns that no live replica holds or has accepted, oldest first.
+
+        The list ends with the one that takes it to `max_bytes`.
+        """
 
     async def turns(self, task_id: str) -> list[TurnRecord]:
         """The turns of every task with this id, of any user and origin, oldest first."""

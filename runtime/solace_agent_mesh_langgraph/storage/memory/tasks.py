@@ -81,13 +81,18 @@ class MemoryStorage:
             if lease := self._leases.get(record):
                 lease.stop("canceled")
 
-    async def abandoned(self, limit: int) -> list[Request]:
+    async def abandoned(self, limit: int, max_bytes: int = 2**62) -> list[Request]:
         unheld = (
             record
             for record in self._records.unfinished.values()
             if not record.accepted and _begun(record) not in self._leases
         )
-        return [decode_request(record.request) for record in islice(unheld, limit)]
+        found = []
+        for record in islice(unheld, limit):
+            found.append(decode_request(record.request))
+            if (max_bytes := max_bytes - len(record.request)) <= 0:
+                break
+        return found
 
     async def turns(self, task_id: str) -> list[TurnRecord]:
         return [record.turn() for record in self._records.by_task.get(task_id, {}).values()]

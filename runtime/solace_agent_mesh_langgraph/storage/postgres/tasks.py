@@ -54,14 +54,17 @@ _CLAIM_RECORDED = """(
     ) recorded, sam_claim_turn($1, request, $3, $4) claim"""
 _HAS_CHUNKS = "EXISTS (SELECT FROM sam_chunks WHERE thread_id = $5)"
 _ABANDONED = """
-    SELECT request FROM sam_turns t
+    WITH oldest AS (SELECT number, request FROM sam_turns t
     WHERE outcome IS NULL AND agent = $1
     AND (awaited_until IS NULL OR awaited_until < now())
     AND (accepted_by IS NULL OR NOT sam_is_alive(accepted_by, $2))
     AND NOT coalesce(
         (SELECT sam_is_alive(replica, $2) FROM sam_leases l WHERE l.thread_id = t.thread_id), false
     )
-    ORDER BY number LIMIT $3"""
+    ORDER BY number LIMIT $3)
+    SELECT request FROM (
+        SELECT *, sum(length(request)) OVER (ORDER BY number) AS total FROM oldest
+    ) summed WHERE total - length(request) < $4 ORDER BY number"""
 _TASKS = """
     WITH last AS (
         SELECT DISTINCT ON (conversation, task) turn, number, changed_at,
@@ -167,8 +170,8 @@ class PostgresStorage:
         for (token,) in holders:  # sooner than the next beat would
             self._replica.stop_lease(token, "canceled")
 
-    async def abandoned(self, limit: int) -> list[Request]:
-        rows = await self._database.run(_ABANDONED, self._agent, self._replica.id, limit)
+    async def abandoned(self, limit: int, max_bytes: int = 2**62) -> list[Request]:
+        rows = await self._database.run(_ABANDONED, self._agent, self._replica.id, limit, max_bytes)
         return [decode_request(request) for (request,) in rows]
 
     async def turns(self, task_id: str) -> list[TurnRecord]:
