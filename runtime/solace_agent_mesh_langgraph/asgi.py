@@ -94,7 +94,7 @@ class AgentApp:
 
     async def _serve(self) -> None:
         try:
-            runtime = Runtime(await self._build(), self._config, hosted=True)
+            runtime = Runtime([await self._build()], self._config, hosted=True)
             await runtime.start()
         except Exception as error:
             self._serving = None  # the next request tries again

@@ -35,7 +35,7 @@ def serve(
 ) -> None:
     """Serves the graph until SIGTERM or SIGINT, with the settings of the environment and `.env`."""
 
-    async def load() -> tuple[Agent, Config]:
+    async def load() -> tuple[list[Agent], Config]:
         process = ProcessSettings.from_env(**_given(transports=transports))
         http = HttpSettings.from_env(**_given(host=host, port=port))
         if "http" in process.transports:
@@ -50,7 +50,7 @@ def serve(
             input_mapper=input_mapper,
             output_mapper=output_mapper,
         )
-        return agent, config
+        return [agent], config
 
     if asyncio._get_running_loop() or threading.current_thread() is not threading.main_thread():
         raise RuntimeError(
@@ -115,4 +115,4 @@ class A2ALangchainServer:
         agent = await build_agent(
             self.langgraph_app, self.agent_card, self.namespace, config.context
         )
-        await Runtime(agent, config).serve(self._stop)
+        await Runtime([agent], config).serve(self._stop)

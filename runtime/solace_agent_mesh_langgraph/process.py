@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from . import node_threads, signals
-from .agent import Agent, load_agent
+from .agent import Agent, load_agents
 from .agent.project import load_environment, read_project
 from .errors import SetupError
 from .event_loop import new_event_loop
@@ -25,10 +25,10 @@ from .settings.service import MeshSettings, ProcessSettings
 
 log = logging.getLogger(__name__)
 
-Loader = Callable[[], Awaitable[tuple[Agent, Config]]]
+Loader = Callable[[], Awaitable[tuple[list[Agent], Config]]]
 
 
-async def load(directory: Path | None, **given: Any) -> tuple[Agent, Config]:
+async def load(directory: Path | None, **given: Any) -> tuple[list[Agent], Config]:
     """Reports the problems of the settings, the graph and the card together."""
     problems: list[str] = []
     namespace, context = MeshSettings.model_construct().namespace, None
@@ -39,12 +39,14 @@ async def load(directory: Path | None, **given: Any) -> tuple[Agent, Config]:
         problems += error.problems
     try:
         settings = AgentSettings.from_env(**({"directory": directory} if directory else {}))
-        agent = await load_agent(settings, namespace, context)
+        agents = await load_agents(settings, namespace, context)
     except SetupError as error:
         problems += error.problems
+    if not problems and agents[1:] and config.mesh.queue_name:
+        problems.append("SAM_QUEUE_NAME is for one agent, and AGENT_GRAPH names several. Unset it.")
     if problems:
         raise SetupError(*problems)
-    return agent, config
+    return agents, config
 
 
 def _has_own_auth(directory: Path | None) -> bool:
@@ -54,7 +56,7 @@ def _has_own_auth(directory: Path | None) -> bool:
 
 
 def run_directory(directory: Path | None) -> NoReturn:
-    async def load_directory() -> tuple[Agent, Config]:
+    async def load_directory() -> tuple[list[Agent], Config]:
         load_environment(directory)
         start_logs()
         return await load(directory)
@@ -89,7 +91,7 @@ async def serve_until_signalled(loader: Loader) -> None:
     with signals.exiting_at_once():
         runtime = Runtime(*await loader())
         with signals.draining(stop := asyncio.Event()):
-            runtime.service.add_observer(Collector().observe)
+            runtime.add_observer(Collector().observe)
             await runtime.serve(stop)
 
 

@@ -1,13 +1,14 @@
-"""Builds the parts of a running agent, and owns their start-up and shutdown."""
+"""Builds the parts of a process's agents, and owns their start-up and shutdown."""
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .agent.definition import Agent
+from .engine.scheduler import Observer
 from .engine.service import TaskService
 from .errors import SetupError
 from .files import make_artifacts
@@ -16,10 +17,13 @@ from .logs import log_turn
 from .node_threads import NodeThreads
 from .services import Services
 from .settings.config import Config
-from .storage import make_storage
+from .storage import make_storages
+from .storage.contract import TaskStorage
 from .telemetry.tracing import tracing_observers
 
 if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
     from .http.app import A2AApp
     from .http.probes import Probes
 
@@ -37,31 +41,47 @@ class Transport(Protocol):
     async def close(self) -> None: ...
 
 
-class Runtime:
-    """Make it on the loop that will run it. If `hosted`, another server listens for its `app`."""
+class ServedAgent:
+    """The parts that each agent of a process has to itself."""
 
-    def __init__(self, agent: Agent, config: Config, *, hosted: bool = False) -> None:
-        self.agent, self.config, self._hosted = agent, config, hosted
-        if config.storage.database_url and not agent.is_named:
+    def __init__(self, agent: Agent, storage: TaskStorage, config: Config, *, hosted: bool) -> None:
+        if storage.durable and not agent.is_named:
             raise SetupError(
                 "With SAM_DATABASE_URL the agent needs a name, or it would share conversations "
                 "with other unnamed agents. Give it a card, or use compile(name=...)."
             )
-        namespace = config.mesh.namespace
-        self._storage = make_storage(config.storage, agent.name, namespace)
-        runner = GraphRunner(agent, self._storage, config.engine, namespace)
-        self.service = TaskService(self._storage, runner, config.engine)
+        self.agent, self.storage, namespace = agent, storage, config.mesh.namespace
+        runner = GraphRunner(agent, storage, config.engine, namespace)
+        self.service = TaskService(storage, runner, config.engine)
         artifacts = make_artifacts(config.files, namespace)
-        self._services = Services(
+        self.services = Services(
             agent.name, self.service, config.peers, artifacts, config.auth.trust
         )
         tracing = tracing_observers(agent.name, hosted=hosted)
-        for observer in (log_turn, *tracing, self._services.provide):
+        for observer in (log_turn, *tracing, self.services.provide):
             self.service.add_observer(observer)
-        self._threads = NodeThreads(config.engine.max_concurrent)
+
+    @property
+    def ready(self) -> bool:
+        return not self.service.draining and self.storage.ready
+
+
+class Runtime:
+    """Make it on the loop that will run it. If `hosted`, another server listens for its `app`."""
+
+    def __init__(self, agents: Sequence[Agent], config: Config, *, hosted: bool = False) -> None:
+        self.config, self._hosted = config, hosted
+        names = [agent.name for agent in agents]
+        storages = make_storages(config.storage, names, config.mesh.namespace)
+        self._served = [
+            ServedAgent(agent, storage, config, hosted=hosted)
+            for agent, storage in zip(agents, storages, strict=True)
+        ]
+        self._threads = NodeThreads(config.engine.max_concurrent * len(agents))
         self._transports: list[Transport] = []
         self._opened = AsyncExitStack()
-        self._opened.push_async_callback(agent.resources.aclose)
+        for agent in agents:
+            self._opened.push_async_callback(agent.resources.aclose)
         self._essential_tasks: list[asyncio.Task[Any]] = []
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._started = False
@@ -69,16 +89,40 @@ class Runtime:
     @property
     def ready(self) -> bool:
         healthy = self._started and not self._failure.done()  # a hosted agent cannot exit
-        serving = healthy and not self.service.draining and self._storage.ready
+        serving = healthy and all(served.ready for served in self._served)
         return serving and all(transport.ready for transport in self._transports)
 
     @cached_property
-    def app(self) -> "A2AApp":
+    def app(self) -> "ASGIApp":
+        from .http.paths import AgentPaths
+
+        apps = self._apps
+        return AgentPaths(apps, self._probes) if len(apps) > 1 else next(iter(apps.values()))
+
+    def add_observer(self, observer: Observer) -> None:
+        for served in self._served:
+            served.service.add_observer(observer)
+
+    @cached_property
+    def _apps(self) -> dict[str, "A2AApp"]:
         from .http.app import A2AApp
         from .http.transport import HttpTransport
 
-        transport = HttpTransport(self.agent, self.service, self.config.http)
-        return A2AApp(self.agent, transport, self._probes())
+        apps = {}
+        for served in self._served:
+            agent, settings = served.agent, self.config.http
+            if settings.public_url and (path := self._path_of(agent.name)):
+                url = settings.public_url.rstrip("/") + path
+                settings = settings.model_copy(update={"public_url": url})
+            transport = HttpTransport(agent, served.service, settings)
+            apps[agent.name] = A2AApp(agent, transport, self._probes)
+        return apps
+
+    def _path_of(self, name: str) -> str:
+        return f"/{name}/" if self._served[1:] else ""
+
+    def _task_count(self) -> int:
+        return sum(served.service.task_count for served in self._served)
 
     async def serve(self, stop: asyncio.Event) -> None:
         """Runs until `stop` is set. Raises `SetupError` if it cannot start or go on."""
@@ -99,42 +143,51 @@ class Runtime:
             self._failure.result()
 
     async def start(self) -> None:
-        self._warn_of_risky_settings()
+        for served in self._served:
+            self._warn_of_risky_settings(served.agent)
         if not self._hosted:  # a guest's sync nodes share its host's threads
             self._make_room_for_sync_nodes()
         try:
             url = await self._listen()  # first in and last out, so that /healthz always answers
-            await self._storage.open()
-            self._opened.push_async_callback(self._storage.close)
+            for served in self._served:
+                await served.storage.open()
+                self._opened.push_async_callback(served.storage.close)
             if "solace" in self.config.process.transports:
                 await self._join_mesh()
             if "http" in self.config.process.transports:
-                await self._add(self.app.transport)
-                log.info("%s speaks A2A at %s", self.agent.name, url)
+                for name, app in self._apps.items():
+                    await self._add(app.transport)
+                    path = self._path_of(name)
+                    log.info(
+                        "%s speaks A2A at %s", name, f"{url}".rstrip("/") + path if path else url
+                    )
         except BaseException:
             await self.stop()
             raise
-        if self._storage.durable:
-            self._keep_running(self.service.take_up_abandoned())
+        for served in self._served:
+            if served.storage.durable:
+                self._keep_running(served.service.take_up_abandoned())
         self._started = True
 
     async def stop(self) -> None:
         """Stops taking work, finishes what runs or leaves it to others, then closes its parts."""
         transports, self._transports = self._transports, []
-        self.service.stop_accepting()
+        for served in self._served:
+            served.service.stop_accepting()
         if self._started:
-            log.info("Stopping, with %d tasks in hand", self.service.task_count)
+            log.info("Stopping, with %d tasks in hand", self._task_count())
             self._started = False
         for transport in transports:
             await transport.stop_taking()
-        await self.service.drain(self.config.process.shutdown_grace)
+        grace = self.config.process.shutdown_grace
+        await asyncio.gather(*(served.service.drain(grace) for served in self._served))
         for task in self._essential_tasks:
             task.cancel()
         await self._opened.aclose()
 
     def _make_room_for_sync_nodes(self) -> None:
         asyncio.get_running_loop().set_default_executor(self._threads)
-        self.service.add_observer(self._threads.observe)
+        self.add_observer(self._threads.observe)
         self._keep_running(self._threads.failed())
 
     async def _listen(self) -> str | None:
@@ -144,20 +197,21 @@ class Runtime:
         if "http" in self.config.process.transports:
             from .http.server import AppListener
 
-            listener = AppListener(self.app, self.service.memory.limit)
+            listener = AppListener(self.app, self._served[0].service.memory.limit)
             listening = listener.listening(*self.config.http.address)
         elif self.config.http.asked_for:
-            listening = self._probes().listening(*self.config.http.address)
+            listening = self._probes.listening(*self.config.http.address)
         else:
             return None
         return await self._opened.enter_async_context(listening)
 
+    @cached_property
     def _probes(self) -> "Probes":
         from .http.probes import Probes
         from .telemetry.metrics import Metrics
 
-        metrics = Metrics(lambda: self.service.task_count, lambda: self._threads.stuck)
-        self.service.add_observer(metrics.observe)
+        metrics = Metrics(self._task_count, lambda: self._threads.stuck)
+        self.add_observer(metrics.observe)
         return Probes(lambda: self.ready, lambda: self._threads.healthy, metrics.render)
 
     async def _join_mesh(self) -> None:
@@ -171,16 +225,17 @@ class Runtime:
         await connection.open()
         self._opened.push_async_callback(connection.close)
         self._keep_running(connection.failed())
-        settings, services = self.config.mesh, self._services
-        client = services.mesh = MeshClient(connection, settings.namespace, self.agent.name)
-        if services.peers_in_use:  # so that it knows the cards by its first call
-            with suppress(SetupError):  # which that call reports; one by URL needs no queue
-                await client.started()
-        topics, auth = Topics(settings.namespace), self.config.auth
-        mesh = MeshContext(
-            self.agent, self.service, connection, settings, topics, services.artifacts, auth
-        )
-        await self._add(MeshServer(mesh))
+        for served in self._served:
+            settings, services = self.config.mesh, served.services
+            client = services.mesh = MeshClient(connection, settings.namespace, served.agent.name)
+            if services.peers_in_use:  # so that it knows the cards by its first call
+                with suppress(SetupError):  # which that call reports; one by URL needs no queue
+                    await client.started()
+            topics, auth = Topics(settings.namespace), self.config.auth
+            mesh = MeshContext(
+                served.agent, served.service, connection, settings, topics, services.artifacts, auth
+            )
+            await self._add(MeshServer(mesh))
 
     async def _add(self, transport: Transport) -> None:
         self._transports.append(transport)
@@ -197,22 +252,22 @@ class Runtime:
         self._essential_tasks.append(asyncio.create_task(work))
         self._essential_tasks[-1].add_done_callback(report)
 
-    def _warn_of_risky_settings(self) -> None:
+    def _warn_of_risky_settings(self, agent: Agent) -> None:
         http, transports = self.config.http, self.config.process.transports
-        is_proved = {"solace": self.config.auth.trust, "http": http.issuer or self.agent.auth}
-        if self.agent.required_scopes and (unproved := [t for t in transports if not is_proved[t]]):
+        is_proved = {"solace": self.config.auth.trust, "http": http.issuer or agent.auth}
+        if agent.required_scopes and (unproved := [t for t in transports if not is_proved[t]]):
             log.warning(
                 "The card's required scopes are not enforced on %s, where nothing proves a user's "
                 "scopes. Set TRUST_MANAGER_ENABLED or, for HTTP, SAM_HTTP_OIDC_ISSUER.",
                 " and ".join(sorted(unproved)),
             )
-        durable = self._storage.durable
+        durable = self.config.storage.database_url is not None
         if self.config.mesh.queue_type == "shared" and not durable:
             log.warning(
                 "SAM_QUEUE_TYPE=shared without SAM_DATABASE_URL: replicas do not share "
                 "conversations, and a redelivered request starts again from the beginning."
             )
-        if durable and self.agent.graph.checkpointer not in (None, True, False):
+        if durable and agent.graph.checkpointer not in (None, True, False):
             log.warning(
                 "The graph has its own checkpointer, so only task records go to SAM_DATABASE_URL. "
                 "Unless all replicas share that checkpointer, compile the graph without it."

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .definition import Agent
-    from .loading import build_agent, load_agent
+    from .loading import build_agent, load_agent, load_agents
 
-__all__ = ["Agent", "build_agent", "load_agent"]
+__all__ = ["Agent", "build_agent", "load_agent", "load_agents"]
 
 
 def __getattr__(name: str) -> Any:

@@ -34,8 +34,50 @@ Mapper = Callable[[Any], Any]
 CardSource = Mapping[str, Any] | str | Path | None
 
 
-async def load_agent(
+async def load_agents(
     settings: AgentSettings, namespace: str, context: ContextSettings | None = None
+) -> list[Agent]:
+    """One for each graph that AGENT_GRAPH names. Raises one `SetupError` for all problems."""
+    choices = _graph_choices(settings)
+    agents: list[Agent] = []
+    problems: list[str] = []
+    for choice in choices:
+        own = settings.model_copy(update={"graph": choice})
+        try:
+            agents.append(await load_agent(own, namespace, context, is_alone=len(choices) == 1))
+        except SetupError as error:
+            problems += [f"{choice}: {each}" if choices[1:] else each for each in error.problems]
+    names = [agent.name for agent in agents]
+    problems += [
+        f"Several graphs are named {name}. Name each in a card, agent_card.GRAPH.json."
+        for name in sorted({name for name in names if names.count(name) > 1})
+    ]
+    if problems:
+        for agent in agents:
+            await agent.resources.aclose()
+        raise SetupError(*problems)
+    return agents
+
+
+def _graph_choices(settings: AgentSettings) -> list[str | None]:
+    names = [name.strip() for name in (settings.graph or "").split(",") if name.strip()]
+    if names == ["*"]:
+        names = [graph.name for graph in read_project(settings.directory.resolve()).graphs]
+    for_one = (settings.card, settings.input_key, settings.input_mapper, settings.output_mapper)
+    if names[1:] and any(for_one):
+        raise SetupError(
+            "AGENT_CARD, AGENT_INPUT_KEY and the mappers are for one graph, and AGENT_GRAPH names "
+            "several. Unset them, or give that graph a process of its own."
+        )
+    return [*dict.fromkeys(names)] or [None]
+
+
+async def load_agent(
+    settings: AgentSettings,
+    namespace: str,
+    context: ContextSettings | None = None,
+    *,
+    is_alone: bool = True,
 ) -> Agent:
     """The agent in a folder. Raises one `SetupError` that lists every problem."""
     directory = settings.directory.resolve()
@@ -68,7 +110,9 @@ async def load_agent(
                 find = partial(import_object, reference, directory, f"AGENT_{side.upper()}_MAPPER")
                 draft.set_mapper(side, await off_loop(find))
 
-    card = directory / (settings.card or "agent_card.json")
+    card = directory / (settings.card or f"agent_card.{draft.graph_id}.json")
+    if is_alone and not (settings.card or card.exists()):
+        card = directory / "agent_card.json"
     return await draft.finish(card if settings.card or card.exists() else None, namespace)
 
 

@@ -5,12 +5,17 @@ import contextlib
 import logging
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from ..agent.project import load_environment
 from ..errors import SetupError
 from . import options
+
+if TYPE_CHECKING:
+    from ..agent import Agent
+    from ..settings.config import Config
 
 
 @click.command()
@@ -41,10 +46,11 @@ async def _summary(directory: Path | None) -> str:
 
     problems: list[str] = []
     try:
-        agent, config = await load(directory)
-        await agent.resources.aclose()
-        if "solace" in config.process.transports:
-            config.mesh.queue_for(agent.name)
+        agents, config = await load(directory)
+        for agent in agents:
+            await agent.resources.aclose()
+            if "solace" in config.process.transports:
+                config.mesh.queue_for(agent.name)
     except SetupError as error:
         problems += error.problems
     for read in (
@@ -57,6 +63,13 @@ async def _summary(directory: Path | None) -> str:
             problems += error.problems
     if problems:
         raise SetupError(*dict.fromkeys(problems))
+    lines = [line for agent in agents for line in _facts(agent, config)]
+    if remarks := [*warnings(agent.project), *notes(agent.project)]:
+        lines += ["About langgraph.json:", *(f"  {remark}" for remark in remarks)]
+    return "\n".join(lines)
+
+
+def _facts(agent: "Agent", config: "Config") -> list[str]:
     facts = {
         "input": "messages" if agent.takes_messages else "structured",
         "skills": ", ".join(skill["name"] for skill in agent.card["skills"]) or "none",
@@ -67,6 +80,4 @@ async def _summary(directory: Path | None) -> str:
         "files": config.files.directory or config.files.bucket or "inline, with no store",
     }
     lines = [f"  {name:11} {value}" for name, value in facts.items()]
-    if remarks := [*warnings(agent.project), *notes(agent.project)]:
-        lines += ["About langgraph.json:", *(f"  {remark}" for remark in remarks)]
-    return "\n".join((f"{agent.name} has no problems.", *lines))
+    return [f"{agent.name} has no problems.", *lines]

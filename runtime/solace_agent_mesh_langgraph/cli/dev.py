@@ -31,6 +31,7 @@ def dev(directory: Path | None, save: Path | None, port: int, user: str, verbose
     """Chat with the agent in DIR, over a broker of its own.
 
     It reads DIR/.env, but leaves aside its broker, queue, database, file store and HTTP settings.
+    If AGENT_GRAPH names several graphs, all of them run, and the chat is with the first.
 
     Piped input is one message a line, and only the answers go to stdout. The exit code is then 1
     if a task failed, 3 if a question is left open, and 4 if a task was canceled.

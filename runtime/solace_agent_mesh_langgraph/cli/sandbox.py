@@ -33,13 +33,13 @@ _FORCED = {
 async def sandbox(
     directory: Path | None, port: int
 ) -> AsyncIterator[tuple[Agent, MeshClient, str]]:
-    """Gives the agent, a client on its mesh, and the broker's URL."""
+    """Gives the first agent, a client on its mesh, and the broker's URL."""
     for name in [name for name in os.environ if name.startswith(_LEFT_ASIDE)]:
         del os.environ[name]
     os.environ.update(_FORCED)
     async with DevBroker(port=port) as broker:
         login = BrokerSettings.model_validate({"url": broker.url}).properties()
-        agent, config = await load(
+        agents, config = await load(
             directory,
             broker=login,
             storage=StorageSettings.model_construct(),
@@ -48,10 +48,10 @@ async def sandbox(
         )
         # The client joins first, so that it hears the agent's first card.
         async with joined(login, config.mesh.namespace) as client:
-            runtime = Runtime(agent, config)
+            runtime = Runtime(agents, config)
             await runtime.start()
             try:
-                yield agent, client, broker.url
+                yield agents[0], client, broker.url
             finally:
                 await runtime.stop()
 

@@ -1,5 +1,7 @@
 """Tasks, thread ownership and checkpoints: in memory or in Postgres."""
 
+from collections.abc import Sequence
+
 from ..settings.service import StorageSettings
 from ..tasks import agent_key
 from .contract import TaskStorage
@@ -15,3 +17,21 @@ def make_storage(settings: StorageSettings, agent_name: str, namespace: str) -> 
     from .postgres.tasks import PostgresStorage
 
     return PostgresStorage(settings.database_url.get_secret_value(), settings, agent)
+
+
+def make_storages(
+    settings: StorageSettings, agent_names: Sequence[str], namespace: str
+) -> list[TaskStorage]:
+    """They share one pool, or one memory limit. Open the first one first, and close it last."""
+    if settings.database_url is None:
+        limit = settings.memory_limit_mb / len(agent_names)
+        share = settings.model_copy(update={"memory_limit_mb": limit})
+        return [make_storage(share, name, namespace) for name in agent_names]
+
+    from .postgres.tasks import PostgresStorage
+
+    first, *others = storages = [make_storage(settings, name, namespace) for name in agent_names]
+    for other in others:
+        assert isinstance(first, PostgresStorage) and isinstance(other, PostgresStorage)
+        other.borrow_pool(first)
+    return storages

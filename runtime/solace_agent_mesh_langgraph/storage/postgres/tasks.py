@@ -96,6 +96,7 @@ class PostgresStorage:
         self._retention_days = settings.retention_days
         self._retention: asyncio.Task[None] | None = None
         self._database = Database(options, settings.pool_size, settings.lease_seconds)
+        self._owns_pool = True
         self._replica = Replica(options, settings.lease_seconds)
         self.mailbox = PostgresMailbox(self._database, self._replica, agent, settings.lease_seconds)
         self._cache = ChunkCache(_CACHE_BYTES)
@@ -113,7 +114,7 @@ class PostgresStorage:
         except BaseException:
             if self._store:
                 await self._store.close()
-            await self._database.close()
+            await self._close_pool()
             raise
         self._replica.start(self._database)
         self._retention = start_retention(self._retention_days, self._expire)
@@ -127,6 +128,14 @@ class PostgresStorage:
                 await self._store.close()
             await self._replica.leave(self._database)
         finally:
+            await self._close_pool()
+
+    def borrow_pool(self, owner: "PostgresStorage") -> None:
+        """Call it before `open`."""
+        self._database, self._owns_pool = owner._database, False
+
+    async def _close_pool(self) -> None:
+        if self._owns_pool:
             await self._database.close()
 
     def make_store(self, config: Config) -> PostgresStore:
