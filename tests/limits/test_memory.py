@@ -58,6 +58,14 @@ async def test_files_from_the_store_count_too(small):
     assert refused.state == "failed" and "SAM_REQUEST_BUDGET_MB" in refused.text
 
 
+async def test_so_do_the_uploads_of_earlier_turns(small):
+    async with small.caller() as mesh:
+        for user in "abcd":
+            await mesh.ask("weigh 0", files=upload(1_200_000), context="old", user=user)
+        together = await weights(mesh.send("recall", context="old", user=user) for user in "abcd")
+    assert all(1_600_000 < each < 1_700_000 for each in together)  # one whole history, in base64
+
+
 async def test_a_call_back_is_held_up_neither_by_memory_nor_by_its_users_limit(small):
     async with small.caller() as mesh:
         sending = (mesh.send("relay", files=upload(2 * 10**6)) for _ in range(3))

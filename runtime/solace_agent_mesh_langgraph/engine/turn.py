@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from typing import Literal
@@ -45,10 +45,11 @@ class ActiveTurn:
         self.attempt = 0
         self.executing = False
         self.stop_reason: StopReason | None = None
+        self.before_waiting_for_memory: Callable[[], None] | None = None
         self.received_at = time.monotonic()
         self.first_token_at: float | None = None
         self._slots, self._memory, self._isolation = slots, memory, isolation
-        self._fetched = 0  # bytes of files that the request only refers to
+        self._loaded = 0  # bytes of its history, and of files that the request only refers to
         self._peers_awaited = 0
         self._scope: asyncio.Timeout | None = None
 
@@ -100,22 +101,24 @@ class ActiveTurn:
         The slot comes last, so that whoever has one can run and will give it back.
         """
         await self._slots.take_for_user(self)
-        if (size := self.size + self._fetched) > SMALL_BYTES:
+        if (size := self.size + self._loaded) > SMALL_BYTES:
             await self._memory.running.take(self, size)
         await self._take_slot()
 
     def give_room_back(self) -> None:
-        self._fetched = 0
+        self._loaded = 0
         self._slots.give_back(self)
         self._memory.running.give_back(self)
 
     async def make_room_for(self, size: int) -> None:
-        """Waits until the running turn may load this many more bytes of files."""
-        self._fetched += size
-        if self.executing and (total := self.size + self._fetched) > SMALL_BYTES:
+        """Waits until the running turn may load this many more bytes."""
+        self._loaded += size
+        if size and self.executing and (total := self.size + self._loaded) > SMALL_BYTES:
             # Turns that kept one part while they waited for more could block each other.
             self._memory.running.give_back(self)
             if not self._memory.running.try_take(self, total):
+                if self.before_waiting_for_memory:
+                    self.before_waiting_for_memory()
                 self._slots.running.give_back(self)
                 await self.take_room()
                 if not self.executing:

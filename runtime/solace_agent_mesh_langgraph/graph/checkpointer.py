@@ -50,6 +50,10 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
             self._peeked[:] = [latest]
         return latest
 
+    def forget(self) -> None:
+        """Drops what `peek` has read."""
+        self._peeked.clear()
+
     def omit(self, channels: Collection[str]) -> None:
         """Until the next write, the thread reads as if these had never been written."""
         self._omitted.update(channels)

@@ -26,6 +26,7 @@ from .interrupts.misfit import explain_misfit
 from .interrupts.pending import has_breakpoints
 from .interrupts.questions import BREAKPOINT, ask, read_answers
 from .streaming import TextStream
+from .size import SMALL_STATE_BYTES, size_of_state
 from .threads import LAST_EARLIER_MESSAGE, GraphChanged, GraphThread
 from .user import with_user
 
@@ -82,9 +83,8 @@ class GraphExecution:
 
     async def _run(self) -> Outcome:
         request, thread = self._request, self._thread
-        content = await self._turn.channel.fetch(request.content)
+        content = await self._load()
         running_task.set(Task.of(request, content))
-        await thread.load()
         if thread.is_ours:
             return await self._resume()
         asked, pending = await thread.asked(), thread.pending()
@@ -105,6 +105,21 @@ class GraphExecution:
         elif answers.names_its_question(request):
             return answers.no_longer_open()
         return await self._begin()
+
+    async def _load(self) -> Content:
+        """Loads the thread and the message's files, and holds neither while it waits for memory."""
+        turn, thread = self._turn, self._thread
+        await thread.load()
+        turn.before_waiting_for_memory = thread.unload
+        try:
+            size = thread.state and size_of_state(thread.state.values)
+            await turn.make_room_for(size if size and size > SMALL_STATE_BYTES else 0)
+            content = await turn.channel.fetch(self._request.content)
+        finally:
+            turn.before_waiting_for_memory = None
+        if size and thread.state is None:
+            await thread.load()
+        return content
 
     async def _resume(self) -> Outcome:
         thread = self._thread

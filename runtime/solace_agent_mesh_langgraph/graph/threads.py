@@ -152,6 +152,17 @@ class GraphThread:
                 self._refuse([Misfit("reducers that accept what its last step wrote")])
             raise
 
+    def unload(self) -> None:
+        """Lets go of the state's values until the next `load`."""
+        if latest := self._latest:
+            keys = dict.fromkeys(latest.checkpoint["channel_values"])  # for `abandon`
+            checkpoint = latest.checkpoint | {"channel_values": keys}
+            self.state, self._latest = (
+                None,
+                latest._replace(checkpoint=checkpoint, pending_writes=[]),
+            )
+            self.saver.forget()
+
     async def check_resumable(self) -> None:
         """Raises `TaskError` if the unfinished run cannot go on in this graph."""
         if self._latest is None or self.state is None:

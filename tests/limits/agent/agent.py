@@ -31,6 +31,14 @@ async def weigh(state):
     return say(together)
 
 
+async def recall(state):
+    running.append(size := sum(len(str(message.content)) for message in state["messages"]))
+    together = sum(running)
+    await asyncio.sleep(0.1)
+    running.remove(size)
+    return say(together)
+
+
 async def wait(state):
     note()
     while not (FOLDER / "gate").exists():
@@ -60,7 +68,7 @@ async def cycle(state):
 
 
 builder = StateGraph(MessagesState)
-for node in (weigh, wait, fan, relay, cycle):
+for node in (weigh, recall, wait, fan, relay, cycle):
     builder.add_node(node)
 builder.add_conditional_edges(START, lambda _: current_task().text.split()[0])
 graph = builder.compile()
