@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .agent.definition import Agent
+from .engine.memory import MemoryBudget
 from .engine.scheduler import Observer
 from .engine.service import TaskService
 from .errors import SetupError
@@ -44,7 +45,15 @@ class Transport(Protocol):
 class ServedAgent:
     """The parts that each agent of a process has to itself."""
 
-    def __init__(self, agent: Agent, storage: TaskStorage, config: Config, *, hosted: bool) -> None:
+    def __init__(
+        self,
+        agent: Agent,
+        storage: TaskStorage,
+        memory: MemoryBudget,
+        config: Config,
+        *,
+        hosted: bool,
+    ) -> None:
         if storage.durable and not agent.is_named:
             raise SetupError(
                 "With SAM_DATABASE_URL the agent needs a name, or it would share conversations "
@@ -52,7 +61,7 @@ class ServedAgent:
             )
         self.agent, self.storage, namespace = agent, storage, config.mesh.namespace
         runner = GraphRunner(agent, storage, config.engine, namespace)
-        self.service = TaskService(storage, runner, config.engine)
+        self.service = TaskService(storage, runner, config.engine, memory)
         artifacts = make_artifacts(config.files, namespace)
         self.services = Services(
             agent.name, self.service, config.peers, artifacts, config.auth.trust
@@ -73,8 +82,9 @@ class Runtime:
         self.config, self._hosted = config, hosted
         names = [agent.name for agent in agents]
         storages = make_storages(config.storage, names, config.mesh.namespace)
+        self._memory = MemoryBudget(config.engine)
         self._served = [
-            ServedAgent(agent, storage, config, hosted=hosted)
+            ServedAgent(agent, storage, self._memory, config, hosted=hosted)
             for agent, storage in zip(agents, storages, strict=True)
         ]
         self._threads = NodeThreads(config.engine.max_concurrent * len(agents))
@@ -197,7 +207,7 @@ class Runtime:
         if "http" in self.config.process.transports:
             from .http.server import AppListener
 
-            listener = AppListener(self.app, self._served[0].service.memory.limit)
+            listener = AppListener(self.app, self._memory.limit)
             listening = listener.listening(*self.config.http.address)
         elif self.config.http.asked_for:
             listening = self._probes.listening(*self.config.http.address)

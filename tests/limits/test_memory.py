@@ -1,6 +1,7 @@
 """Memory follows the bytes of the work in hand, on both transports."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -70,6 +71,16 @@ async def test_a_call_back_is_held_up_neither_by_memory_nor_by_its_users_limit(s
     async with small.caller() as mesh:
         sending = (mesh.send("relay", files=upload(2 * 10**6)) for _ in range(3))
         assert await weights(sending) == [2_000_000] * 3
+
+
+async def test_the_graphs_of_one_process_share_the_budget(site, tmp_path):
+    (tmp_path / "agent.py").write_text((AGENT / "agent.py").read_text())
+    graphs = dict.fromkeys(["One", "Two"], "./agent.py:graph")
+    (tmp_path / "langgraph.json").write_text(json.dumps({"graphs": graphs}))
+    site.start("*", directory=tmp_path, **BUDGET).wait_for_log("is on the mesh", times=2)
+    async with site.caller("One") as one, site.caller("Two") as two:
+        sending = (mesh.send("weigh 0.2", files=upload(10**6)) for mesh in (one, two) * 3)
+        assert max(await weights(sending)) == 2_000_000
 
 
 async def test_uploads_over_http_wait_for_memory():

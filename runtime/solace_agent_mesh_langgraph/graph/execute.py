@@ -25,8 +25,8 @@ from .history import added_since, continues, messages_in, with_history
 from .interrupts.misfit import explain_misfit
 from .interrupts.pending import has_breakpoints
 from .interrupts.questions import BREAKPOINT, ask, read_answers
-from .streaming import TextStream
 from .size import SMALL_STATE_BYTES, size_of_state
+from .streaming import TextStream
 from .threads import LAST_EARLIER_MESSAGE, GraphChanged, GraphThread
 from .user import with_user
 
