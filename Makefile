@@ -17,8 +17,9 @@ PYTEST   := $(BIN)/pytest $(PYTEST_FLAGS)
 EXAMPLES := $(patsubst examples/%/Dockerfile,%,$(wildcard examples/*/Dockerfile))
 LOCK     := $(UV) pip compile pyproject.toml --quiet --universal --python-version 3.11 \
             --generate-hashes --no-annotate --custom-compile-command 'make lock' $(LOCK_FLAGS)
-# How replicas share a database does not depend on LangGraph, and takes long to test.
-OLDEST_TESTS ?= tests/engine tests/storage --ignore tests/storage/test_replicas.py
+# The files left out test nothing that depends on LangGraph's release, and take long.
+OLDEST_TESTS ?= tests/engine tests/storage --ignore tests/engine/test_answers.py \
+                --ignore tests/storage/test_replicas.py --ignore tests/storage/test_startup.py
 
 # Tests start hundreds of processes, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE

@@ -16,6 +16,8 @@ from pydantic import BaseModel
 
 from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.settings.context import ContextSettings
+from solace_agent_mesh_langgraph.settings.service import StorageSettings
+from solace_agent_mesh_langgraph.storage import make_storage
 from tests.support.deployment import (
     START,
     Deployment,
@@ -214,3 +216,26 @@ async def test_a_factory_gets_the_server_runtime():
 
     deployment = await Deployment.of(factory, context=settings())
     assert await said(deployment, **asking_for(tone="dry")) == "ada eu dry threads.create_run"
+
+
+async def test_a_requests_values_reach_the_replica_that_takes_over_its_answer(postgres_server):
+    is_waiting = asyncio.Event()
+
+    async def stall(state):
+        if not is_waiting.is_set():
+            is_waiting.set()
+            await asyncio.Event().wait()
+
+    graph = chain(("ask", lambda _: say(interrupt("Sure?"))), stall, tone, context_schema=Plain)
+    storage = make_storage(StorageSettings(database_url=postgres_server.new_database()), "A", "ns")
+    await storage.open()
+    try:
+        first = await Deployment.of(graph, storage, settings())
+        await first.ask("go", **asking_for(tone="warm"))
+        turn = first.send(answer := request("yes"))
+        await is_waiting.wait()
+        turn.stop("shutdown")
+        await turn.finished
+        assert await said(await Deployment.of(graph, storage, settings()), answer) == "warm warm"
+    finally:
+        await storage.close()
