@@ -189,7 +189,7 @@ async def test_a_late_import_withdraws_too_and_a_self_call_in_a_drain_fails_at_o
         async with site.caller("Caller") as caller:
             await caller.cancel((await caller.ask(f"{stock.url} ask")).task_id)
             await until(lambda: stock.executor.canceled)
-            exchange = await (await caller.send(f"{stock.url} sleep 1")).reached("thinking")
+            exchange = await (await caller.send(f"{stock.url} sleep 1")).reached("thinking...")
             lazy.signal(signal.SIGTERM)
 
             assert "Caller was not called: it is shutting down" in (await exchange.ended()).text
@@ -262,7 +262,7 @@ async def test_a_served_graph_calls_a_stock_server_and_cancels_there(caller):
     with StockAgent() as stock:
         reply = await reply_to(caller, order("hello", "sync", stock.url))
         exchange = await caller.send(order("sleep 60", agent=stock.url))
-        await exchange.reached("thinking")
+        await exchange.reached("thinking...")
         await caller.cancel(exchange.task_id)
         await until(lambda: stock.executor.canceled)
         paused = await caller.ask(order("ask", agent=stock.url, ask_user=True))
