@@ -3,24 +3,30 @@
 import json
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
+from . import jsontext
 from .engine.turn import ActiveTurn
 from .settings.service import ProcessSettings
 
 log = logging.getLogger(f"{__package__}.task")
 
-_ids: ContextVar[dict[str, str] | None] = ContextVar("log_ids", default=None)
+_task: ContextVar[Mapping[str, object] | None] = ContextVar("log_fields", default=None)
+_IDS = ("task_id", "context_id")
+# No `extra=` takes these names, even on a line that lacks them.
+_OUR_FIELDS = {"agent", *_IDS, "outcome", "duration_seconds", "exception"}
+_NOT_EXTRA = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 # These log each request's URL at INFO, and a URL can hold a key.
 _CHATTY = ("httpx", "httpx2", "botocore")
 
 
 class TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        ids = "".join(f" {name}={value!a}" for name, value in (_ids.get() or {}).items())
+        task = _task.get()
+        ids = "".join(f" {name}={task[name]!a}" for name in _IDS) if task else ""
         return f"{_when(record)} {record.levelname:<7} {record.message}{ids}"
 
 
@@ -31,10 +37,15 @@ class JsonFormatter(logging.Formatter):
             "level": record.levelname,
             "logger": record.name,
             "message": record.getMessage(),
-            **(_ids.get() or {}),
+            **(_task.get() or {}),
         }
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
+        for key in [key for key in vars(record) if key not in _NOT_EXTRA]:
+            name = str(key)
+            while name in line or name in _OUR_FIELDS:
+                name = f"extra_{name}"
+            line[name] = _loggable(vars(record)[key])
         return json.dumps(line)
 
 
@@ -48,11 +59,24 @@ def configure_logs(settings: ProcessSettings) -> None:
 
 
 @contextmanager
-def log_turn(turn: ActiveTurn) -> Iterator[None]:
-    _ids.set({"task_id": turn.request.task_id, "context_id": turn.request.context_id})
+def log_turn(agent_name: str, turn: ActiveTurn) -> Iterator[None]:
+    request = turn.request
+    fields = {"agent": agent_name, "task_id": request.task_id, "context_id": request.context_id}
+    _task.set(fields)
     yield
-    ending = turn.outcome.state if turn.outcome else "left to another replica"
-    log.info("Task %s after %.3f s", ending, time.monotonic() - turn.received_at)
+    state, seconds = turn.outcome and turn.outcome.state, time.monotonic() - turn.received_at
+    _task.set({**fields, "outcome": state or "handed-back", "duration_seconds": round(seconds, 3)})
+    log.info("Task %s after %.3f s", state or "left to another replica", seconds)
+    _task.set(fields)
+
+
+def _loggable(value: object) -> object:
+    """As strict JSON if it can be, or else as text. No value may cost the line."""
+    with suppress(Exception):
+        return jsontext.parse(json.dumps(value, default=str))
+    with suppress(Exception):
+        return str(value)
+    return f"<{type(value).__name__}>"
 
 
 def _when(record: logging.LogRecord) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .agent.definition import Agent
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
     from .http.app import A2AApp
     from .http.probes import Probes
+    from .mesh.solace import Connection
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,8 @@ class ServedAgent:
             agent.name, self.service, config.peers, artifacts, config.auth.trust
         )
         tracing = tracing_observers(agent.name, hosted=hosted)
-        for observer in (log_turn, *tracing, self.services.provide):
+        logged: Observer = partial(log_turn, agent.name)
+        for observer in (logged, *tracing, self.services.provide):
             self.service.add_observer(observer)
 
     @property
@@ -89,6 +91,7 @@ class Runtime:
         ]
         self._threads = NodeThreads(config.engine.max_concurrent * len(agents))
         self._transports: list[Transport] = []
+        self._connection: Connection | None = None
         self._opened = AsyncExitStack()
         for agent in agents:
             self._opened.push_async_callback(agent.resources.aclose)
@@ -222,7 +225,14 @@ class Runtime:
 
         metrics = Metrics(self._task_count, lambda: self._threads.stuck)
         self.add_observer(metrics.observe)
-        return Probes(lambda: self.ready, lambda: self._threads.healthy, metrics.render)
+        self._opened.callback(metrics.close)
+        for served in self._served:
+            metrics.watch_agent(served.agent.name, served.service)
+        if "solace" in self.config.process.transports:
+            metrics.watch_broker(lambda: bool(self._connection and self._connection.connected))
+        if self._served[0].storage.durable:
+            metrics.watch_database(self._served[0].storage)
+        return Probes(lambda: self.ready, lambda: self._threads.healthy, metrics.scrape)
 
     async def _join_mesh(self) -> None:
         from .mesh.client import MeshClient
@@ -231,7 +241,7 @@ class Runtime:
         from .mesh.solace import Connection
         from .mesh.topics import Topics
 
-        connection = Connection(self.config.broker)
+        connection = self._connection = Connection(self.config.broker)
         await connection.open()
         self._opened.push_async_callback(connection.close)
         self._keep_running(connection.failed())

@@ -72,6 +72,8 @@ async def test_each_graph_is_an_agent_and_they_can_call_each_other(project, post
             assert (await http.get(f"{root}/readyz")).status_code == 200
             metrics = (await http.get(f"{root}/metrics")).text
             assert re.search(r'sam_turns_total{outcome="completed"} [45]', metrics)
+            assert 'sam_queue_wait_seconds_count{agent="One"} 3' in metrics
+            assert 'sam_queue_wait_seconds_count{agent="Two"} 2' in metrics
             process.signal(signal.SIGTERM)
             assert await asyncio.to_thread(process.process.wait, 30) == 0
             assert "ERROR" not in process.log

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from solace_agent_mesh_langgraph.agent import build_agent
 from solace_agent_mesh_langgraph.http import body, stalls
 from solace_agent_mesh_langgraph.http.app import A2AApp
 from solace_agent_mesh_langgraph.http.probes import Probes
@@ -23,8 +24,14 @@ LARGE_REPLY = 20_000_000
 @pytest.fixture
 async def server():
     service = (await Deployment.of(echo.compile(), request_budget_mb=1)).service
-    probes = Probes(lambda: True, lambda: True, lambda: (bytes(LARGE_REPLY), "text/plain"))
-    listener = AppListener(A2AApp({}, HttpTransport(service, HttpSettings()), probes), 50_000_000)
+    agent = await build_agent(echo.compile(), None, "ns")
+
+    async def large_reply():
+        return bytes(LARGE_REPLY), "text/plain"
+
+    probes = Probes(lambda: True, lambda: True, large_reply)
+    app = A2AApp(agent, HttpTransport(agent, service, HttpSettings()), probes)
+    listener = AppListener(app, 50_000_000)
     writers = []
     async with listener.listening("127.0.0.1", 0) as url:
 

@@ -36,6 +36,14 @@ async def test_a_repeat_of_a_finished_request_gets_its_outcome(store):
     assert not lease.stopped.done()
 
 
+async def test_a_task_counts_as_paused_until_its_answer_comes(store):
+    for context, state in [("a", "input-required"), ("b", "input-required"), ("c", "completed")]:
+        await (await store.claim(request(context))).finish(outcome(state))
+    assert await store.count_paused() == 2
+    await store.accept(request("a"))
+    assert await store.count_paused() == 1
+
+
 async def test_a_thread_has_one_holder_and_others_run_beside_it(store):
     first = await store.claim(request())
     second = request()

@@ -1,7 +1,10 @@
 import json
+import logging
+from datetime import date
 
 import pytest
 
+from solace_agent_mesh_langgraph.logs import JsonFormatter
 from tests.support.broker import BrokerProcess
 from tests.support.fixtures import Site
 from tests.support.postgres import PASSWORD
@@ -19,6 +22,44 @@ async def test_json_logs_are_one_object_a_line_with_the_tasks_ids(site, mesh):
     assert error["level"] == "ERROR"
     assert "ValueError" in error["exception"]
     assert ending["message"].startswith("Task failed after")
+    assert error["agent"] == ending["agent"] == "Tester"
+    assert ending["outcome"] == "failed"
+    assert f"{ending['duration_seconds']:.3f} s" in ending["message"]
+    assert "outcome" not in error
+
+
+class Unprintable:
+    def __str__(self):
+        raise RuntimeError
+
+
+def logged(extra):
+    record = logging.root.makeRecord("graph", logging.INFO, "", 0, "hi", (), None, extra=extra)
+    line = JsonFormatter().format(record)
+    assert line.isascii() and line.isprintable()
+    fields = json.loads(line, parse_constant=pytest.fail)
+    assert fields.pop("time").endswith("+00:00")
+    assert [fields.pop(name) for name in ("level", "logger", "message")] == ["INFO", "graph", "hi"]
+    return fields
+
+
+def test_any_extra_becomes_a_field():
+    (circle := []).append(circle)
+    plain = {"order": 7, "cart": {"items": [1.5, None]}, 'a"\n': '"}\n{\u2028\x1b\ud800'}
+    assert logged(plain) == plain
+    assert logged({1: date(2026, 1, 2), "error": [ValueError("no")]}) == {
+        "1": "2026-01-02",
+        "error": ["no"],
+    }
+    awkward = [float("nan"), circle, {(1, 2): 3}, Unprintable(), 10**5000]
+    shown = [logged({"value": value})["value"] for value in awkward]
+    assert shown == ["nan", "[[...]]", "{(1, 2): 3}", "<Unprintable>", "<int>"]
+
+
+def test_an_extra_cannot_pass_for_one_of_our_fields():
+    ours = "time level logger agent task_id context_id outcome duration_seconds exception".split()
+    assert logged(dict.fromkeys(ours, "x")) == {f"extra_{name}": "x" for name in ours}
+    assert logged({"extra_agent": 1, "agent": 2}) == {"extra_agent": 1, "extra_extra_agent": 2}
 
 
 @pytest.mark.parametrize("log_format", ["text", "json"])

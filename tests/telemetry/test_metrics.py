@@ -1,8 +1,19 @@
+import json
+import re
+import time
+from pathlib import Path
 from types import SimpleNamespace
 
 from solace_agent_mesh_langgraph.tasks import Content, Outcome, Usage
 from solace_agent_mesh_langgraph.telemetry.metrics import MAX_MODELS, Metrics
+from tests.storage.tools import until
+from tests.support.broker import BrokerProcess
+from tests.support.fixtures import Site
+from tests.support.http import HttpCaller
+from tests.support.postgres import PostgresServer
 from tests.telemetry.watching import Probe
+
+DASHBOARD = Path(__file__).parents[2] / "chart/files/dashboard.json"
 
 
 async def test_metrics_count_what_callers_saw(site, mesh):
@@ -29,8 +40,83 @@ async def test_metrics_count_what_callers_saw(site, mesh):
     assert 0 < metrics["sam_first_token_seconds_sum"] < metrics["sam_turn_duration_seconds_sum"]
     assert metrics["sam_tokens_total input ToolUser"] == 5 * 7
     assert metrics["sam_tokens_total output ToolUser"] == 5 * 3
+    assert metrics["sam_tasks_paused Tester"] == 1
+    assert metrics["sam_broker_connected"] == 1
+    assert not any("database" in name for name in metrics)
     assert metrics["process_resident_memory_bytes"] > 10_000_000
     assert all(name.startswith("sam_tokens") for name in metrics.keys() - before.keys())
+
+
+async def test_metrics_show_waiting_refusals_and_outages_and_feed_the_dashboard():
+    with PostgresServer() as database, BrokerProcess() as broker, Site(broker.url) as site:
+        agent = site.start(
+            SAM_TRANSPORTS="solace,http",
+            SAM_HTTP_PORT=0,
+            SAM_HTTP_TOKEN="token",
+            SAM_HTTP_USER="ada",  # as on the mesh, since another user would be let in when busy
+            SAM_DATABASE_URL=database.new_database(),
+            SAM_MAX_CONCURRENT_REQUESTS=1,
+            SAM_QUEUE_TTL_MS=3_600_000,
+        )
+        agent.wait_for_log("speaks A2A at")
+        probe = Probe(agent)
+
+        async def reaches(name, value):
+            async def has_it():
+                return (await probe.metrics())[name] == value
+
+            await until(has_it)
+
+        def sent(seconds_ago):
+            return {"timestamp": int((time.time() - seconds_ago) * 1000)}
+
+        async with (
+            site.caller() as mesh,
+            HttpCaller(probe.url, "token") as http,
+            HttpCaller(probe.url) as stranger,
+        ):
+            await mesh.ask("ask")
+            await mesh.ask("hi", properties=sent(4000))
+            await mesh.ask("hi", properties={"callDepth": 11})
+            await (await mesh.raw(b"{")).ended()
+            await http.call("no/method", {})
+            await stranger.ask("hi")
+            running = await (await mesh.send("sleep 60")).reached("sleeping")
+            waiting = await mesh.send("hi")
+            await reaches("sam_turns_waiting Tester", 1)
+            began = time.monotonic()
+            assert (await http.ask("hi")).response.status_code == 503
+            waited = time.monotonic() - began
+            await mesh.cancel(running.task_id)
+            await waiting.ended()
+            metrics = await probe.idle_metrics()
+            page = (await probe.get("/metrics")).text
+
+            refused = {"expired": 1, "too-deep": 1, "invalid": 2, "denied": 1, "busy": 1}
+            assert {why: metrics[f"sam_refusals_total Tester {why}"] for why in refused} == refused
+            assert metrics["sam_turns_waiting Tester"] == 0
+            assert metrics["sam_tasks_paused Tester"] == 1
+            assert metrics["sam_queue_wait_seconds_count Tester"] == 3
+            assert waited < metrics["sam_queue_wait_seconds_sum Tester"] < 120
+            assert metrics["sam_database_connections idle"] >= 1
+            assert metrics["sam_broker_connected"] == metrics["sam_database_connected"] == 1
+
+            database.stop()
+            await reaches("sam_database_connected", 0)
+            await http.ask("hi")
+            metrics = await probe.metrics()
+            assert metrics["sam_refusals_total Tester unavailable"] == 1
+            assert metrics["sam_tasks_paused Tester"] == metrics["sam_broker_connected"] == 1
+        broker.stop()
+        await reaches("sam_broker_connected", 0)
+
+    dashboard = json.loads(DASHBOARD.read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    queries += [variable["query"] for variable in dashboard["templating"]["list"]]
+    queried = set(re.findall(r"\b(?:sam|process)_\w+", " ".join(queries)))
+    exported = set(re.findall(r"^(?:# TYPE )?(\w+)", page, re.M))
+    assert len(queried) > 10
+    assert queried <= exported
 
 
 def test_model_names_cannot_grow_the_labels_or_break_the_page():

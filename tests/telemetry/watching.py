@@ -16,11 +16,11 @@ class Probe:
     """For an agent started with SAM_HTTP_PORT=0."""
 
     def __init__(self, agent):
-        self._url = re.search(r"are at (http://127\.0\.0\.1:\d+)", agent.log)[1]
+        self.url = re.search(r"(?:are|A2A) at (http://127\.0\.0\.1:\d+)", agent.log)[1]
 
     async def get(self, path, timeout=20):
         async with httpx.AsyncClient(trust_env=False, verify=False, timeout=timeout) as client:
-            return await client.get(self._url + path)
+            return await client.get(self.url + path)
 
     async def status(self, path):
         return (await self.get(path)).status_code

@@ -1,10 +1,21 @@
 """The outcomes of turns that give no answer."""
 
 import re
+from dataclasses import dataclass
+from typing import Literal
 
 from ..tasks import Content, Outcome
 
 UNEXPLAINED = "It ran into an error; its log has the details."
+
+RefusalReason = Literal["busy", "unavailable", "denied", "invalid", "expired", "too-deep"]
+
+
+@dataclass(frozen=True)
+class RefusedOutcome(Outcome):
+    """The failure of a request that was never run. Its reason is counted, and not stored."""
+
+    reason: RefusalReason = "invalid"
 
 
 def failed(reason: str) -> Outcome:
@@ -12,6 +23,10 @@ def failed(reason: str) -> Outcome:
     # SAM's Web UI swaps any text that holds "task failed" for a stock sentence.
     reason = re.sub(r"(?i)(task) (failed)", r"\1 has \2", reason)
     return Outcome("failed", Content(f"The agent failed. {reason}"))
+
+
+def refused(reason: RefusalReason, explanation: str) -> Outcome:
+    return RefusedOutcome("failed", failed(explanation).content, reason=reason)
 
 
 def canceled(reason: str = "The task was canceled.") -> Outcome:

@@ -5,6 +5,7 @@ A task is given as the list of its turns, oldest first. The list is empty if the
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -38,6 +39,10 @@ class Unavailable(Exception):
     """The same request may succeed in a moment, here or on another replica."""
 
 
+class Busy(Unavailable):
+    """This replica has all the work that it may take."""
+
+
 class TaskService:
     def __init__(
         self,
@@ -49,6 +54,7 @@ class TaskService:
         """The agents of one process share their `memory`."""
         self.settings, self.memory = settings, memory or MemoryBudget(settings)
         self.subscriptions = Subscriptions()
+        self.refusals: Counter[outcomes.RefusalReason] = Counter()  # transports add their own
         self._storage, self._executor = storage, executor
         self._scheduler = Scheduler(storage, Worker(executor, settings), self.memory, settings)
         self._cancellation = Cancellation(self._scheduler, storage)
@@ -84,6 +90,11 @@ class TaskService:
     def task_count(self) -> int:
         """The tasks that run or wait here."""
         return self._scheduler.task_count
+
+    @property
+    def waiting_count(self) -> int:
+        """The turns that have been taken here and have not begun."""
+        return sum(not (turn.attempt or turn.outcome) for turn in self._scheduler)
 
     @property
     def capacity(self) -> int:
@@ -149,12 +160,10 @@ class TaskService:
             raise Unavailable("The agent is shutting down. Send the request again.")
         may_look_ahead = self.task_count + self._accepting < self.capacity + LOOK_AHEAD
         if self.full and not (may_look_ahead and self.is_crowded_out(request.user_id)):
-            raise Unavailable(
-                "The agent is at SAM_MAX_CONCURRENT_REQUESTS. Send the request again."
-            )
+            raise Busy("The agent is at SAM_MAX_CONCURRENT_REQUESTS. Send the request again.")
         # Bodies that were let in while there was room are still taken.
         if self.memory.room + self.memory.limit <= 0:
-            raise Unavailable(OUT_OF_MEMORY)
+            raise Busy(OUT_OF_MEMORY)
         self._accepting += 1
         self.memory.hold(size := size_of(request))
         # Once it may be in storage it has to be run, whether or not the caller waits.
@@ -204,6 +213,10 @@ class TaskService:
                 await self.get_current(turn.request.task_id, Requester(origin, user_id))
             return await self._storage.tasks(origin, user_id, **page)
         return found, total
+
+    async def count_paused(self) -> int:
+        """The tasks that wait for an answer, on all replicas."""
+        return await self._storage.count_paused()
 
     async def is_open(self, asked: TurnRecord) -> bool:
         """Whether the question with which a turn ended still waits for its answer."""
@@ -312,7 +325,8 @@ class TaskService:
 
 def _refusal(request: Request, channel: ReplyChannel, ttl_ms: int) -> Outcome | None:
     if channel.call_depth > MAX_CALL_DEPTH:
-        return outcomes.failed(f"Agents have called one another more than {MAX_CALL_DEPTH} deep.")
+        explanation = f"Agents have called one another more than {MAX_CALL_DEPTH} deep."
+        return outcomes.refused("too-deep", explanation)
     if ttl_ms and (time.time() - request.sent_at) * 1000 > ttl_ms:
-        return outcomes.failed(f"The request expired after {ttl_ms} ms in the queue.")
+        return outcomes.refused("expired", f"The request expired after {ttl_ms} ms in the queue.")
     return None

@@ -45,6 +45,7 @@ class ActiveTurn:
         self.attempt = 0
         self.executing = False
         self.stop_reason: StopReason | None = None
+        self.on_first_run: Callable[[Request], None] | None = None
         self.before_waiting_for_memory: Callable[[], None] | None = None
         self.received_at = time.monotonic()
         self.first_token_at: float | None = None

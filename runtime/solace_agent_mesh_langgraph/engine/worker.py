@@ -58,6 +58,8 @@ class Worker:
             return outcomes.canceled()
         if turn.attempt > (limit := self._settings.max_attempts):
             return outcomes.failed(f"The task was started {limit} times, and it died each time.")
+        if turn.attempt == 1 and turn.on_first_run:
+            turn.on_first_run(turn.request)
         try:
             work = await self._supervise(turn, lease, execution)
         except Stopped:

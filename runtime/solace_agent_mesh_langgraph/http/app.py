@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from .. import jsontext
 from ..agent.definition import Agent
 from ..auth.user import AccessDenied
-from ..engine.service import Unavailable
+from ..engine.service import Busy, Unavailable
 from ..protocol import jsonrpc
 from ..protocol.jsonrpc import Json, RpcCall, RpcError, RpcId, write_result
 from ..protocol.versions import DIALECTS
@@ -63,13 +63,13 @@ class A2AApp:
             return await self._call(request)
         if path in _CARD_PATHS:
             return self._give_card(request)
-        if answer := self._probes.answer(path):
+        if answer := await self._probes.answer(path):
             status, body, kind = answer
             return Response(body, status, media_type=kind)
         return PlainTextResponse("Not found\n", 404)
 
     async def _call(self, request: Request) -> Response:
-        rpc_id, access = None, None
+        rpc_id, access, refusals = None, None, self.transport.service.refusals
         try:
             call, access = await self._read(request)
             rpc_id = call.id
@@ -81,15 +81,20 @@ class A2AApp:
         except ClientDisconnect:
             raise
         except BodyTooLarge:
+            refusals["invalid"] += 1
             return _error(None, jsonrpc.too_large(self._max_bytes), 413)
         except BodyTooSlow as error:
+            refusals["invalid"] += 1
             return _refusal(None, AccessDenied(408, str(error), {"connection": "close"}))
         except AccessDenied as refusal:
+            refusals["denied"] += 1
             return _refusal(rpc_id, refusal)
         except Unavailable as error:
+            refusals["busy" if isinstance(error, Busy) else "unavailable"] += 1
             busy = RpcError(jsonrpc.INTERNAL_ERROR, str(error))
             return _error(rpc_id, busy, 503, {"retry-after": "1"})
         except RpcError as error:
+            refusals["invalid"] += 1
             is_unread = not access and error.code == jsonrpc.CONTENT_TYPE_NOT_SUPPORTED
             return _error(rpc_id, error, 415 if is_unread else 200)
         except Exception as error:  # with no `access`, in the project's `authenticate`

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from starlette.requests import Request
 
 from ..engine.memory import SMALL_BYTES, MemoryBudget
-from ..engine.service import OUT_OF_MEMORY, Unavailable
+from ..engine.service import OUT_OF_MEMORY, Busy
 
 # A client may be silent for this long, and must otherwise keep up this rate.
 SILENT_SECONDS = 20
@@ -27,7 +27,7 @@ class BodyTooSlow(Exception):
 
 
 async def read_body(request: Request, max_bytes: int, memory: MemoryBudget) -> bytes:
-    """Raises `BodyTooLarge`, `BodyTooSlow` or `Unavailable`."""
+    """Raises `BodyTooLarge`, `BodyTooSlow` or `Busy`."""
     expected = int(request.headers.get("content-length", max_bytes))
     if expected > max_bytes:
         raise BodyTooLarge
@@ -57,4 +57,4 @@ async def _wait_for_room(memory: MemoryBudget, size: int) -> None:
         async with asyncio.timeout(ROOM_SECONDS):
             await memory.wait_for_room(size)
     except TimeoutError:
-        raise Unavailable(OUT_OF_MEMORY) from None
+        raise Busy(OUT_OF_MEMORY) from None

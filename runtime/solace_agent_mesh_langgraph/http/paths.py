@@ -15,7 +15,7 @@ class AgentPaths:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         name = scope["path"].removeprefix("/").partition("/")[0]
         app: ASGIApp
-        if answer := self._probes.answer(scope["path"]):
+        if answer := await self._probes.answer(scope["path"]):
             app = Response(answer[1], answer[0], media_type=answer[2])
         elif name in self._apps:
             app, scope = self._apps[name], {**scope, "root_path": f"/{name}"}

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -20,9 +20,9 @@ PATIENCE_SECONDS = 10
 class Probes:
     ready: Callable[[], bool]
     healthy: Callable[[], bool]
-    metrics: Callable[[], tuple[bytes, str]]
+    metrics: Callable[[], Awaitable[tuple[bytes, str]]]
 
-    def answer(self, path: str) -> tuple[int, bytes, str] | None:
+    async def answer(self, path: str) -> tuple[int, bytes, str] | None:
         """Runs on the agent's own loop, so that a stuck loop fails the liveness probe."""
         match path:
             case "/healthz" | "/readyz" if not self.healthy():
@@ -32,7 +32,7 @@ class Probes:
             case "/readyz":
                 return (200, b"ready\n", TEXT) if self.ready() else (503, b"not ready\n", TEXT)
             case "/metrics":
-                return 200, *self.metrics()
+                return 200, *await self.metrics()
         return None
 
     @asynccontextmanager
@@ -49,12 +49,12 @@ class Probes:
             async with asyncio.timeout(PATIENCE_SECONDS):
                 request = await reader.readuntil(b"\r\n\r\n")
                 method, target, _ = request.decode("latin-1").split(" ", 2)
-                writer.write(self._response(method, target.partition("?")[0]))
+                writer.write(await self._response(method, target.partition("?")[0]))
                 await writer.drain()
 
-    def _response(self, method: str, path: str) -> bytes:
+    async def _response(self, method: str, path: str) -> bytes:
         missing = b"Only probes and metrics are here. For A2A, add http to SAM_TRANSPORTS.\n"
-        status, body, kind = self.answer(path) or (404, missing, TEXT)
+        status, body, kind = await self.answer(path) or (404, missing, TEXT)
         head = (
             f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n"
             f"content-type: {kind}\r\ncontent-length: {len(body)}\r\nconnection: close\r\n\r\n"

@@ -155,13 +155,16 @@ class Dispatcher:
         self._mesh.background.start(settle())
 
     def _refuse(self, message: Message, rpc_id: RpcId, error: Exception) -> None:
-        if not isinstance(error, RpcError):
+        if isinstance(error, RpcError):
+            self._service.refusals["invalid"] += 1
+        else:
             log.error("The runtime failed on a message", exc_info=error)
             error = RpcError(jsonrpc.INTERNAL_ERROR, "The request could not be handled.")
         log.warning("Refused a request (%d): %s", error.code, error)
         self._reply(message, jsonrpc.write_error(error.rpc_id if rpc_id is None else rpc_id, error))
 
     def _refuse_untrusted(self, call: RpcCall, message: Message, refusal: Untrusted) -> None:
+        self._service.refusals["denied"] += 1
         log.warning("Refused the request %.300r: %s", call.id, refusal.reason)
         data = {"reason": "authentication_failed", "task_id": call.id}
         payload = jsonrpc.write_error(

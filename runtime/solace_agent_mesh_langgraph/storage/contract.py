@@ -91,6 +91,10 @@ class TaskStorage(Protocol):
     @property
     def ready(self) -> bool: ...
 
+    @property
+    def connections(self) -> Mapping[str, int]:
+        """How many of the pool's connections are "busy" and "idle". Empty if there is no pool."""
+
     async def open(self) -> None: ...
 
     async def close(self) -> None:
@@ -133,6 +137,9 @@ class TaskStorage(Protocol):
 
         A thread stops waiting when its next turn finishes. `settle` leaves it waiting.
         """
+
+    async def count_paused(self) -> int:
+        """How many threads wait for an answer that has not come."""
 
     async def tasks(
         self,

@@ -1,5 +1,6 @@
 """Prometheus metrics. No label holds anything that a caller chose."""
 
+import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,14 +15,19 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from ..engine.outcomes import RefusalReason, RefusedOutcome
+from ..engine.service import TaskService
 from ..engine.turn import ActiveTurn
-from ..tasks import State, Usage
+from ..storage.contract import TaskStorage
+from ..tasks import Request, State, Usage
 
 # What `generate_latest` writes. The library's own constant names a version that old servers refuse.
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 HANDED_BACK = "handed-back"
 MAX_MODELS = 20  # a graph may let its callers name the model
+COUNT_SECONDS = 1  # how long a scrape waits for the database
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
 
 
@@ -49,6 +55,44 @@ class Metrics:
         in_flight.set_function(task_count)
         stuck = Gauge("sam_stuck_threads", "Sync nodes that outlive their task", registry=registry)
         stuck.set_function(stuck_threads)
+        self._queue_wait = Histogram(
+            "sam_queue_wait_seconds",
+            "From the sending of a request to the start of its graph",
+            ["agent"],
+            buckets=SECONDS,
+            registry=registry,
+        )
+        self._paused = Gauge(
+            "sam_tasks_paused", "Tasks that wait for an answer", ["agent"], registry=registry
+        )
+        self._services: dict[str, TaskService] = {}
+        self._storage: TaskStorage | None = None
+        self._counting: asyncio.Task[None] | None = None
+        registry.register(self)
+
+    def watch_broker(self, is_connected: Callable[[], bool]) -> None:
+        self._gauge("sam_broker_connected", "1 while the broker is connected", is_connected)
+
+    def watch_database(self, storage: TaskStorage) -> None:
+        """The agents of a process share one pool, so any one's storage will do."""
+        self._storage = storage
+        self._gauge("sam_database_connected", "1 while the database answers", lambda: storage.ready)
+
+    def watch_agent(self, name: str, service: TaskService) -> None:
+        self._services[name], queue_wait = service, self._queue_wait.labels(name)
+
+        def note_wait(request: Request) -> None:
+            lag = request.route.get("clock_lag", 0)
+            queue_wait.observe(max(time.time() - request.sent_at - lag, 0))
+
+        @contextmanager
+        def observe(turn: ActiveTurn) -> Iterator[None]:
+            turn.on_first_run = note_wait
+            yield
+            if isinstance(turn.outcome, RefusedOutcome):
+                service.refusals[turn.outcome.reason] += 1
+
+        service.add_observer(observe)
 
     @contextmanager
     def observe(self, turn: ActiveTurn) -> Iterator[None]:
@@ -57,9 +101,46 @@ class Metrics:
         finally:
             self._record(turn)
 
+    async def scrape(self) -> tuple[bytes, str]:
+        """If the database is slow, the paused tasks are as last counted."""
+        if self._counting is None or self._counting.done():
+            self._counting = asyncio.create_task(self._count_paused())
+        await asyncio.wait([self._counting], timeout=COUNT_SECONDS)
+        return self.render()
+
+    def close(self) -> None:
+        if self._counting:
+            self._counting.cancel()
+
+    def collect(self) -> Iterator[Metric]:
+        """The figures that are read only for a scrape."""
+        waiting = GaugeMetricFamily("sam_turns_waiting", "Turns not yet begun", labels=["agent"])
+        refusals = CounterMetricFamily(
+            "sam_refusals", "Requests that were not run", labels=["agent", "reason"]
+        )
+        for name, service in self._services.items():
+            waiting.add_metric([name], service.waiting_count)
+            for reason in get_args(RefusalReason):
+                refusals.add_metric([name, reason], service.refusals[reason])
+        yield from (waiting, refusals)
+        if self._storage:
+            pool = GaugeMetricFamily("sam_database_connections", "The pool", labels=["state"])
+            for state, count in self._storage.connections.items():
+                pool.add_metric([state], count)
+            yield pool
+
     def render(self) -> tuple[bytes, str]:
         """The body and content type of an answer to a scrape."""
         return generate_latest(self._registry), CONTENT_TYPE
+
+    def _gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
+        Gauge(name, description, registry=self._registry).set_function(read)
+
+    async def _count_paused(self) -> None:
+        for name, service in self._services.items():
+            if service.ready:
+                count = await service.count_paused()
+                self._paused.labels(name).set(count)
 
     def _record(self, turn: ActiveTurn) -> None:
         if turn.repeated:  # whichever delivery reached the outcome has counted it

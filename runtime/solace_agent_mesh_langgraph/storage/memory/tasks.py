@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections.abc import Mapping
 from itertools import islice
 
 from ...settings.service import StorageSettings
@@ -19,6 +20,7 @@ class MemoryStorage:
     durable = False
     mailbox = None
     ready = True
+    connections: Mapping[str, int] = {}
 
     def __init__(self, settings: StorageSettings, agent: str) -> None:
         self.secret = secrets.token_bytes()
@@ -100,6 +102,11 @@ class MemoryStorage:
     async def paused(self, conversation: str) -> list[TurnRecord]:
         found = self._records.conversations.get(conversation)
         return [record.turn() for record in found.paused.values()] if found else []
+
+    async def count_paused(self) -> int:
+        answered = {record.thread for record in self._records.unfinished.values()}
+        conversations = self._records.conversations.values()
+        return sum(thread not in answered for each in conversations for thread in each.paused)
 
     async def tasks(
         self,

@@ -83,6 +83,10 @@ class Database:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closed = False
 
+    @property
+    def connections(self) -> dict[str, int]:
+        return {"busy": len(self._busy), "idle": len(self._idle)}
+
     async def run(self, statement: str, *parameters: Any) -> Rows:
         """The statement must be safe to repeat: a failed try may have been committed."""
         size = sum(len(value) for value in parameters if isinstance(value, bytes))

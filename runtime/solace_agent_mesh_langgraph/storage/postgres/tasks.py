@@ -65,6 +65,8 @@ _ABANDONED = """
     SELECT request FROM (
         SELECT *, sum(length(request)) OVER (ORDER BY number) AS total FROM oldest
     ) summed WHERE total - length(request) < $4 ORDER BY number"""
+_COUNT_PAUSED = """SELECT count(*) FROM sam_turns t WHERE paused AND agent = $1
+    AND NOT EXISTS (SELECT FROM sam_turns WHERE thread_id = t.thread_id AND outcome IS NULL)"""
 _TASKS = """
     WITH last AS (
         SELECT DISTINCT ON (conversation, task) turn, number, changed_at,
@@ -104,6 +106,10 @@ class PostgresStorage:
     @property
     def ready(self) -> bool:
         return self._replica.connected
+
+    @property
+    def connections(self) -> dict[str, int]:
+        return self._database.connections
 
     async def open(self) -> None:
         try:
@@ -188,6 +194,10 @@ class PostgresStorage:
 
     async def paused(self, conversation: str) -> list[TurnRecord]:
         return await self._turns("conversation = $1 AND paused", self._key(conversation))
+
+    async def count_paused(self) -> int:
+        [(count,)] = await self._database.run(_COUNT_PAUSED, self._agent)
+        return int(count)
 
     async def tasks(
         self,
