@@ -3,7 +3,7 @@
 Each has a test that fails when it changes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -65,6 +65,12 @@ def marked_if_finished(
         return writes
     is_silent = {channel for channel, _ in writes} == {RESUME}
     return [*writes, (NO_WRITES, None)] if is_silent else writes
+
+
+def node_path(metadata: Mapping[str, Any]) -> tuple[str, ...]:
+    """The names of a running node and its subgraphs, from a namespace like "team:id|1|node:id"."""
+    levels = metadata.get("langgraph_checkpoint_ns", "").split("|")
+    return tuple(level.partition(":")[0] for level in levels if ":" in level)
 
 
 def allow_in_checkpoints(kind: type) -> None:

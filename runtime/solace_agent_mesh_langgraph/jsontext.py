@@ -64,6 +64,11 @@ def dump(value: Any, indent: int | None = None) -> str:
     return json.dumps(value, ensure_ascii=False, indent=indent)
 
 
+def json_block(value: Any) -> str:
+    """As Markdown."""
+    return f"```json\n{dump(value, indent=2)}\n```"
+
+
 def encode(value: Any) -> bytes:
     return _compact(value).encode(errors="replace")
 

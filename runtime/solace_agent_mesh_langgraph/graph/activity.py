@@ -1,6 +1,7 @@
 """Watches a graph's models and tools."""
 
 import asyncio
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 from uuid import UUID
@@ -30,7 +31,7 @@ class Activity(BaseCallbackHandler):
     def __init__(self, emit: Callable[[Event], None], *, show_tool_data: bool) -> None:
         self._emit = emit
         self._show_tool_data = show_tool_data
-        self._loop = asyncio.get_running_loop()
+        self._on_loop = loop_caller()
         self._models: dict[UUID, str] = {}
         self._tools: dict[UUID, ToolCall] = {}
         self._spent: list[tuple[str, Usage]] = []
@@ -71,8 +72,7 @@ class Activity(BaseCallbackHandler):
             cached = counted.get("input_token_details", {}).get("cache_read") or 0
             usage = Usage(counted["input_tokens"], counted["output_tokens"], cached)
             self._spent.append((model, usage))
-        is_hidden = TAG_NOSTREAM in (call.get("tags") or ())
-        text = "" if is_hidden else mask_text(message.text, MAX_SHOWN)
+        text = "" if is_nostream(call) else mask_text(message.text, MAX_SHOWN)
         calls = [self._call(c["id"] or "", c["name"], c["args"]) for c in message.tool_calls]
         self._send(ModelResult(model, text, calls, usage))
 
@@ -104,7 +104,24 @@ class Activity(BaseCallbackHandler):
         return ToolCall(call_id, name, {key: _shortened(value) for key, value in shown.items()})
 
     def _send(self, event: Event) -> None:
-        self._loop.call_soon_threadsafe(self._emit, event)
+        self._on_loop(self._emit, event)
+
+
+def is_nostream(call: dict[str, Any]) -> bool:
+    return not {TAG_NOSTREAM, "langsmith:nostream"}.isdisjoint(call.get("tags") or ())
+
+
+def loop_caller() -> Callable[..., None]:
+    """Gives a function that has the running event loop make a call: at once, if on its thread."""
+    loop, thread = asyncio.get_running_loop(), threading.get_ident()
+
+    def call(function: Callable[..., Any], *args: Any) -> None:
+        if threading.get_ident() == thread:
+            function(*args)
+        else:
+            loop.call_soon_threadsafe(function, *args)
+
+    return call
 
 
 def _without_iterators(value: Any) -> Any:

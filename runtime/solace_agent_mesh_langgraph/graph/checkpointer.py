@@ -17,6 +17,7 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from ..compat import ERROR, ERROR_SOURCE_NODE, RESUME, marked_if_finished
+from .tool_artifacts import without_unstorable
 
 T = TypeVar("T")
 
@@ -106,7 +107,7 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
         self._begin_write()
         # A checkpointer copies `configurable` into the metadata, but for keys that are there.
         stamped = {**dict.fromkeys(self.unstored), **metadata, **self.stamp}
-        stored = await self._call("put", self._inward(config), checkpoint, stamped, new_versions)
+        stored = await self._write("put", self._inward(config), checkpoint, stamped, new_versions)
         return _on_thread(stored, config["configurable"]["thread_id"])
 
     async def aput_writes(
@@ -122,7 +123,7 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
             # stored it would pass for finished, and with its answer it could not be asked again.
             writes = [write for write in writes if write[0] in (ERROR, ERROR_SOURCE_NODE)]
         writes = marked_if_finished(writes, task_id)
-        await self._call("put_writes", self._inward(config), writes, task_id, task_path)
+        await self._write("put_writes", self._inward(config), writes, task_id, task_path)
 
     # LangGraph inspects this method on every run.
     aput_writes.__signature__ = inspect.signature(aput_writes)  # type: ignore[attr-defined]
@@ -176,6 +177,14 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
             return await getattr(self._inner, f"a{method}")(*args, **options)
         except NotImplementedError:
             return await asyncio.to_thread(getattr(self._inner, method), *args, **options)
+
+    async def _write(self, method: str, config: RunnableConfig, values: Any, *args: Any) -> Any:
+        try:
+            return await self._call(method, config, values, *args)
+        except TypeError:  # as the serializer raises
+            if (storable := without_unstorable(values, self.serde)) is values:
+                raise
+        return await self._call(method, config, storable, *args)
 
     async def _history(
         self, config: RunnableConfig | None, options: dict[str, Any]

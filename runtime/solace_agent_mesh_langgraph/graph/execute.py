@@ -2,37 +2,42 @@
 
 import inspect
 import logging
-from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
-from langgraph.types import Command, StreamMode
+from langchain_core.messages import BaseMessage
+from langgraph.types import Command
 
 from ..agent.definition import Agent
 from ..engine import answers, outcomes
 from ..engine.current import Task, running_task
-from ..engine.events import Status
 from ..engine.turn import ActiveTurn
 from ..errors import TaskError
-from ..jsontext import json_or_text
 from ..settings.service import EngineSettings
 from ..storage.contract import LeaseLost
 from ..tasks import Content, Outcome, Question, State, Usage
 from . import inputs, outputs, shape
 from .activity import Activity
-from .history import added_since, continues, messages_in, with_history
+from .history import added_since, continues, messages_in, stored_messages, with_history
+from .interrupts.breakpoints import BREAKPOINT, state_update, with_review
 from .interrupts.misfit import explain_misfit
 from .interrupts.pending import has_breakpoints
-from .interrupts.questions import BREAKPOINT, ask, read_answers
+from .interrupts.questions import ask, other_reading, read_answers
+from .results import Results
+from .run import GraphRun
 from .size import SMALL_STATE_BYTES, size_of_state
-from .streaming import TextStream
+from .stream.answer import AnswerStream
+from .stream.policy import StreamPolicy
+from .stream.text import TextStream
 from .threads import LAST_EARLIER_MESSAGE, GraphChanged, GraphThread
 from .user import with_user
 
 log = logging.getLogger(__name__)
 
-_MODES: list[StreamMode] = ["values", "custom"]
+# Keys in a checkpoint's metadata.
+_STALE = "sam_stale"
+_BEFORE_FEEDBACK = "sam_before_feedback"
+
 _QUESTION_CHANGED = (
     "The agent has been changed and asks something else, so your answer was not used."
 )
@@ -40,11 +45,16 @@ _QUESTION_CHANGED = (
 
 class GraphExecution:
     def __init__(
-        self, agent: Agent, turn: ActiveTurn, thread: GraphThread, settings: EngineSettings
+        self,
+        agent: Agent,
+        turn: ActiveTurn,
+        thread: GraphThread,
+        settings: EngineSettings,
+        stream_policy: StreamPolicy,
     ) -> None:
         self._agent, self._graph, self._thread = agent, agent.graph, thread
         self._turn, self._request = turn, turn.request
-        self._text = TextStream(turn.emit)
+        self._text, self._stream_policy = TextStream(turn.emit), stream_policy
         self._activity = Activity(self._text.emit, show_tool_data=settings.show_tool_data)
         self._earlier: list[BaseMessage] = []  # the history before this turn
         self._has_run = False
@@ -129,8 +139,9 @@ class GraphExecution:
         await thread.check_resumable()
         thread.mark(thread.marks[LAST_EARLIER_MESSAGE])
         pending = thread.pending()
-        at_breakpoint = pending and pending[0].id == BREAKPOINT
-        return ask(pending) if at_breakpoint else await self._execute(None)
+        if thread.state and pending and pending[0].id == BREAKPOINT:
+            return ask([with_review(self._graph, pending[0], thread.state.values)])
+        return await self._execute(None)
 
     async def _begin(self) -> Outcome:
         agent, thread, message_id = self._agent, self._thread, self._request.turn_id
@@ -171,10 +182,13 @@ class GraphExecution:
         self._earlier = messages_in(values)
         given = read_answers(asked, reply)
         if not given:
-            return ask(pending or asked, "That is not a clear answer, so nothing has been done.")
+            shown = asked if asked[0].id == BREAKPOINT else pending or asked  # with its review
+            return ask(shown, "That is not a clear answer, so nothing has been done.")
         thread.mark(self._earlier[-1].id if self._earlier else None)
         if given.get(BREAKPOINT) is False:
             return outcomes.canceled("Stopped, as you asked.")
+        if BREAKPOINT in given and pending and pending[0].id == BREAKPOINT:
+            return await self._resume_breakpoint(asked[0], given[BREAKPOINT])
         due = {q.id: given[q.id] for q in pending if q.id in given and q.id != BREAKPOINT}
         if due and thread.may_ask_otherwise and not is_checked:
             # LangGraph hands an answer to whichever `interrupt()` is in the old one's place.
@@ -195,53 +209,70 @@ class GraphExecution:
             if not any(question.id in due for question in pending):  # then a later node raised it
                 raise
         # Text comes first, since a node may parse it by itself.
-        parsed = {q.id: _structured(due[q.id]) for q in pending if q.id in due}
+        parsed = {q.id: other_reading(q, due[q.id]) for q in pending if q.id in due}
         if any(value is not due[key] for key, value in parsed.items()):
             return await self._resume_with(parsed)
         return ask(pending, f"That answer does not fit. {problem}")
 
+    async def _resume_breakpoint(self, asked: Question, answer: Any) -> Outcome:
+        """Feedback is for one round: a later yes puts back what its key held before."""
+        thread, key = self._thread, asked.value.get("feedback", {}).get("key")
+        assert thread.state
+        before, values = dict(thread.marks.get(_BEFORE_FEEDBACK, {})), thread.state.values
+        try:
+            given = answer if isinstance(answer, dict) else {}
+            update = state_update(self._graph, given, self._request.turn_id)
+        except TaskError as error:
+            return ask([asked], str(error))
+        if "messages" in update and shape.overwrites_messages(self._graph):
+            update["messages"] = [*stored_messages(values), *update["messages"]]
+        elif key in update and key != "messages":
+            before.setdefault(key, [values[key]] if key in values else [])
+        elif key in before:
+            if held := before.pop(key):
+                update[key] = held[0]
+            else:
+                thread.saver.omit([key])
+        thread.saver.stamp[_BEFORE_FEEDBACK] = before
+        return await self._execute(Command(update=update) if update else None)
+
     async def _execute(self, given: Any, **options: Any) -> Outcome:
         self._has_run = True
-        values, interrupted = None, False
-        stream: Any = self._graph.astream(
+        thread, graph = self._thread, self._graph
+        results = self._start_results(given)
+        answer = AnswerStream(self._text, self._stream_policy, graph, self._added)
+        streams = self._turn.channel.streams
+        callbacks: list[Any] = [self._activity, answer] if streams else [self._activity]
+        run = GraphRun(graph, results, answer, streams=streams)
+        await run.follow(
             given,
-            with_user(self._thread.config, self._turn)
-            | {"callbacks": [self._activity], "run_name": self._agent.name},
-            context=self._thread.context,
-            stream_mode=[*_MODES, "messages"] if self._turn.channel.streams else _MODES,
-            output_keys=self._graph.output_channels,
-            subgraphs=True,
-            durability=self._thread.durability,
+            with_user(thread.config, self._turn)
+            | {"callbacks": callbacks, "run_name": self._agent.name},
+            context=thread.context,
+            durability=thread.durability,
             **options,
         )
-        async with aclosing(stream):
-            async for subgraph, mode, chunk in stream:
-                if mode == "messages" and self._is_new(chunk[0]):
-                    self._text.add(chunk[0])
-                elif mode == "custom" and isinstance(chunk, str):
-                    self._text.emit(Status(chunk))
-                elif mode == "values" and not subgraph:
-                    if isinstance(chunk, dict) and "__interrupt__" in chunk:
-                        interrupted = True
-                    else:
-                        values = chunk
-                        self._text.end_step()
-        may_be_paused = interrupted or has_breakpoints(self._graph)
-        if may_be_paused and (pending := await self._thread.pending_now()):
-            return outputs.question(pending, self._added(values))
-        if self._agent.output_mapper:
-            answer = outputs.from_value(await _awaited(self._agent.output_mapper(values)))
+        values, added = run.values, self._added(run.values)
+        may_be_paused = run.was_interrupted or has_breakpoints(graph)
+        if may_be_paused and (pending := await thread.pending_now()):
+            pending = [with_review(graph, each, run.last_update or values) for each in pending]
+            added += self._added(run.paused_values) if run.paused_values else []
+            outcome = outputs.question(pending, values, added, results)
+        elif mapper := self._agent.output_mapper:
+            outcome = Outcome("completed", outputs.from_value(await _awaited(mapper(values))))
         else:
-            answer = outputs.from_state(self._agent, values, self._added(values))
-        return Outcome("completed", answer)
+            outcome = Outcome("completed", outputs.from_state(self._agent, values, added, results))
+        answer.finish(outcome.content.text, is_paused=bool(outcome.questions))
+        return outcome
 
-    def _is_new(self, message: BaseMessage) -> bool:
-        """Tokens always are. A whole message may be history that a node hands back."""
-        if isinstance(message, AIMessageChunk):
-            return True
-        if not isinstance(message, AIMessage) or shape.is_functional(self._graph):
-            return False
-        return all(message.id != each.id for each in self._earlier)
+    def _start_results(self, given: Any) -> Results:
+        thread, goes_on = self._thread, given is None or isinstance(given, Command)
+        results = Results(self._graph, thread.marks.get(_STALE) if goes_on else None)
+        if results.is_needed:
+            is_new_turn = not (thread.is_ours and _STALE in thread.marks)
+            results.start(thread.state and thread.state.values, given, is_new_turn=is_new_turn)
+            thread.saver.stamp[_STALE] = results.stale
+        return results
 
     def _added(self, values: Any) -> list[BaseMessage]:
         """The messages that this turn has added to the history."""
@@ -253,11 +284,6 @@ class GraphExecution:
         if earlier and not (begun and replaced) and continues(messages, earlier):
             messages = messages[len(earlier) :]
         return added_since(messages, {last_earlier, *(message.id for message in earlier)})
-
-
-def _structured(answer: Any) -> Any:
-    value = json_or_text(answer) if isinstance(answer, str) else answer
-    return value if isinstance(value, dict | list | int | float) else answer
 
 
 async def _awaited(result: Any) -> Any:

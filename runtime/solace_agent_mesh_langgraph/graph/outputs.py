@@ -10,37 +10,50 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage
 
 from ..agent.definition import Agent
-from ..jsontext import dump, jsonable
+from ..jsontext import json_block, jsonable
 from ..tasks import Content, File, Outcome, Question
 from . import shape
 from .history import has_messages
 from .interrupts.questions import ask
+from .results import RESULT_NAME, Results
 
 NO_ANSWER = "The agent finished without an answer."
+_MAIN_RESULT = re.compile(r"answer|generation|report|final_\w+")
+_MAX_CLOSING_LENGTH = 120
 _DATA_URI = re.compile(r"data:([^;,]*)[^,]*;base64,")
 _FILE_BLOCKS = ("file", "image", "audio", "video", "text-plain")
 
 
-def from_state(agent: Agent, values: Any, added: list[BaseMessage]) -> Content:
+def from_state(agent: Agent, values: Any, added: list[BaseMessage], results: Results) -> Content:
+    graph, fresh = agent.graph, results.values(values)
     if not has_messages(values):
-        return from_value(values)
-    data = None
-    if isinstance(values, Mapping):
-        rest = {key: value for key, value in values.items() if key != "messages"}
-        data = rest.get("structured_response", None if agent.takes_messages else rest or None)
-    return from_messages(added, data, shape.direct_tools(agent.graph))
+        if not results.keys or not isinstance(values, Mapping):
+            return from_value(values)
+        is_declared = shape.has_output_schema(graph)
+        data = jsonable(values)
+        return Content(_as_text(fresh, is_declared) or json_block(data), [data])
+    rest = values if isinstance(values, Mapping) else {}
+    data = rest.get("structured_response")
+    if data is None and not agent.takes_messages:
+        data = {key: value for key, value in rest.items() if key != "messages"} or None
+    content = _with_results(from_messages(added, shape.direct_tools(graph)), graph, values, results)
+    if data is None:
+        return _or_placeholder(content)
+    described = from_value(data)
+    return Content(content.text or described.text, described.data, content.files)
 
 
-def question(pending: list[Question], added: list[BaseMessage]) -> Outcome:
+def question(
+    pending: list[Question], values: Any, added: list[BaseMessage], results: Results
+) -> Outcome:
     """A draft that is up for approval goes out with the question."""
     draft = from_messages(added)
-    outcome = ask(pending, "" if draft.text == NO_ANSWER else draft.text)
-    return replace(outcome, content=replace(outcome.content, files=draft.files))
+    outcome = ask(pending, draft.text)
+    files = [*draft.files, *results.files(values)]
+    return replace(outcome, content=replace(outcome.content, files=files))
 
 
-def from_messages(
-    added: list[BaseMessage], structured: Any = None, direct_tools: Container[str | None] = ()
-) -> Content:
+def from_messages(added: list[BaseMessage], direct_tools: Container[str | None] = ()) -> Content:
     """The text of this turn's last model message, and the files of all of them.
 
     A `return_direct` tool speaks for the model.
@@ -50,22 +63,77 @@ def from_messages(
         for each in added
         if isinstance(each, AIMessage) or (each.type == "tool" and each.name in direct_tools)
     ]
-    text = next((str(m.text) for m in reversed(answers) if m.text.strip()), "")
     files = [file for message in answers for file in files_in(message)]
-    if structured is not None:
-        described = from_value(structured)
-        return Content(text or described.text, described.data, files)
-    return Content(text or ", ".join(file.name for file in files) or NO_ANSWER, [], files)
+    texts = [each for each in answers if each.text.strip() or _hands_back(each)]
+    if len(texts) > 2 and _hands_back(texts[-2]) and not _hands_back(texts[-1]):
+        worker, _, supervisor = (str(each.text) for each in texts[-3:])
+        if len(supervisor) <= closing_length(worker):
+            return Content(f"{worker}\n\n{supervisor}", [], files)
+    return Content(next((str(m.text) for m in texts[::-1] if not _hands_back(m)), ""), [], files)
+
+
+def closing_length(answer: str) -> int:
+    """A supervisor's reply up to this long cannot have retold its worker's `answer`."""
+    return min(_MAX_CLOSING_LENGTH, len(answer) // 2)
 
 
 def from_value(value: Any) -> Content:
     """Data also goes out as text, since people and calling models read nothing else."""
     if isinstance(value, AIMessage):
-        return from_messages([value])
+        return _or_placeholder(from_messages([value]))
     if value is None or isinstance(value, str):
         return Content(NO_ANSWER if value in (None, "") else str(value))
     data = jsonable(value)
-    return Content(f"```json\n{dump(data, indent=2)}\n```", [data])
+    text = _as_text(data, is_declared=True) if isinstance(data, dict) else ""
+    return Content(text or json_block(data), [data])
+
+
+def _hands_back(message: BaseMessage) -> bool:
+    """Whether it is the "Transferring back" that langgraph-supervisor adds for a worker."""
+    return bool(message.response_metadata.get("__is_handoff_back"))
+
+
+def _with_results(content: Content, graph: Any, values: Any, results: Results) -> Content:
+    """Adds what the task has left beside the messages."""
+    fresh, text = results.values(values), content.text
+    is_declared = bool(fresh) and shape.has_output_schema(graph)
+    for key, value in fresh.items():
+        result = _text_of(value)
+        # With no schema, a key may be a step on the way to the message, unless it is the larger.
+        is_main = bool(_MAIN_RESULT.fullmatch(key)) and len(result) > len(content.text)
+        if result.strip() not in text and (is_declared or is_main or not content.text):
+            is_plain = RESULT_NAME.fullmatch(key) or "\n" in result or not (text or len(fresh) > 1)
+            text += ("\n\n" if text else "") + (result if is_plain else f"**{key}:** {result}")
+    data = [jsonable(fresh)] if fresh and (is_declared or not content.text) else []
+    text = text or (json_block(data[0]) if data else "")
+    return Content(text, data, [*content.files, *results.files(values)])
+
+
+def _as_text(values: Mapping[str, Any], is_declared: bool) -> str:
+    """The one text among the values, and then the others as JSON. Empty if none stands out."""
+    texts = {key: text for key, value in values.items() if (text := _text_of(value)).strip()}
+    choices = (
+        [key for key in texts if len(values) == 1],
+        [key for key in texts if key.startswith("final_")],
+        [key for key in texts if RESULT_NAME.fullmatch(key)],
+        [key for key in texts if "\n" in texts[key]],
+    )
+    if (main := next((keys[0] for keys in choices if len(keys) == 1), None)) is None:
+        return ""
+    rest = {key: value for key, value in values.items() if key != main}
+    if not rest or (not is_declared and _MAIN_RESULT.fullmatch(main)):
+        return texts[main]
+    return f"{texts[main]}\n\n{json_block(jsonable(rest))}"
+
+
+def _text_of(value: Any) -> str:
+    text = value.text if isinstance(value, AIMessage) else value
+    return str(text) if isinstance(text, str) else ""
+
+
+def _or_placeholder(content: Content) -> Content:
+    names = ", ".join(file.name for file in content.files)
+    return replace(content, text=content.text or names or NO_ANSWER)
 
 
 def files_in(message: BaseMessage) -> Iterator[File]:

@@ -10,6 +10,7 @@ from ..storage.contract import Lease, TaskStorage
 from ..tasks import agent_key
 from .execute import GraphExecution
 from .preparation import PreparedExecution
+from .stream.policy import StreamPolicy
 from .threads import GraphThread, Threads
 from .user import GuardedStore
 
@@ -27,13 +28,14 @@ class GraphRunner:
             guarded = GuardedStore(agent.graph.store, agent.auth)
             agent = replace(agent, graph=agent.graph.copy({"store": guarded}))
         self._agent, self._settings = agent, settings
+        self._stream_policy = StreamPolicy(agent, settings.stream)
         self._threads = Threads(agent.graph, storage, agent_key(namespace, agent.name))
 
     def execution(self, turn: ActiveTurn, lease: Lease) -> PreparedExecution:
         thread = GraphThread(self._threads, turn.request, lease)
 
         def execution_for(agent: Agent) -> GraphExecution:
-            return GraphExecution(agent, turn, thread, self._settings)
+            return GraphExecution(agent, turn, thread, self._settings, self._stream_policy)
 
         storage = self._threads.storage
         return PreparedExecution(self._agent, turn, thread, storage, execution_for)

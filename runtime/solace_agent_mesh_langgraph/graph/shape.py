@@ -42,6 +42,13 @@ def has_input_schema(graph: Any) -> bool:
     return is_functional(graph) or graph.builder.input_schema is not graph.builder.state_schema
 
 
+def has_output_schema(graph: Any) -> bool:
+    """Whether the author has declared one. That of LangChain's agents lists their whole state."""
+    schema = graph.builder.output_schema
+    is_generated = getattr(schema, "__module__", "").startswith("langchain.")
+    return schema is not graph.builder.state_schema and not is_generated
+
+
 def input_model(graph: Any) -> type[BaseModel] | None:
     """None if the input has no fields."""
     return _input_model(input_type(graph), has_input_schema(graph))

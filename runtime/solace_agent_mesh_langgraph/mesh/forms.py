@@ -15,15 +15,16 @@ _CATALOG = "https://a2ui.org/specification/v0_9/basic_catalog.json"
 def form(request_id: str, outcome: Outcome) -> Json:
     asked = kinds(outcome.questions)
     buttons = _choice_buttons(asked)
+    has_fields = not buttons or asked[0].takes_more
     # Slack and Teams drop a text with no variant. Slack neither escapes nor shortens the first
     # text, so that one is ours. It puts all fields after all texts, so numbers tie them together.
     title = "Approval needed" if isinstance(asked[0], ToolApproval) else "Input needed"
     shown = [_text("title", title, "h3")]
     for index, kind in enumerate(asked):
         number = f"{index + 1}. " if len(asked) > 1 else ""
-        text = kind.text if buttons else f"{kind.text}\n\n{kind.hint}".strip()
+        text = f"{kind.text}\n\n{kind.hint}".strip() if has_fields else kind.text
         shown.append(_text(f"ask{index}", number + text, "body"))
-        if not buttons:
+        if has_fields:
             shown.append(
                 {
                     "id": f"field{index}",
@@ -32,7 +33,8 @@ def form(request_id: str, outcome: Outcome) -> Json:
                     "value": {"path": f"/answers/q{index}"},
                 }
             )
-    buttons = buttons or {"Send": {"answers": {"path": "/answers"}}}
+    if has_fields:
+        buttons["Send"] = {"answers": {"path": "/answers"}}
     controls = [
         component
         for index, (label, context) in enumerate([*buttons.items(), ("Cancel", None)])

@@ -71,6 +71,16 @@ class EngineSettings(Group):
     max_request_bytes: int = Field(10_000_000, ge=1024, validation_alias="SAM_MAX_REQUEST_BYTES")
     show_errors: bool = Field(False, validation_alias="SAM_SHOW_ERROR_DETAILS")
     show_tool_data: bool = Field(True, validation_alias="SAM_SHOW_TOOL_DATA")
+    stream: str = Field("auto", validation_alias="AGENT_STREAM")
+
+    @field_validator("stream")
+    @classmethod
+    def _is_mode_or_nodes(cls, value: str) -> str:
+        if value.lower() in ("auto", "all", "none"):
+            return value.lower()
+        if not (nodes := [node.strip() for node in value.split(",") if node.strip()]):
+            raise ValueError("give auto, all, none, or the names of nodes with commas between")
+        return ",".join(nodes)
 
 
 class StorageSettings(Group):

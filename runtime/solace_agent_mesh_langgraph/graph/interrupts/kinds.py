@@ -1,12 +1,14 @@
 """The kinds of question that a paused graph asks, and what counts as an answer to each."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
-from ...jsontext import dump, json_or_text
+from ...jsontext import json_block, json_or_text
 from .consent import BareNo, consent, is_bare_no
 
 UNCLEAR: Any = object()
+MAX_REVIEWED = 16_000  # characters of each value that a breakpoint shows
 _TEXT_KEYS = ("question", "message", "prompt", "text", "description")
 
 
@@ -16,6 +18,7 @@ class OpenQuestion:
 
     value: Any
     schema: dict[str, Any]
+    takes_more = False  # whether it has answers beside its choices, which a form has to allow for
 
     @property
     def choices(self) -> list[str]:
@@ -32,7 +35,7 @@ class OpenQuestion:
             key := next((k for k in _TEXT_KEYS if isinstance(rest.get(k), str)), None)
         ):
             lead, rest = rest[key], {k: v for k, v in rest.items() if k != key}
-        return lead if rest in (None, {}) else f"{lead}\n\n{_json_block(rest)}"
+        return lead if rest in (None, {}) else f"{lead}\n\n{json_block(rest)}"
 
     @property
     def hint(self) -> str:
@@ -64,6 +67,7 @@ class ToolApproval:
 
     action: dict[str, Any]
     allowed: list[str]
+    takes_more = False
 
     @property
     def choices(self) -> list[str]:
@@ -74,7 +78,7 @@ class ToolApproval:
         name, args = self.action.get("name"), self.action.get("args")
         # The middleware's stock description ends with the tool and its arguments.
         lead = str(self.action.get("description") or "").partition("\n\nTool: ")[0]
-        return f"{lead}\n\nRun `{name}` with these arguments?\n\n{_json_block(args)}".lstrip()
+        return f"{lead}\n\nRun `{name}` with these arguments?\n\n{json_block(args)}".lstrip()
 
     @property
     def hint(self) -> str:
@@ -120,11 +124,129 @@ class ToolApproval:
         return None
 
 
-QuestionKind = OpenQuestion | ToolApproval
+@dataclass(frozen=True)
+class InboxRequest:
+    """A `HumanInterrupt`, as graphs write it for LangChain's Agent Inbox."""
+
+    request: dict[str, Any]
+
+    @property
+    def choices(self) -> list[str]:
+        return [way for way in ("accept", "ignore") if self._allows(way)]
+
+    @property
+    def takes_more(self) -> bool:
+        return self._allows("respond") or self._allows("edit")
+
+    @property
+    def text(self) -> str:
+        action, args = self._action["action"], self._action["args"]
+        title = f"Run `{action}`?" if self._allows("accept") else f"**{action}**"
+        parts = (self.request.get("description"), title, args and json_block(args))
+        return "\n\n".join(str(part).strip() for part in parts if part)
+
+    @property
+    def hint(self) -> str:
+        ways = {
+            "accept": '"accept"',
+            "ignore": '"ignore"',
+            "edit": '"edit" and the changed arguments as JSON',
+            "respond": "in your own words",
+        }
+        return "Reply " + ", or ".join(ways[way] for way in ways if self._allows(way)) + "."
+
+    def read(self, answer: Any) -> Any:
+        if isinstance(answer, str) and isinstance(data := json_or_text(answer), dict):
+            answer = data
+        elif isinstance(answer, bool):
+            answer = {"type": "accept" if answer else "ignore"}
+        elif isinstance(answer, str):
+            answer = self._response(answer.strip())
+        match answer:
+            case {"type": "accept"} if self._allows("accept"):
+                return {"type": "accept", "args": self._action}
+            case {"type": "ignore"} if self._allows("ignore"):
+                return {"type": "ignore", "args": None}
+            case {"type": "response", "args": str(text)} if text and self._allows("respond"):
+                return {"type": "response", "args": text}
+            case {"type": "edit", "args": {"args": dict(args)}} if self._allows("edit"):
+                return {"type": "edit", "args": self._action | {"args": args}}
+        return UNCLEAR
+
+    def _response(self, text: str) -> Any:
+        if edit := re.fullmatch(r"(?is)edit:?\s*([{`].*)", text):
+            changed, args = json_or_text(edit[1]), self._action["args"]
+            is_valid = isinstance(changed, dict) and isinstance(args, dict)
+            return {"type": "edit", "args": {"args": args | changed}} if is_valid else None
+        if said := re.fullmatch(r"(?s)(?:[Rr]espond:|respond\s)\s*(.*)", text):
+            return {"type": "response", "args": said[1]}
+        if consent(text) and self._allows("accept"):
+            return {"type": "accept"}
+        is_refusal = is_bare_no(text) or (consent(text) is False and not self._allows("respond"))
+        if re.fullmatch(r"(?i)(ignore|skip)( it)?[.!]?", text) or (
+            is_refusal and self._allows("ignore")
+        ):
+            return {"type": "ignore"}
+        return {"type": "response", "args": text}
+
+    @property
+    def _action(self) -> dict[str, Any]:
+        return {"args": {}, **self.request["action_request"]}
+
+    def _allows(self, way: str) -> bool:
+        return bool(self.request["config"].get(f"allow_{way}"))
+
+
+@dataclass(frozen=True)
+class Breakpoint:
+    """Its answer is whether to go on, or else the values with which to go on."""
+
+    value: dict[str, Any]
+
+    @property
+    def choices(self) -> list[str]:
+        return ["yes", "no"]
+
+    @property
+    def takes_more(self) -> bool:
+        return bool(self.value.get("feedback") or self.value.get("editable"))
+
+    @property
+    def text(self) -> str:
+        review = [_labelled(key, value) for key, value in self.value.get("review", {}).items()]
+        calls = [json_block({key: self.value[key]}) for key in ("tool_calls",) if key in self.value]
+        return "\n\n".join((*review, self.value["question"], *calls))
+
+    @property
+    def hint(self) -> str:
+        ways = ['"yes" or "no"']
+        if feedback := self.value.get("feedback"):
+            ways.append("with feedback" if feedback["as_typed"] else '"feedback:" and your words')
+        if editable := self.value.get("editable"):
+            ways.append(f"with a JSON object that sets {' or '.join(f'`{k}`' for k in editable)}")
+        return f"Reply {', or '.join(ways)}."
+
+    def read(self, answer: Any) -> Any:
+        data = json_or_text(answer) if isinstance(answer, str) else answer
+        if isinstance(data, dict):
+            return data if data and data.keys() <= {*self.value.get("editable", ())} else UNCLEAR
+        if not isinstance(answer, str):
+            return answer if isinstance(answer, bool) else UNCLEAR
+        agreed, text = consent(answer), re.sub(r"(?i)^\s*feedback:", "", answer)
+        feedback = self.value.get("feedback")
+        if feedback and (feedback["as_typed"] or text != answer) and text.strip():
+            return agreed if agreed or is_bare_no(answer) else {feedback["key"]: text.strip()}
+        return UNCLEAR if agreed is None else agreed
+
+
+QuestionKind = OpenQuestion | ToolApproval | InboxRequest | Breakpoint
 
 
 def kinds_of(value: Any, schema: dict[str, Any]) -> list[QuestionKind]:
-    """One interrupt asks one thing, except that the middleware asks about each of its actions."""
+    """One interrupt asks one thing, or else about each of a list of actions."""
+    requests = value if isinstance(value, list) else [value]
+    if requests and all(map(_is_inbox_request, requests)):
+        return [InboxRequest(each) for each in requests]
     match value:
         case {"action_requests": [_, *_] as actions, "review_configs": [*configs]} if all(
             isinstance(each, dict) for each in (*actions, *configs)
@@ -138,5 +260,13 @@ def kinds_of(value: Any, schema: dict[str, Any]) -> list[QuestionKind]:
     return [OpenQuestion(value, schema)]
 
 
-def _json_block(value: Any) -> str:
-    return f"```json\n{dump(value, indent=2)}\n```"
+def _is_inbox_request(value: Any) -> bool:
+    match value:
+        case {"action_request": {"action": str()}, "config": dict()}:
+            return True
+    return False
+
+
+def _labelled(key: str, value: Any) -> str:
+    shown = value if isinstance(value, str) else json_block(value)
+    return f"**{key}**\n\n{shown[:MAX_REVIEWED]}" + ("…" if len(shown) > MAX_REVIEWED else "")

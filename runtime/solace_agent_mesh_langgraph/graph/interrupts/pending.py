@@ -10,7 +10,7 @@ from ...jsontext import jsonable
 from ...tasks import Question
 from ..history import messages_in, open_tool_calls
 from ..shape import per_graph
-from .questions import breakpoint_question
+from .breakpoints import breakpoint_question
 
 
 @per_graph
@@ -28,7 +28,8 @@ def pending_questions(graph: Any, state: StateSnapshot) -> list[Question]:
     if state.next and START not in state.next and _at_breakpoint(graph, state.next):
         calls = open_tool_calls(messages_in(state.values))
         shown = [{"name": call["name"], "args": jsonable(call["args"])} for call in calls]
-        return [breakpoint_question(state.next, shown)]
+        is_inner = any(isinstance(t.state, StateSnapshot) and t.state.next for t in state.tasks)
+        return [breakpoint_question(graph, state.next, shown, is_in_subgraph=is_inner)]
     return []
 
 

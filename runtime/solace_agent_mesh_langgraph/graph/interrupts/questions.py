@@ -6,16 +6,8 @@ from typing import Any
 
 from ...jsontext import json_or_text
 from ...tasks import Content, Outcome, Question
-from .kinds import UNCLEAR, QuestionKind, ToolApproval, kinds_of
-
-BREAKPOINT = "breakpoint"  # the id of the question that a static breakpoint asks
-
-
-def breakpoint_question(nodes: Sequence[str], tool_calls: list[Any]) -> Question:
-    steps = ", ".join(f"`{node}`" for node in nodes)
-    details = {"tool_calls": tool_calls} if tool_calls else {}
-    value = {"question": f"The agent has paused before {steps}. Continue?", **details}
-    return Question(BREAKPOINT, value, {"type": "boolean"})
+from .breakpoints import BREAKPOINT
+from .kinds import UNCLEAR, Breakpoint, InboxRequest, QuestionKind, ToolApproval, kinds_of
 
 
 def kinds(questions: Sequence[Question]) -> list[QuestionKind]:
@@ -78,17 +70,30 @@ def _labelled(reply: Any, counts: dict[str, int]) -> dict[str, Any]:
 def _resume_value(question: Question, answers: list[Any]) -> Any:
     asked = _kinds(question)
     batched = isinstance(asked[0], ToolApproval) and "action_requests" in question.value
-    if batched:
-        whole = json_or_text(answers[0]) if isinstance(answers[0], str) else answers[0]
-        if isinstance(whole, dict) and isinstance(whole.get("decisions"), list):
-            answers = whole["decisions"]
+    is_inbox = isinstance(asked[0], InboxRequest)
+    whole = json_or_text(answers[0]) if isinstance(answers[0], str) else answers[0]
+    if batched and isinstance(whole, dict) and isinstance(whole.get("decisions"), list):
+        answers = whole["decisions"]
+    elif is_inbox and isinstance(whole, list):
+        answers = whole
     if len(answers) != len(asked):
         return UNCLEAR
     values = [each.read(answer) for each, answer in zip(asked, answers, strict=True)]
     if any(value is UNCLEAR for value in values):
         return UNCLEAR
-    return {"decisions": values} if batched else values[0]
+    return {"decisions": values} if batched else values if is_inbox else values[0]
+
+
+def other_reading(question: Question, answer: Any) -> Any:
+    """What to try if the node could not use the `answer`. With nothing, the answer itself."""
+    if isinstance(_kinds(question)[0], InboxRequest):
+        # Agent Inbox always sends a list, but a node that asks one thing may not expect that.
+        return answer[0] if isinstance(answer, list) and len(answer) == 1 else answer
+    value = json_or_text(answer) if isinstance(answer, str) else answer
+    return value if isinstance(value, dict | list | int | float) else answer
 
 
 def _kinds(question: Question) -> list[QuestionKind]:
+    if question.id == BREAKPOINT:
+        return [Breakpoint(question.value)]
     return kinds_of(question.value, question.schema)
