@@ -21,6 +21,13 @@ async def test_a_stored_file_comes_back_by_reference_or_by_name_to_its_owner_onl
     assert refused.state == "failed" and "another user" in refused.text
 
 
+@pytest.mark.parametrize(("properties", "copies"), [({}, 1), ({"traceId": "sam2"}, 0)])
+async def test_a_streamed_file_is_in_the_task_too_except_for_sam_2(sam, properties, copies):
+    made = await sam.ask("file", properties=properties)
+    assert [file["name"] for file in made.files] == ["out.csv"]
+    assert sum("file" in part for part in made.task["status"]["message"]["parts"]) == copies
+
+
 async def test_an_answer_too_large_for_a_message_becomes_a_file(sam, shared_site):
     asked = await sam.ask("long 10000001", stream=False)
     assert asked.state == "completed" and "answer.md" in asked.text

@@ -67,7 +67,8 @@ class Exchange:
 
     @property
     def files(self):
-        return self._streamed("file") + self._final("file")
+        """As SAM 1.28 shows them: those of the Task count only if none was streamed."""
+        return self._streamed("file") or self._final("file")
 
     @property
     def deltas(self):

@@ -114,7 +114,8 @@ class MeshChannel(ReplyChannel):
             await self._end(outcome)
 
     async def _end(self, outcome: Outcome) -> None:
-        task = self._encoder.task(outcome, with_files=not self.streams)
+        # SAM 2 would show a streamed file twice. Other callers may read only the Task.
+        task = self._encoder.task(outcome, with_files=not (self.streams and self._route["sam2"]))
         refusal = await self._confirmed(self._route["reply_topic"], task)
         if refusal and refusal.permanent:
             raise TaskError("The broker refused the answer; it may be too large.")
