@@ -96,3 +96,16 @@ def test_the_walkthroughs_examples(tmp_path):
         env = {"OPENAI_BASE_URL": model.base_url, "OPENAI_API_KEY": "key", "LLM_MODEL_NAME": "m"}
         assert shell("echo Bonjour | sam-langgraph dev greeter", tmp_path, **env).strip()
     assert model.requests[0]["messages"][-1]["content"] == "Bonjour"
+
+
+def test_the_way_in_for_an_existing_project(tmp_path):
+    (tmp_path / "src/notes").mkdir(parents=True)
+    (tmp_path / "src/notes/graph.py").write_text(*blocks("README.md", "python"))
+    (tmp_path / "langgraph.json").write_text('{"graphs": {"notes": "./src/notes/graph.py:graph"}}')
+    [commands] = blocks("docs/existing-project.md", "sh")
+
+    # The graph asks a question, for which `dev` exits with 3.
+    said = shell(commands.rstrip() + " || test $? = 3", tmp_path)
+
+    assert "notes has no problems" in said and "Refund Hello?" in said
+    assert (tmp_path / "Dockerfile").exists() and not (tmp_path / "agent.py").exists()

@@ -1,6 +1,6 @@
 """Requests and outcomes as bytes. Both stores use it, so both keep the very same values.
 
-Stored records outlive releases: docs/storage.md describes the format, and it only ever grows.
+Stored records outlive releases, so the format only ever grows. See docs/storage-format.md.
 """
 
 import json
