@@ -147,6 +147,17 @@ async def test_a_client_certificate_logs_in(log_in, refusal, ca, stranger, tmp_p
     assert "SOLACE_BROKER_AUTH_CERT_FILE" in await refusal(**unknown)
 
 
+async def test_a_reconnect_takes_a_renewed_certificate(
+    log_in, start_broker, ca, stranger, tmp_path
+):
+    broker, file = start_broker(**ca.broker_options(True)), tmp_path / "both.pem"
+    file.write_bytes(ca.client_cert.read_bytes() + ca.client_key.read_bytes())
+    connection = await log_in(URL=broker.url, AUTH_CERT_FILE=file)
+    file.write_bytes(stranger.client_cert.read_bytes() + stranger.client_key.read_bytes())
+    await asyncio.to_thread(broker.restart, tls_client_ca=stranger.ca)
+    await asyncio.wait_for(connection.deliver("t", b"x"), 10)
+
+
 async def test_a_token_logs_in(log_in, refusal):
     await log_in(PASSWORD="unused", AUTH_TOKEN=TOKENS[0], AUTH_ISSUER="https://issuer.example")
     assert "SOLACE_BROKER_AUTH_" in await refusal(AUTH_TOKEN="withdrawn")

@@ -13,7 +13,7 @@ from langgraph.types import Command
 from solace_agent_mesh_langgraph.errors import TaskError
 from solace_agent_mesh_langgraph.storage import StorageSettings, codec, make_storage
 from solace_agent_mesh_langgraph.storage.postgres import schema
-from solace_agent_mesh_langgraph.storage.postgres.database import Database, connection_options
+from solace_agent_mesh_langgraph.storage.postgres.database import Database
 from solace_agent_mesh_langgraph.tasks import (
     Content,
     File,
@@ -91,7 +91,7 @@ def test_an_identity_is_one_more_key_of_format_1():
 
 @pytest.fixture
 async def schema_1(url, monkeypatch):
-    database = Database(connection_options(url), 1, 30)
+    database = Database(url, 1, 30)
     with monkeypatch.context() as patch:
         patch.setattr(schema, "VERSION", 1)
         await schema.prepare(database, lambda _: asyncio.sleep(0))

@@ -9,9 +9,12 @@ import uuid
 import psutil
 import psycopg
 import pytest
+from pydantic import SecretStr
 
+from solace_agent_mesh_langgraph.settings.secrets import read_secret
 from solace_agent_mesh_langgraph.storage.postgres import replica
 from tests.storage.tools import chain, note, query, request, run_turn, until
+from tests.support.postgres import RotatingLogin
 
 ALIVE = "SELECT seen_at + lease > now() FROM sam_replicas"
 GREEDY = """
@@ -42,11 +45,16 @@ def standbys(process):
 
 
 @on_linux
-async def test_a_replica_that_holds_the_gil_keeps_its_lease(url, open_store, monkeypatch):
+async def test_a_replica_that_holds_the_gil_keeps_its_lease_after_a_rotation(
+    url, open_store, monkeypatch, tmp_path
+):
     monkeypatch.setattr(replica, "_STANDBY_IDLE_SECONDS", 0.5)
-    store = await open_store(url, lease_seconds=4)
+    login = RotatingLogin(url, tmp_path / "url")
+    secret = SecretStr(read_secret("URL", {"URL_FILE": str(login.file)}))
+    store = await open_store(secret, lease_seconds=4)
     assert not standbys(psutil.Process())
     lease = await store.claim(request())
+    login.rotate()
     watch = """DO $$ BEGIN FOR n IN 1..50 LOOP PERFORM pg_sleep(0.1);
         ASSERT (SELECT seen_at + lease > clock_timestamp() FROM sam_replicas); END LOOP; END $$"""
     with psycopg.connect(url) as connection:

@@ -175,6 +175,32 @@ class PgBouncer:
         self.start()
 
 
+class RotatingLogin:
+    """A role of its own in the database at `url`. Its URL is kept in `file`."""
+
+    def __init__(self, url, file):
+        self.role, self.file, self._url = f"role_{uuid.uuid4().hex}", file, url
+        self.execute(f"CREATE ROLE {self.role} LOGIN; GRANT ALL ON SCHEMA public TO {self.role}")
+        self.rotate()
+
+    def rotate(self):
+        password = uuid.uuid4().hex
+        self.execute(f"ALTER ROLE {self.role} PASSWORD '{password}'")
+        self.file.write_text(self._url.replace(f"{USER}:{PASSWORD}", f"{self.role}:{password}"))
+
+    def disconnect(self, sparing="false"):
+        """Ends the role's connections, except those for which the SQL condition holds."""
+        self.execute(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+            f"WHERE usename = '{self.role}' AND NOT ({sparing})"
+        )
+
+    def execute(self, statement):
+        with psycopg.connect(self._url, autocommit=True) as connection:
+            cursor = connection.execute(statement)
+            return cursor.fetchall() if cursor.description else None
+
+
 def _postgres_binaries():
     folders = [Path(found).resolve().parent] if (found := shutil.which("initdb")) else []
     folders += sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)

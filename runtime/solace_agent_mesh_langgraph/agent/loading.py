@@ -1,6 +1,5 @@
 """Puts an agent together, and reports all of its problems at once."""
 
-import copy
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager
@@ -172,7 +171,7 @@ class _Draft:
             self.problems += [problem for problem in error.problems if problem not in self.problems]
 
     async def set_graph(self, source: object) -> None:
-        configurable = copy.deepcopy(self.context.values) | server_ids(self.graph_id)
+        configurable = self.context.values | server_ids(self.graph_id)
         self.graph, known, self.factory = await resolve(source, self.resources, configurable)
         self.known += [known, {"skills": skills_of(inspection.tools(self.graph))}]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import quote_plus, urlsplit
 
 from ..errors import SetupError
+from ..settings.secrets import latest
 
 JWT_GRANT = "urn:ietf:params:oauth:grant-type:jwt-bearer"
 JWT_CLIENT_ASSERTION = "urn:ietf:params:oauth:client-assertion-type:jwt-bearer"
@@ -101,11 +102,8 @@ class TokenEndpoint(TokenSource):
         self._url, self._assertion_file = token_url, assertion_file
         self._client_assertion_file = client_assertion_file
         fields = {"grant_type": "client_credentials", "scope": scope, "audience": audience}
-        self._basic: tuple[str, str] | None = None
-        if client_secret:
-            # RFC 6749 has both form-encoded before they are joined.
-            self._basic = quote_plus(client_id or ""), quote_plus(client_secret)
-        else:
+        self._client_id, self._client_secret = client_id or "", client_secret
+        if not client_secret:
             fields["client_id"] = client_id
         self._fields = {name: value for name, value in fields.items() if value}
 
@@ -122,11 +120,13 @@ class TokenEndpoint(TokenSource):
     async def _fetch(self) -> tuple[str, float]:
         import httpx
 
-        form = await self._form()
+        form, basic = await self._form(), None
+        if self._client_secret:  # RFC 6749 has both form-encoded before they are joined
+            basic = quote_plus(self._client_id), quote_plus(latest(self._client_secret))
         problem = f"No token from {self._prefix}TOKEN_URL ({urlsplit(self._url).hostname})"
         try:
             # Making a client reads the CA bundle, which takes a while.
-            client = await asyncio.to_thread(httpx.AsyncClient, auth=self._basic, timeout=5)
+            client = await asyncio.to_thread(httpx.AsyncClient, auth=basic, timeout=5)
             async with client:
                 response = await client.post(self._url, data=form)
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:

@@ -1,15 +1,18 @@
 """Google Cloud Storage and Azure Blob Storage, through obstore."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import lru_cache
 from typing import Any
 
 from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import AzureStore, GCSStore
+from pydantic import SecretStr
 
 from ..errors import SetupError
 from ..settings.files import FileSettings
+from ..settings.secrets import latest
 from .blobs import Blob, BlobTooLarge
 
 _OPTIONS: dict[str, Any] = {
@@ -25,8 +28,17 @@ _OPTIONS: dict[str, Any] = {
 
 
 class ObstoreClient:
-    def __init__(self, bucket: str, store: GCSStore | AzureStore) -> None:
-        self._bucket, self._store = bucket, store
+    def __init__(
+        self, bucket: str, key: SecretStr | None, log_in: Callable[[str], GCSStore | AzureStore]
+    ) -> None:
+        """`log_in` is given the key, or "" if there is none, and again when the key is rotated."""
+        self._bucket, self._key = bucket, key.get_secret_value() if key else ""
+        self._log_in = lru_cache(maxsize=1)(log_in)
+        self._log_in(str(self._key))  # so that a bad key stops the start
+
+    @property
+    def _store(self) -> GCSStore | AzureStore:
+        return self._log_in(latest(self._key, self._log_in))
 
     def paths(self, prefix: str, page_size: int = 1000) -> Iterator[str]:
         with self._as_os_error():
@@ -74,33 +86,38 @@ class ObstoreClient:
 
 def open_gcs(bucket: str, settings: FileSettings) -> ObstoreClient:
     """With no key, obstore uses GOOGLE_APPLICATION_CREDENTIALS or the workload's identity."""
-    config: Any = {}
-    if key := settings.gcs_credentials:
-        config["service_account_key"] = key.get_secret_value()
-    try:
-        return ObstoreClient(bucket, GCSStore(bucket, config=config, **_OPTIONS))
-    except BaseError:  # Its text can quote the key.
-        raise SetupError(
-            "The key for Google Cloud Storage cannot be read. Set GCS_CREDENTIALS_JSON to a "
-            "service account's key as JSON, or GOOGLE_APPLICATION_CREDENTIALS to its file."
-        ) from None
+
+    def log_in(key: str) -> GCSStore:
+        config: Any = {"service_account_key": key} if key else {}
+        try:
+            return GCSStore(bucket, config=config, **_OPTIONS)
+        except BaseError:  # Its text can quote the key.
+            raise SetupError(
+                "The key for Google Cloud Storage cannot be read. Set GCS_CREDENTIALS_JSON to a "
+                "service account's key as JSON, or GOOGLE_APPLICATION_CREDENTIALS to its file."
+            ) from None
+
+    return ObstoreClient(bucket, settings.gcs_credentials, log_in)
 
 
 def open_azure(container: str, settings: FileSettings) -> ObstoreClient:
     """With no key, obstore uses the service principal in AZURE_* or a managed identity."""
-    config: Any = {"account_name": settings.azure_account}
-    if settings.azure_connection_string:
-        config = _read_connection_string(settings.azure_connection_string.get_secret_value())
-    elif settings.azure_key:
-        config["account_key"] = settings.azure_key.get_secret_value()
-    config = {name: value for name, value in config.items() if value}
-    try:
-        return ObstoreClient(container, AzureStore(container, config=config, **_OPTIONS))
-    except BaseError:  # Its text can quote the key.
-        raise SetupError(
-            "The login for Azure is missing or malformed. Set AZURE_STORAGE_CONNECTION_STRING as "
-            "the portal shows it, or AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY."
-        ) from None
+
+    def log_in(key: str) -> AzureStore:
+        config: Any = {"account_name": settings.azure_account, "account_key": key}
+        if settings.azure_connection_string:
+            config = _read_connection_string(key)
+        config = {name: value for name, value in config.items() if value}
+        try:
+            return AzureStore(container, config=config, **_OPTIONS)
+        except BaseError:  # Its text can quote the key.
+            raise SetupError(
+                "The login for Azure is missing or malformed. Set AZURE_STORAGE_CONNECTION_STRING "
+                "as the portal shows it, or AZURE_STORAGE_ACCOUNT_NAME and "
+                "AZURE_STORAGE_ACCOUNT_KEY."
+            ) from None
+
+    return ObstoreClient(container, settings.azure_connection_string or settings.azure_key, log_in)
 
 
 def _read_connection_string(text: str) -> dict[str, Any]:

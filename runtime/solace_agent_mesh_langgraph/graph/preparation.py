@@ -72,7 +72,7 @@ class PreparedExecution:
 
     async def _prepare(self, resources: AsyncExitStack) -> None:
         agent, thread, request = self._agent, self._thread, self._request
-        values = copy.deepcopy(agent.context.values)  # which a node may change
+        values = agent.context.values
         if agent.context.request_keys:
             values |= await self._requested()
         ids, run_id = server_ids(agent.graph_id or agent.name), UUID(self._turn_id)

@@ -43,8 +43,8 @@ class Authenticator:
             return await _verified(self.oidc, bearer)
         if self._handlers:
             return None
-        if token := self._settings.token:
-            if not hmac.compare_digest(bearer.encode(), token.get_secret_value().encode()):
+        if tokens := self._settings.tokens:
+            if not any(hmac.compare_digest(bearer.encode(), token.encode()) for token in tokens):
                 reason = "Send the agent's token in the header Authorization: Bearer TOKEN."
                 raise AccessDenied(401, reason)
         elif self._settings.loopback_only and not _is_local(request):

@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any
 
 from pydantic import Field, SecretStr, field_validator
 
 from .group import Group
+from .secrets import latest
 
 _RESERVED = re.compile(r"(user|thread|run|task|graph|assistant)_id|(checkpoint_|langgraph_|__).*")
 
@@ -17,14 +17,16 @@ class ContextSettings(Group):
     text: SecretStr | None = Field(None, validation_alias="AGENT_CONTEXT")
     request_keys: tuple[str, ...] = Field((), validation_alias="AGENT_CONTEXT_REQUEST_KEYS")
 
-    @cached_property
+    @property
     def values(self) -> dict[str, Any]:
-        return _parse(self.text)
+        """New objects at each call."""
+        return _parse(latest(self.text.get_secret_value(), _parse)) if self.text else {}
 
     @field_validator("text")
     @classmethod
     def _is_an_object(cls, text: SecretStr | None) -> SecretStr | None:
-        _refuse_reserved(_parse(text))
+        if text:
+            _parse(text.get_secret_value())
         return text
 
     @field_validator("request_keys", mode="before")
@@ -37,14 +39,15 @@ class ContextSettings(Group):
         return keys
 
 
-def _parse(text: SecretStr | None) -> dict[str, Any]:
+def _parse(text: str) -> dict[str, Any]:
     wanted = 'give a JSON object, such as {"model": "small"}'
     try:
-        values = json.loads(text.get_secret_value()) if text else {}
+        values = json.loads(text)
     except json.JSONDecodeError as error:
         raise ValueError(f"{wanted} ({error})") from None
     if not isinstance(values, dict):
         raise ValueError(wanted)
+    _refuse_reserved(values)
     return values
 
 

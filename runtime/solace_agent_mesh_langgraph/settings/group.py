@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Self, get_args
 
 from pydantic import (
@@ -16,6 +15,7 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 
 from ..errors import SetupError
+from .secrets import read_secret
 
 # A list with commas or spaces between its items.
 Names = Annotated[
@@ -70,18 +70,6 @@ def _read(field: FieldInfo, environ: Mapping[str, str]) -> dict[str, str | Secre
         elif value := environ.get(name, "").strip():
             return {name: value}
     return {}
-
-
-def read_secret(name: str, environ: Mapping[str, str]) -> str | None:
-    value, path = environ.get(name), environ.get(f"{name}_FILE")
-    if not path:
-        return value
-    if value:
-        raise SetupError(f"{name} and {name}_FILE are both set. Keep one.")
-    try:
-        return Path(path).read_text("utf-8-sig").rstrip("\r\n")
-    except (OSError, UnicodeError) as error:
-        raise SetupError(f"{name}_FILE: cannot read {path!r} as text: {error}") from None
 
 
 def _explain(detail: Any, values: dict[str, Any]) -> str:

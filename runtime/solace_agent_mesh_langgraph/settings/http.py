@@ -8,6 +8,7 @@ from pydantic import Field, SecretStr, field_validator, model_validator
 
 from ..errors import SetupError
 from .group import Group, Names
+from .secrets import latest
 
 NEEDS_TOKEN = (
     "Set SAM_HTTP_TOKEN or SAM_HTTP_OIDC_ISSUER, or SAM_HTTP_ALLOW_ANONYMOUS=true if anyone who "
@@ -41,6 +42,11 @@ class HttpSettings(Group):
         """Whether only callers on this machine may use the agent."""
         return not (self.token or self.issuer or self.allow_anonymous)
 
+    @property
+    def tokens(self) -> list[str]:
+        """Those that are accepted now. Two can overlap while callers change to a new one."""
+        return latest(self.token.get_secret_value(), _check_tokens).split() if self.token else []
+
     def check_exposure(self) -> None:
         if self.loopback_only and not is_loopback(host := self.address[0]):
             raise SetupError(f"A2A over HTTP on {host} would be open to anyone. {NEEDS_TOKEN}")
@@ -48,12 +54,9 @@ class HttpSettings(Group):
     @field_validator("token")
     @classmethod
     def _fits_a_header(cls, token: SecretStr | None) -> SecretStr | None:
-        if token is None:
-            return None
-        text = token.get_secret_value().strip()
-        if not (text.isascii() and text.isprintable() and len(text.split()) == 1):
-            raise ValueError("give one word of ASCII, such as the output of: openssl rand -hex 32")
-        return SecretStr(text)
+        if token is not None:
+            _check_tokens(token.get_secret_value())
+        return token
 
     @field_validator("issuer")
     @classmethod
@@ -91,6 +94,13 @@ class HttpSettings(Group):
         if set(value) & set("/\"'@"):
             raise ValueError("give hosts with commas between them, such as a.example,*.b.example")
         return value.lower().replace(",", " ").split()
+
+
+def _check_tokens(text: str) -> None:
+    words = text.split()
+    is_one_a_line = words == [line.strip() for line in text.splitlines() if line.strip()]
+    if not (words and is_one_a_line and all(w.isascii() and w.isprintable() for w in words)):
+        raise ValueError("give one word of ASCII, such as the output of: openssl rand -hex 32")
 
 
 def discovery_url(issuer: str) -> str:

@@ -61,6 +61,7 @@ class Connection:
             await self.close(0)
             raise
         self._tasks.append(asyncio.create_task(self._supervise()))
+        self._tasks.append(asyncio.create_task(self._follow_rotations()))
         if self._tokens:
             renewal = keep_fresh(self._tokens, self._use_token, self._offline)
             self._tasks.append(asyncio.create_task(renewal))
@@ -237,6 +238,15 @@ class Connection:
         except Exception as error:
             self._failure = error
             self._has_failed.set()
+
+    async def _follow_rotations(self) -> None:
+        """The client reconnects with the login that its session began with, and takes no other."""
+        while True:
+            await self._offline.wait()
+            if self._login.is_outdated():
+                self._session_is_dead = True
+                self._changed.set()
+            await asyncio.sleep(RETRY_SECONDS)
 
     async def _replace_session(self) -> None:
         """Opens new sessions until one logs in, after the client has stopped reconnecting."""

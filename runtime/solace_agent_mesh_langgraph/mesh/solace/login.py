@@ -13,12 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import SetupError
+from ...settings.secrets import latest
 from .native import ClientError, without_logins
 
 log = logging.getLogger(__name__)
 
 ACCESS_TOKEN = "SESSION_OAUTH2_ACCESS_TOKEN"
 _TRUST_STORE = "SESSION_SSL_TRUST_STORE_DIR"
+_PASSWORDS = "SESSION_PASSWORD", "SESSION_SSL_CLIENT_PRIVATE_KEY_FILE_PASSWORD"
+_CERTIFICATE_FILES = "SESSION_SSL_CLIENT_CERTIFICATE_FILE", "SESSION_SSL_CLIENT_PRIVATE_KEY_FILE"
 _TEMP_FOLDERS = (None, "/dev/shm")  # None is the usual one, which a read-only container lacks.
 
 # The Python client's property names without `solace.messaging.`, and the C library's without
@@ -116,7 +119,7 @@ class Login:
         scheme = str(properties.get("solace.messaging.authentication.scheme", "BASIC"))
         self._scheme = scheme.removeprefix("AUTHENTICATION_SCHEME_")
         self._properties = _DEFAULTS | {
-            name: str(int(value) if isinstance(value, bool) else value)
+            name: _as_text(value)
             for key, name in NAMES.items()
             if (value := properties.get(key)) is not None
             # A left-over user name would override the one in a certificate or a token.
@@ -129,13 +132,19 @@ class Login:
             # With none, OpenSSL would stop and ask at the terminal if the key is encrypted.
             self._properties.setdefault("SESSION_SSL_CLIENT_PRIVATE_KEY_FILE_PASSWORD", "none")
         self.url = without_logins(self._properties.get("SESSION_HOST", ""))
+        self._credentials_in_use: list[str | bytes] = []
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         for key in properties:
             if key not in NAMES and key.startswith("solace."):
                 log.warning("Ignoring the broker property %r", key)
 
+    def is_outdated(self) -> bool:
+        """Whether a secret or the certificate has changed since `session_properties`."""
+        return self._credentials() != self._credentials_in_use
+
     def session_properties(self) -> dict[str, str]:
-        properties = dict(self._properties)
+        self._credentials_in_use = self._credentials()
+        properties = {name: latest(value) for name, value in self._properties.items()}
         is_tls = re.search(r"(tcps|wss|https):", self.url, re.IGNORECASE)
         if is_tls and properties.get("SESSION_SSL_VALIDATE_CERTIFICATE") != "0":
             properties[_TRUST_STORE] = self._trust_folder(properties.get(_TRUST_STORE))
@@ -158,6 +167,13 @@ class Login:
         if self._folder:
             self._folder.cleanup()
 
+    def _credentials(self) -> list[str | bytes]:
+        found: list[str | bytes] = [latest(self._properties.get(name, "")) for name in _PASSWORDS]
+        for name in _CERTIFICATE_FILES:
+            with contextlib.suppress(KeyError, OSError):
+                found.append(Path(self._properties[name]).read_bytes())
+        return found
+
     def _trust_folder(self, configured: str | None) -> str:
         """The client reads only folders, so a single file gets a folder of its own."""
         path = Path(configured or _system_certificates()).absolute()
@@ -179,6 +195,12 @@ class Login:
             f"The trust store {str(path)!r} is one file, which needs a writable /tmp. Mount one, "
             "or set SOLACE_BROKER_TRUST_STORE_DIR to a folder that holds only CA certificates."
         )
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, str):  # a `FileSecret` stays one
+        return value
+    return str(int(value) if isinstance(value, bool) else value)
 
 
 def _system_certificates() -> str:

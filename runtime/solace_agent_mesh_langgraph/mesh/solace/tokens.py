@@ -19,7 +19,7 @@ MAX_RETRY_SECONDS = 15.0
 def token_source(properties: Mapping[str, Any]) -> TokenSource | None:
     """None if the login has a fixed token, or none."""
     options = {
-        name: str(value)
+        name: value if isinstance(value, str) else str(value)  # a `FileSecret` stays one
         for name in ("token_file", *TOKEN_ENDPOINT_OPTIONS)
         if (value := properties.get(OAUTH + name.replace("_", "-")))
     }

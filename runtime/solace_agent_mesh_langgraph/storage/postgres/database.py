@@ -17,6 +17,7 @@ from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
 from ...errors import SetupError
+from ...settings.secrets import latest
 
 logger = logging.getLogger(__name__)
 
@@ -73,8 +74,10 @@ class Database:
     It leaves the last connections that Postgres allows to heartbeats, and works with fewer.
     """
 
-    def __init__(self, options: dict[str, Any], size: int, timeout: float) -> None:
-        self._options = options
+    def __init__(self, url: str, size: int, timeout: float, **options: Any) -> None:
+        """`options` are libpq's, and outrank those in the URL."""
+        connection_options(url)  # so that a bad URL stops the start
+        self._url, self._options = url, options
         self._timeout = timeout
         self._slots = asyncio.Semaphore(size)
         self._connecting = asyncio.Lock()  # one at a time, so that each counts the others
@@ -195,8 +198,9 @@ class Database:
                 raise
 
     async def _connect(self) -> psycopg.AsyncConnection:
+        options = connection_options(latest(self._url, connection_options)) | self._options
         return await psycopg.AsyncConnection.connect(
-            autocommit=True, prepare_threshold=None, **self._options
+            autocommit=True, prepare_threshold=None, **options
         )
 
     async def _drop_idle(self) -> None:

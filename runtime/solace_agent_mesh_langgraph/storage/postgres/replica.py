@@ -33,13 +33,13 @@ class Replica:
     was dropped, so a call that is cut short needs no database to clean up.
     """
 
-    def __init__(self, options: dict[str, Any], lease_seconds: float) -> None:
+    def __init__(self, url: str, lease_seconds: float) -> None:
         self.id = uuid.uuid4().hex
         self.connected = False
         self.on_watches: list[Callable[[list[tuple[str, str]]], None]] = []  # given ids and turns
         self._timeout = max(lease_seconds / 4, 1)
-        self._options = options | {"connect_timeout": int(self._timeout)}
-        self._standby = Standby(self._options, self.id, lease_seconds)
+        self._url = url
+        self._standby = Standby(url, int(self._timeout), self.id, lease_seconds)
         self._standby_needed_until = 0.0
         self._watched = False
         self._lease_seconds = lease_seconds
@@ -101,7 +101,7 @@ class Replica:
             logger.warning("The database is away, so this replica's leases are left to expire")
 
     async def _beat(self, main: asyncio.AbstractEventLoop) -> None:
-        database = Database(self._options, 1, self._timeout)
+        database = Database(self._url, 1, self._timeout, connect_timeout=int(self._timeout))
         interval = min(self._lease_seconds / 8, 1)
         due = time.monotonic() + interval
         try:

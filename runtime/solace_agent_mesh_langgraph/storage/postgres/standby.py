@@ -6,14 +6,17 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from typing import Any
 
+from ...settings.secrets import FileSecret, latest
 from . import standby_process
+from .database import connection_options
 
 
 class Standby:
-    def __init__(self, options: dict[str, Any], replica: str, lease_seconds: float) -> None:
-        self._setup = (options, replica, lease_seconds)
+    def __init__(self, url: str, connect_timeout: int, replica: str, lease_seconds: float) -> None:
+        self._url = url
+        url_file = url.path if isinstance(url, FileSecret) else None
+        self._setup = (url_file, connect_timeout, replica, lease_seconds)
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()  # between the event loop's thread and the heartbeat's
 
@@ -30,7 +33,8 @@ class Standby:
             )
             assert self._process.stdin
             # The password goes by the pipe, since anyone can read a command line.
-            setup = (os.getpid(), [str(path) for path in sys.path], until, *self._setup)
+            url = latest(self._url, connection_options)
+            setup = (os.getpid(), [str(path) for path in sys.path], until, url, *self._setup)
             self._process.stdin.write(marshal.dumps(setup))
             os.set_blocking(self._process.stdin.fileno(), False)
 

@@ -11,14 +11,15 @@ NOTE_BYTES = 20
 
 def main() -> None:
     pipe = sys.stdin.buffer.raw  # type: ignore[union-attr]
-    parent, sys.path, until, options, replica, lease_seconds = marshal.load(pipe)
+    parent, sys.path, until, url, url_file, timeout, replica, lease_seconds = marshal.load(pipe)
     while os.getppid() == parent:
         if select.select([pipe], [], [], lease_seconds / 5)[0]:
             if not (notes := pipe.read(200 * NOTE_BYTES)):
                 return
             until = float(notes[-NOTE_BYTES:])
         elif time.monotonic() < until and _runs(parent):
-            _beat(options, replica, lease_seconds)
+            url = _read(url_file) or url  # the replica cannot tell us of a rotation now
+            _beat(url, timeout, replica, lease_seconds)
 
 
 def _runs(pid: int) -> bool:
@@ -30,13 +31,25 @@ def _runs(pid: int) -> bool:
         return False
 
 
-def _beat(options: dict[str, str], replica: str, lease_seconds: float) -> None:
+def _read(path: str | None) -> str | None:
+    if not path:
+        return None
+    try:
+        with open(path, encoding="utf-8-sig") as file:  # noqa: PTH123
+            return file.read().strip()
+    except (OSError, UnicodeError):
+        return None
+
+
+def _beat(url: str, timeout: int, replica: str, lease_seconds: float) -> None:
     from contextlib import suppress
 
     import psycopg  # only now, since it would triple the memory of a standby that is never needed
 
-    conninfo = psycopg.conninfo.make_conninfo("", **options)
-    with suppress(psycopg.Error), psycopg.connect(conninfo, autocommit=True) as connection:
+    with (
+        suppress(psycopg.Error),
+        psycopg.connect(url, autocommit=True, connect_timeout=timeout) as connection,
+    ):
         connection.execute("SELECT sam_beat(%s, %s, 0, '{}')", (replica, lease_seconds))
 
 

@@ -36,10 +36,10 @@ _SWEEP_MINUTES = 5
 
 
 class PostgresStore(AgentStore):
-    def __init__(self, config: Config, options: dict[str, Any], timeout: float, agent: str) -> None:
+    def __init__(self, config: Config, url: str, timeout: float, agent: str) -> None:
         super().__init__(config)
         self._root = sha256(agent.encode()).hexdigest()[:16]
-        self._database = Database(options, _CONNECTIONS, timeout)
+        self._database = Database(url, _CONNECTIONS, timeout)
         self._own_loop: asyncio.AbstractEventLoop | None = None
         self._starting = threading.Lock()
         self._preparing = asyncio.Lock()

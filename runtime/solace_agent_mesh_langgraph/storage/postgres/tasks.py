@@ -30,7 +30,7 @@ from ..codec import (
 from ..contract import Lease, LeaseLost
 from ..retention import start_retention
 from ..store import Config
-from .database import Database, Rows, connection_options
+from .database import Database, Rows
 from .lease import PostgresLease
 from .mailbox import PostgresMailbox
 from .replica import Replica
@@ -91,15 +91,15 @@ class PostgresStorage:
     secret: bytes
 
     def __init__(self, url: str, settings: StorageSettings, agent: str) -> None:
-        options = self._options = connection_options(url)
+        self._url = url
         self._timeout = settings.lease_seconds
         self._store: PostgresStore | None = None
         self._agent = agent
         self._retention_days = settings.retention_days
         self._retention: asyncio.Task[None] | None = None
-        self._database = Database(options, settings.pool_size, settings.lease_seconds)
+        self._database = Database(url, settings.pool_size, settings.lease_seconds)
         self._owns_pool = True
-        self._replica = Replica(options, settings.lease_seconds)
+        self._replica = Replica(url, settings.lease_seconds)
         self.mailbox = PostgresMailbox(self._database, self._replica, agent, settings.lease_seconds)
         self._cache = ChunkCache(_CACHE_BYTES)
 
@@ -145,7 +145,7 @@ class PostgresStorage:
             await self._database.close()
 
     def make_store(self, config: Config) -> PostgresStore:
-        self._store = PostgresStore(config, self._options, self._timeout, self._agent)
+        self._store = PostgresStore(config, self._url, self._timeout, self._agent)
         return self._store
 
     async def accept(self, request: Request) -> None:
