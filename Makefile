@@ -51,7 +51,7 @@ test-image: .venv/.dev image ## Test the image and build every example on it
 test-sam: .venv/.dev $(SAM_VENV)/bin/sam image ## Test against a real Solace Agent Mesh
 	ENGINE=$(ENGINE) IMAGE=$(IMAGE) SAM_VENV=$(abspath $(SAM_VENV)) $(PYTEST) tests/sam
 
-test-deploy: .venv/.dev $(TOOLS)/.ready ## Check manifests, workflows and installs (needs micromamba)
+test-deploy: .venv/.dev $(TOOLS)/.ready ## Check the chart, manifests, workflows and installs (needs micromamba)
 	PATH="$(abspath $(TOOLS))/bin:$(abspath $(dir $(UV))):$$PATH" $(PYTEST) -n $(WORKERS) tests/deploy
 
 lint: .venv/.dev ## Check style, types and the dependencies between folders
@@ -128,9 +128,10 @@ $(SAM_VENV)/bin/sam: | $(UV)
 	  --channel conda-forge pgvector postgresql
 	@touch $@
 
-$(TOOLS)/.ready: | $(UV)
+$(TOOLS)/.ready: tests/deploy/tools.txt | $(UV)
+	rm -rf $(TOOLS)
 	micromamba create --quiet --yes --prefix $(abspath $(TOOLS)) --override-channels \
-	  --channel conda-forge actionlint docker-buildx docker-compose kustomize shellcheck
+	  --channel conda-forge --file $<
 	UV_TOOL_DIR=$(TOOLS)/python UV_TOOL_BIN_DIR=$(TOOLS)/bin \
 	  $(UV) tool install --quiet --python .cache/uv/bin/python 'kubernetes-validate==1.37.*'
 	@touch $@

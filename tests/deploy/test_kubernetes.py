@@ -1,84 +1,128 @@
+"""What holds for the chart and the overlays alike."""
+
+import functools
 import subprocess
-from pathlib import Path
 
 import pytest
 import yaml
 
-EXAMPLE = Path(__file__).parents[2] / "examples/kubernetes"
+from solace_agent_mesh_langgraph.settings.config import Config
+
+from .manifests import DATABASE, EVERYTHING, LEAST, chart, overlay, selects
+
 OLDEST_KUBERNETES, NEWEST_KUBERNETES = "1.30", "1.37"
+CUSTOM = ("keda.sh/", "monitoring.coreos.com/")
+SETUPS = {
+    "one-replica": lambda: overlay("one-replica"),
+    "many-replicas": lambda: overlay("many-replicas"),
+    "least": lambda: chart(LEAST),
+    "replicas": lambda: chart(LEAST, DATABASE, "--set=replicaCount=3"),
+    "temporary-with-database": lambda: chart(LEAST, DATABASE, "--set=queue.type=temporary"),
+    "shared-in-memory": lambda: chart(LEAST, "--set=queue.type=shared"),
+    "http-alone": lambda: chart(EVERYTHING, "--set=broker.url=,autoscaling.enabled=false"),
+    "everything": lambda: chart(EVERYTHING, "--set=shutdownGraceSeconds=600"),
+}
 
 
-def render(overlay):
-    return subprocess.check_output(["kustomize", "build", EXAMPLE / overlay], text=True)
+@functools.cache
+def render(setup):
+    return SETUPS[setup]()
 
 
-def by_kind(manifests):
-    return {resource["kind"]: resource for resource in yaml.safe_load_all(manifests)}
-
-
-def validate(manifests, folder, version=NEWEST_KUBERNETES):
-    path = folder / "manifests.yaml"
-    path.write_text(manifests)
-    command = ["kubernetes-validate", "--strict", "--kubernetes-version", version, path]
-    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-
-
-@pytest.fixture(scope="module", params=["one-replica", "many-replicas"])
+@pytest.fixture(params=SETUPS)
 def manifests(request):
     return render(request.param)
 
 
-@pytest.fixture
-def pod(manifests):
-    return by_kind(manifests)["Deployment"]["spec"]["template"]
+def validate(resources, folder, version=NEWEST_KUBERNETES):
+    path = folder / "manifests.yaml"
+    path.write_text(yaml.safe_dump_all(resources))
+    command = ["kubernetes-validate", "--strict", "--kubernetes-version", version, path]
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
 @pytest.mark.parametrize("version", [OLDEST_KUBERNETES, NEWEST_KUBERNETES])
-def test_every_resource_fits_the_kubernetes_schemas(manifests, version, tmp_path):
-    result = validate(manifests, tmp_path, version)
+def test_every_resource_fits_the_kubernetes_schemas(version, tmp_path):
+    setups = map(render, ["one-replica", "many-replicas", "least", "everything"])
+    resources = [resource for setup in setups for resource in setup.resources]
+    built_in = [each for each in resources if not each["apiVersion"].startswith(CUSTOM)]
+    result = validate(built_in, tmp_path, version)
     assert result.returncode == 0, result.stdout
     # A resource with no schema only draws a warning, so the passes are counted.
-    assert result.stdout.count("passed for resource") == len(by_kind(manifests)) == 4
+    assert result.stdout.count("passed for resource") == len(built_in) > 0
 
 
-@pytest.mark.parametrize(
-    ("right", "wrong", "named"),
-    [("readinessProbe", "readynessProbe", "readynessProbe"), ("replicas: 3", "replicas: x", "'x'")],
-)
-def test_the_validation_can_fail(right, wrong, named, tmp_path):
-    result = validate(render("many-replicas").replace(right, wrong), tmp_path)
+def test_the_validation_can_fail(tmp_path):
+    text = yaml.safe_dump(render("least").deployment).replace("readinessProbe", "readynessProbe")
+    result = validate([yaml.safe_load(text)], tmp_path)
     assert result.returncode != 0
-    assert named in result.stdout
+    assert "readynessProbe" in result.stdout
 
 
-def test_the_pod_meets_the_restricted_profile(pod):
-    [container] = pod["spec"]["containers"]
-    assert pod["spec"]["securityContext"]["runAsNonRoot"] is True
-    assert pod["spec"]["securityContext"]["seccompProfile"] == {"type": "RuntimeDefault"}
-    assert container["securityContext"]["allowPrivilegeEscalation"] is False
-    assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
-    assert all("emptyDir" in volume for volume in pod["spec"]["volumes"])
+def test_the_pod_meets_the_restricted_profile(manifests):
+    pod, container = manifests.pod["securityContext"], manifests.container["securityContext"]
+    assert pod["runAsNonRoot"] is True
+    assert pod["seccompProfile"] == {"type": "RuntimeDefault"}
+    assert container["allowPrivilegeEscalation"] is False
+    assert container["capabilities"] == {"drop": ["ALL"]}
+    kinds = {kind for volume in manifests.pod["volumes"] for kind in volume} - {"name"}
+    assert kinds <= {"configMap", "emptyDir", "persistentVolumeClaim", "projected", "secret"}
 
 
-def test_the_termination_period_outlasts_the_drain(manifests, pod):
-    [container] = pod["spec"]["containers"]
-    drain = int(by_kind(manifests)["ConfigMap"]["data"]["SAM_SHUTDOWN_GRACE_SECONDS"])
-    wait = container["lifecycle"]["preStop"]["sleep"]["seconds"] if "lifecycle" in container else 0
-    assert pod["spec"]["terminationGracePeriodSeconds"] >= wait + drain + 10
+def test_the_agent_accepts_the_pods_settings(manifests, tmp_path, monkeypatch):
+    env = manifests.env
+    secrets = {"SAM_DATABASE_URL_FILE": "postgresql://db/agent", "AGENT_CONTEXT_FILE": "{}"}
+    for name in (name for name in env if name.endswith("_FILE")):
+        assert env[name] in manifests.secret_files
+        (tmp_path / name).write_text(secrets.get(name, "word"))
+        env[name] = str(tmp_path / name)
+    env |= {name: str(tmp_path) for name in env if name.endswith("_DIR")}
+    # As from a Secret in envFrom, over which `env` wins.
+    twins = {name.removesuffix("_FILE"): "stale" for name in env if name.endswith("_FILE")}
+    for name, value in (twins | env).items():
+        monkeypatch.setenv(name, value)
+    config = Config.from_env()
+    assert (config.storage.database_url is not None) == ("SAM_DATABASE_URL_FILE" in env)
+    assert env["SAM_STARTUP_WAIT_SECONDS"] == "300"
 
 
-def test_the_resources_find_each_other(manifests, pod):
-    resources = by_kind(manifests)
-    [container] = pod["spec"]["containers"]
-    labels = pod["metadata"]["labels"]
-    assert resources["Service"]["spec"]["selector"] == labels
-    assert resources["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"] == labels
-    settings = {"configMapRef": {"name": resources["ConfigMap"]["metadata"]["name"]}}
-    assert settings in container["envFrom"]
+def test_a_stopping_pod_leaves_the_service_first_and_has_time_to_drain(manifests):
+    lifecycle = manifests.container.get("lifecycle")
+    pause = lifecycle["preStop"]["sleep"]["seconds"] if lifecycle else 0
+    assert pause or manifests.env["SAM_TRANSPORTS"] == "solace"
+    drain = int(manifests.env["SAM_SHUTDOWN_GRACE_SECONDS"])
+    assert manifests.pod["terminationGracePeriodSeconds"] >= pause + drain + 10
 
 
-def test_pods_run_side_by_side_only_on_a_shared_queue(manifests):
-    resources = by_kind(manifests)
-    deployment = resources["Deployment"]["spec"]
-    overlap = deployment["replicas"] > 1 or deployment["strategy"]["type"] != "Recreate"
-    assert overlap == (resources["ConfigMap"]["data"].get("SAM_QUEUE_TYPE") == "shared")
+def test_the_resources_find_the_pods(manifests):
+    selectors = [{"matchLabels": manifests["Service"]["spec"]["selector"]}]
+    selectors += [each["spec"]["podSelector"] for each in manifests.all("NetworkPolicy")]
+    for resource in manifests.deployment, *manifests.all("PodDisruptionBudget"):
+        selectors.append(resource["spec"]["selector"])
+    assert all(each["matchLabels"] and selects(each, manifests) for each in selectors)
+
+
+def test_pods_run_side_by_side_only_if_they_share_the_queue_and_the_database(manifests):
+    env, strategy = manifests.env, manifests.deployment["spec"]["strategy"]
+    one_queue = env.get("SAM_QUEUE_TYPE") == "shared" or env.get("SAM_TRANSPORTS") == "http"
+    if one_queue and "SAM_DATABASE_URL_FILE" in env:
+        assert strategy["rollingUpdate"]["maxUnavailable"] == 0
+        assert not manifests.waits_for(manifests)
+    else:
+        assert strategy == {"type": "Recreate"}
+        assert manifests.waits_for(manifests)
+
+
+@pytest.mark.parametrize("setups", [("one-replica", "many-replicas"), ("least", "replicas")])
+def test_a_switch_to_replicas_or_back_starts_no_pod_until_the_old_ones_have_ended(setups):
+    one, many = map(render, setups)
+    assert many.waits_for(one) and one.waits_for(many)
+    # Within one Deployment, the old pod would stay until a new one was ready.
+    assert one.deployment["metadata"]["name"] != many.deployment["metadata"]["name"]
+
+
+def test_many_replicas_stops_the_pod_of_one_replica():
+    single = render("one-replica").deployment
+    deployments = render("many-replicas").all("Deployment")
+    [same] = [each["spec"] for each in deployments if each["metadata"] == single["metadata"]]
+    assert (same["replicas"], same["selector"]) == (0, single["spec"]["selector"])

@@ -3,6 +3,9 @@ kind: Deployment
 metadata:
   name: agent
 spec:
+  # In a rolling update, the old pod and the new one would both answer every request.
+  strategy:
+    type: Recreate
   template:
     metadata:
       annotations:
@@ -39,11 +42,15 @@ spec:
             httpGet: { path: /healthz, port: http }
             periodSeconds: 10
             timeoutSeconds: 5
-            failureThreshold: 6
+            failureThreshold: 12
           readinessProbe:
             httpGet: { path: /readyz, port: http }
             periodSeconds: 5
             timeoutSeconds: 5
+          lifecycle:
+            # Lets the Service stop sending HTTP requests before the drain refuses them.
+            preStop:
+              sleep: { seconds: 5 }
           resources:
             requests: { cpu: 250m, memory: 256Mi }
             limits: { memory: 1Gi }

@@ -23,5 +23,6 @@ configMapGenerator:
       - SOLACE_BROKER_URL=tcps://broker.example.com:55443
       - SOLACE_BROKER_VPN=default
       - SAM_NAMESPACE=sam-demo
+      - SAM_STARTUP_WAIT_SECONDS=300
       - SAM_SHUTDOWN_GRACE_SECONDS=25
       - LOG_FORMAT=json

@@ -4,12 +4,24 @@ kind: Kustomization
 
 resources:
   - ../base
+  - deployment.yaml
 
 configMapGenerator:
   - name: agent-settings
     behavior: merge
     literals:
       - SAM_QUEUE_TYPE=shared
+      - SAM_DATABASE_URL_FILE=/run/secrets/database/url
 
 patches:
-  - path: deployment.yaml
+  - path: pod.yaml
+
+replacements:
+  - source: { kind: Deployment, name: agent, fieldPath: spec.template }
+    targets:
+      - select: { kind: Deployment, name: agent-replicas }
+        fieldPaths: [spec.template]
+  - source: { kind: Deployment, name: agent, fieldPath: spec.template.metadata.labels }
+    targets:
+      - select: { kind: Deployment, name: agent-replicas }
+        fieldPaths: [spec.selector.matchLabels]

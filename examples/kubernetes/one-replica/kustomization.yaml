@@ -13,6 +13,14 @@ patches:
         name: agent
       spec:
         replicas: 1
-        # In a rolling update, the old pod and the new one would both answer every request.
-        strategy:
-          type: Recreate
+        template:
+          spec:
+            affinity:
+              # It starts only when every other pod of the agent has ended. All nodes have the
+              # same OS, so this holds for the whole cluster.
+              podAntiAffinity:
+                requiredDuringSchedulingIgnoredDuringExecution:
+                  - topologyKey: kubernetes.io/os
+                    labelSelector:
+                      matchLabels:
+                        app.kubernetes.io/name: my-agent
