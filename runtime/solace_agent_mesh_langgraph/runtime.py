@@ -281,6 +281,11 @@ class Runtime:
                 "scopes. Set TRUST_MANAGER_ENABLED or, for HTTP, SAM_HTTP_OIDC_ISSUER.",
                 " and ".join(sorted(unproved)),
             )
+        if len(transports) > 1 and is_proved["http"] and not is_proved["solace"]:
+            log.warning(
+                "Callers over HTTP prove who they are, but a sender on the mesh can name any user "
+                "and read their conversations. Set TRUST_MANAGER_ENABLED, or SAM_TRANSPORTS=http."
+            )
         durable = self.config.storage.database_url is not None
         if self.config.mesh.queue_type == "shared" and not durable:
             log.warning(

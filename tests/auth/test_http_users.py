@@ -9,15 +9,16 @@ import pytest
 
 from solace_agent_mesh_langgraph import ask_agent
 from solace_agent_mesh_langgraph.peers import PeerError, oauth_token
+from tests.auth.routes import NOT_FOUND, PUSH, assert_unreachable
 from tests.auth.stored import everything_in
 from tests.support.fixtures import Site
 from tests.support.http import HttpAgent, HttpCaller
 from tests.support.mesh import new_id
 from tests.support.signing import Key, oidc_provider
 from tests.support.token_server import token_server
+from tests.telemetry.watching import Collector
 
 AGENT = Path(__file__).parent / "agents"
-NOT_FOUND = -32001
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +72,12 @@ async def login():
             return stack.push_async_exit(HttpCaller(agent.url, token))
 
         yield login
+
+
+@pytest.fixture
+def hook():
+    with Collector() as receiver:
+        yield {"id": "hook", "url": f"{receiver.url}/private"}
 
 
 async def status_with(caller, token):
@@ -143,11 +150,10 @@ async def test_keys_rotate_and_outlast_their_provider(oidc, provider, login):
 
 
 @pytest.mark.parametrize("way", ["oidc", "project"])
-async def test_nothing_of_one_user_is_reachable_by_another(way, request, login):
+async def test_nothing_of_one_user_is_reachable_by_another(way, request, login, hook):
     agent = request.getfixturevalue(way)
     name = new_id()
     ada, eve = (login(agent, agent.token(user)) for user in (name, new_id()))
-    hook = {"id": "hook", "url": "http://127.0.0.1:1/private"}
     context, same = (
         new_id(),
         {"message_id": "first", "files": [("a.txt", "text/plain", b"private")]},
@@ -156,37 +162,7 @@ async def test_nothing_of_one_user_is_reachable_by_another(way, request, login):
     paused = await ada.ask("question", context=context, stream=False, pushNotificationConfig=hook)
     task_id = paused.task_id
 
-    push = "tasks/pushNotificationConfig"
-    message = {
-        "messageId": "m",
-        "taskId": task_id,
-        "role": "ROLE_USER",
-        "parts": [{"text": "Evil"}],
-    }
-    about = "tasks/get tasks/cancel tasks/resubscribe GetTask CancelTask SubscribeToTask"
-    calls = {
-        **{method: {"id": task_id} for method in [*about.split(), f"{push}/list"]},
-        **{
-            f"{push}/{verb}": {"id": task_id, "pushNotificationConfigId": "hook"}
-            for verb in ("get", "delete")
-        },
-        f"{push}/set": {"taskId": task_id, "pushNotificationConfig": hook},
-        "CreateTaskPushNotificationConfig": {"taskId": task_id, **hook},
-        "ListTaskPushNotificationConfigs": {"taskId": task_id},
-        **{
-            f"{verb}TaskPushNotificationConfig": {"taskId": task_id, "id": "hook"}
-            for verb in ("Get", "Delete")
-        },
-        **{method: {"message": message} for method in ("SendMessage", "SendStreamingMessage")},
-    }
-    codes = {
-        method: (await eve.call(method, params)).error["code"] for method, params in calls.items()
-    }
-    assert codes == dict.fromkeys(calls, NOT_FOUND)
-    assert (await eve.ask("Evil", task_id=task_id)).error["code"] == NOT_FOUND
-    for params in ({}, {"contextId": context}):
-        assert (await eve.call("ListTasks", params)).task["totalSize"] == 0
-    assert (await eve.ask("history", context=context)).text == "[]"
+    await assert_unreachable(eve, task_id, context, hook)
     assert (await eve.ask("echo private", context=context, **same)).task_id != first.task_id
 
     async with agent.site.caller() as mesh:  # where the same name is another user
@@ -194,9 +170,10 @@ async def test_nothing_of_one_user_is_reachable_by_another(way, request, login):
         await mesh.cancel(task_id, None)
         assert (await mesh.get(task_id, name)).error["code"] == NOT_FOUND
         assert (await mesh.ask("history", context=context, user=name)).text == "[]"
+    assert "a sender on the mesh can name any user" in agent.log
 
     assert (await ada.call("ListTasks", {})).task["totalSize"] == 2
-    assert "private" in json.dumps((await ada.call(f"{push}/list", {"id": task_id})).task)
+    assert "private" in json.dumps((await ada.call(f"{PUSH}/list", {"id": task_id})).task)
     assert (await ada.ask("Lyon", task_id=task_id)).text == "Lyon"
 
 
@@ -204,8 +181,9 @@ async def test_authenticate_decides_who_calls(project, login):
     refused = await login(project, "wrong").ask("echo hi")
     assert (refused.response.status_code, refused.error["message"]) == (401, "Who is it?")
     assert refused.response.headers["www-authenticate"] == "Key"
-    broken = await login(project, "bug").ask("echo hi")
+    broken = await login(project, "bug.s3cr3t-t0k3n").ask("echo hi")
     assert broken.response.status_code == 500 and "directory" not in broken.error["message"]
+    assert "the directory is down" in project.log and "s3cr3t" not in project.log
     ada = login(project, "ada/red/write")
     assert json.loads((await ada.ask("user")).text) == ["ada", ["write"], "red", "ada"]
     assert (await ada.card())["security"] == [{"bearer": []}]

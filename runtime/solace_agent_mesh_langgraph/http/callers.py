@@ -2,6 +2,8 @@
 
 import hmac
 import logging
+import re
+import traceback
 from typing import TYPE_CHECKING, Any
 
 from starlette.requests import Request
@@ -10,6 +12,7 @@ from starlette.types import Message
 from .. import jsontext
 from ..agent.definition import Agent
 from ..auth import scopes
+from ..auth.masking import MASK
 from ..auth.user import AccessDenied, User
 from ..engine.service import Unavailable
 from ..settings.http import NEEDS_TOKEN, HttpSettings, is_loopback
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _FORWARDING = ("forwarded", "x-forwarded-for", "x-real-ip")
+_WORD = re.compile(r"[\w-]{6,}")
 
 
 class Authenticator:
@@ -56,7 +60,12 @@ class Authenticator:
         user_id, user = (identity.user_id, User.of(identity)) if identity else (None, None)
         if self._handlers:
             arguments = _arguments(request, body if self._wants_body else b"", user)
-            user = await self._handlers.authenticate(arguments)
+            try:
+                user = await self._handlers.authenticate(arguments)
+            except AccessDenied:
+                raise
+            except Exception as error:
+                raise RuntimeError(_without_credentials(error, request)) from None
             held = list(map(str, user.permissions))
             roles = identity.roles if identity else []
             identity = Identity(user.identity, user.identity, held, roles, user.display_name)
@@ -107,6 +116,14 @@ def _arguments(request: Request, body: bytes, user: User | None) -> dict[str, An
         "scopes": user.permissions if user else [],
         "user": user,
     }
+
+
+def _without_credentials(error: Exception, request: Request) -> str:
+    """A traceback for the log. A `KeyError` would quote the token, in whichever header it came."""
+    sent = set(_WORD.findall(" ".join([*request.headers.values(), *request.query_params.values()])))
+    report = "".join(traceback.format_exception(error))
+    masked = _WORD.sub(lambda word: MASK if word[0] in sent else word[0], report)
+    return f"@auth.authenticate failed:\n{masked}"
 
 
 def _is_local(request: Request) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 import time
 from collections.abc import Callable
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 MAX_QUEUE_SECONDS = 86_400  # by which a queued request can outlive its token
 QUIET_SECONDS = 5  # with no message for so long, and room for one, the queue is empty
 CARD_DELAY_SECONDS = 1.0  # a card can come this much later than its round
+_HTTP_USER = re.compile(r"auth:|oidc:[0-9a-f]{8}:")  # how the ids of proven HTTP callers start
 
 
 class Verifier:
@@ -97,6 +99,8 @@ class Verifier:
         claims = self._keys.verify(message.properties.get("authToken", ""))
         if str(message.properties.get("userId") or claims["sub"]) != claims["sub"]:
             raise InvalidToken("the token's subject is not the message's userId")
+        if _HTTP_USER.match(claims["sub"]):  # a name can be the user's own choice
+            raise InvalidToken("the token's subject has the form of an HTTP caller's id")
         message.properties["userId"] = claims["sub"]
         return claims
 

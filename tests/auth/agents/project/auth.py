@@ -7,8 +7,8 @@ auth = Auth()
 
 @auth.authenticate
 def authenticate(authorization, body):
-    if authorization == "Bearer bug":
-        raise ValueError("the directory is down")
+    if "Bearer bug" in str(authorization):
+        raise ValueError(f"the directory is down, so {authorization} is unknown")
     if "/" not in (authorization or ""):
         raise Auth.exceptions.HTTPException(401, "Who is it?", {"WWW-Authenticate": "Key"})
     assert body["jsonrpc"] == "2.0"
