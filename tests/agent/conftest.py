@@ -3,7 +3,7 @@ from textwrap import dedent
 
 import pytest
 
-from solace_agent_mesh_langgraph.agent import load_agent
+from solace_agent_mesh_langgraph.agent import load_agents
 from solace_agent_mesh_langgraph.settings.agent import AgentSettings
 
 
@@ -19,7 +19,7 @@ def load(tmp_path, monkeypatch):
             (directory / name).parent.mkdir(parents=True, exist_ok=True)
             data = content if isinstance(content, bytes) else dedent(content).encode()
             (directory / name).write_bytes(data)
-        return await load_agent(AgentSettings(directory=directory, **settings), "acme/")
+        return (await load_agents(AgentSettings(directory=directory, **settings), "acme/"))[0]
 
     yield load
     for name, module in list(sys.modules.items()):

@@ -45,7 +45,9 @@ async def test_a_project_that_is_honoured_in_full_logs_nothing(load, caplog):
             for key in "auth checkpointer encryption http priority ui ui_config webhooks".split()
         ),
         ({"stores": {"ttl": {}}}, "WARNING", 'not a known key. Is it "store"?'),
-        ({"store": {"indx": {}}}, "WARNING", '"store.indx" is not a known key'),
+        ({"store": {"indx": {}}}, "WARNING", '"store.indx" is not used'),
+        ({"auth": {"cache": {"ttl_seconds": 9}}}, "WARNING", '"auth.cache" is not used'),
+        ({"graphs": {"a": {"path": "agent.py:graph", "tags": 1}}}, "WARNING", '"graphs.a.tags" is'),
         ({"dependencies": ["./gone", "absent[x]>1"]}, "WARNING", "./gone, absent[x]>1."),
         ({"image_distro": "wolfi", "source": {"kind": "uv"}}, "INFO", '"image_distro", "source"'),
         ({"python_version": "3.9"}, "INFO", "is 3.9, and this is Python 3.1"),
@@ -58,12 +60,34 @@ async def test_a_key_without_effect_is_reported_at_start(load, caplog, keys, lev
     assert [record.levelname for record in caplog.records if says in record.message] == [level]
 
 
+TWO = {"one": "./agent.py:graph", "two": "./agent.py:graph"}
+
+
+async def test_it_is_reported_once_for_several_graphs(load, caplog):
+    await load(project(graphs=TWO, auth=AUTH, ui={"a": "b"}), graph="*")
+    assert [caplog.text.count(f'"{key}" is not used') for key in ("auth", "ui")] == [1, 1]
+
+
+async def test_the_card_of_a_lone_graph_is_not_dropped_in_silence(load, caplog):
+    card = {"name": "Billing", "description": "Bills."}
+    files = project(graphs=TWO) | {"agent_card.json": json.dumps(card)}
+    assert (await load(files, graph="*")).name == "one"
+    assert "Write agent_card.two.json" in caplog.text
+
+    uri = "https://solace.com/a2a/extensions/sam/required-scopes"
+    card["capabilities"] = {"extensions": [{"uri": uri, "params": {"scopes": ["billing:read"]}}]}
+    files = dict.fromkeys(["agent_card.json", "agent_card.one.json"], json.dumps(card))
+    with pytest.raises(SetupError, match=r"^two: .*required scopes"):
+        await load(files, graph="*")
+
+
 def test_check_reports_it_too(tmp_path):
-    for name, text in project(http={"app": "./app.py:app"}, image_distro="wolfi").items():
+    keys = {"http": {"app": "./app.py:app"}, "auth": AUTH, "image_distro": "wolfi"}
+    for name, text in project(**keys).items():
         (tmp_path / name).write_text(text)
     checked = command("check", tmp_path)
     assert (checked.returncode, checked.stderr) == (0, "")
-    assert '"http" is not used' in checked.stdout
+    assert '"http" is not used' in checked.stdout and '"auth" is not used' in checked.stdout
     assert '"image_distro"' in checked.stdout
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from ..errors import SetupError
 from ..settings.agent import AgentSettings
 from ..settings.context import ContextSettings
-from ..settings.service import ProcessSettings
 from . import inspection
 from .card import UNNAMED, complete_card, make_up_card, read_card, required_scopes
 from .context import check_context, server_ids
@@ -21,7 +20,7 @@ from .importing import add_to_path, import_object, import_with_module
 from .project import Project, read_project
 from .resolving import resolve
 from .store_config import load_store_config
-from .unused_keys import log_unused_keys
+from .unused_keys import log_unused_keys, uses_auth
 from .user_code import off_loop
 
 if TYPE_CHECKING:
@@ -37,6 +36,8 @@ async def load_agents(
     settings: AgentSettings, namespace: str, context: ContextSettings | None = None
 ) -> list[Agent]:
     """One for each graph that AGENT_GRAPH names. Raises one `SetupError` for all problems."""
+    with suppress(SetupError):  # which loading a graph reports, with its other problems
+        log_unused_keys(read_project(settings.directory.resolve()))
     choices = _graph_choices(settings)
     agents: list[Agent] = []
     problems: list[str] = []
@@ -85,7 +86,6 @@ async def load_agent(
     draft = _Draft(settings.input_key, context)
     with draft.gathering():
         draft.project = project = read_project(directory)
-        log_unused_keys(project)
         entry = project.choose_graph(settings.graph)
         for folder in project.import_folders:
             add_to_path(folder)
@@ -95,7 +95,7 @@ async def load_agent(
         await draft.set_graph(source)
         draft.known += [{"name": entry.name, "description": entry.description}]
         draft.known += [{"description": describe(project, module.__doc__)}]
-        if project.auth_path:
+        if uses_auth(project):
             with draft.gathering():
                 draft.auth = await off_loop(partial(_load_auth, project, settings))
         if project.store:
@@ -109,10 +109,10 @@ async def load_agent(
                 find = partial(import_object, reference, directory, f"AGENT_{side.upper()}_MAPPER")
                 draft.set_mapper(side, await off_loop(find))
 
-    card = directory / (settings.card or f"agent_card.{draft.graph_id}.json")
-    if is_alone and not (settings.card or card.exists()):
-        card = directory / "agent_card.json"
-    return await draft.finish(card if settings.card or card.exists() else None, namespace)
+    card = settings.card and directory / settings.card
+    with draft.gathering():
+        card = card or _card_file(directory, draft.graph_id, is_alone)
+    return await draft.finish(card, namespace)
 
 
 async def build_agent(
@@ -136,13 +136,19 @@ async def build_agent(
     return await draft.finish(card, namespace)
 
 
-def _load_auth(project: Project, settings: AgentSettings) -> "AuthHandlers | None":
-    if "http" not in ProcessSettings.from_env().transports:
-        log.warning(
-            'langgraph.json: "auth" is not used, since it is for callers over HTTP. '
-            "On the mesh, TRUST_MANAGER_ENABLED proves who is calling."
-        )
-        return None
+def _card_file(directory: Path, graph_id: str, is_alone: bool) -> Path | None:
+    own, general = directory / f"agent_card.{graph_id}.json", directory / "agent_card.json"
+    found = next(filter(Path.exists, (own, general)), None)
+    if is_alone or found != general:
+        return found
+    notice = f"{general.name} is not used for one of several graphs. Write {own.name}."
+    if required_scopes(read_card(general)):  # which the agent would go on without
+        raise SetupError(f"{notice} Add the required scopes to it, if this graph needs them.")
+    log.warning("%s", notice)
+    return None
+
+
+def _load_auth(project: Project, settings: AgentSettings) -> "AuthHandlers":
     from ..auth.handlers import AuthHandlers
 
     auth = import_object(project.auth_path, project.directory, "auth.path")

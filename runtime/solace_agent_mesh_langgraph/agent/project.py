@@ -29,8 +29,6 @@ class StoreConfig(TypedDict, total=False):
 class AuthConfig(TypedDict, total=False):
     path: str
     openapi: dict[str, Any]
-    cache: dict[str, Any]
-    disable_studio_auth: bool
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,7 @@ class GraphEntry:
     reference: str  # file.py:name or module:name
     name: str = ""
     description: str = ""
+    other_keys: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class Project:
         names = ", ".join(graph.name for graph in self.graphs)
         raise SetupError(
             f"{self.directory / FILE_NAME} lists these graphs: {names}. "
-            "Set AGENT_GRAPH to one of them."
+            "Set AGENT_GRAPH to one of them, to several with commas, or to * for all."
         )
 
 
@@ -120,7 +119,8 @@ def _graph(path: Path, name: str, written: Any) -> GraphEntry:
     reference = details.get("path")
     if not isinstance(reference, str) or ":" not in reference:
         raise SetupError(f'{path}: give graphs.{name} a path such as "./{DEFAULT_GRAPH}".')
-    return GraphEntry(reference, name, str(details.get("description") or ""))
+    others = tuple(key for key in details if key not in ("path", "description"))
+    return GraphEntry(reference, name, str(details.get("description") or ""), others)
 
 
 def _env(path: Path, written: str | dict[str, Any] | None) -> Path | dict[str, str] | None:

@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from importlib.metadata import distributions
 from pathlib import Path
 
+from ..settings.service import ProcessSettings
 from .project import FILE_NAME, AuthConfig, Project, StoreConfig
 from .store_config import unknown_store_keys
 
@@ -48,14 +49,12 @@ def warnings(project: Project) -> Iterator[str]:
         elif key not in _KNOWN:
             guesses = get_close_matches(key, _KNOWN, n=1)
             yield f'"{key}" is not a known key.' + "".join(f' Is it "{g}"?' for g in guesses)
-    for section, written, kind in (
-        ("store", project.store, StoreConfig),
-        ("auth", project.auth, AuthConfig),
-    ):
-        for key in written or {}:
-            if key not in kind.__annotations__:
-                yield f'"{section}.{key}" is not a known key.'
-    for key in unknown_store_keys(project):
+    if project.auth_path and not uses_auth(project):
+        yield (
+            '"auth" is not used, since it is for callers over HTTP. '
+            "On the mesh, TRUST_MANAGER_ENABLED proves who is calling."
+        )
+    for key in _unused_inner_keys(project):
         yield f'"{key}" is not used.'
     if missing := _missing_dependencies(project):
         yield f'"dependencies" lists what is not installed or not there: {", ".join(missing)}.'
@@ -71,6 +70,18 @@ def notes(project: Project) -> Iterator[str]:
         yield f'"python_version" is {wanted}, and this is Python {running}.'
     if isinstance(project.env, Path) and not project.env.is_file():
         yield f'"env" names {project.env}, which is absent. Variables come from the environment.'
+
+
+def uses_auth(project: Project) -> bool:
+    return bool(project.auth_path) and "http" in ProcessSettings.from_env().transports
+
+
+def _unused_inner_keys(project: Project) -> Iterator[str]:
+    for graph in project.graphs:
+        yield from (f"graphs.{graph.name}.{key}" for key in graph.other_keys)
+    yield from (f"auth.{k}" for k in project.auth or {} if k not in AuthConfig.__annotations__)
+    yield from (f"store.{k}" for k in project.store or {} if k not in StoreConfig.__annotations__)
+    yield from unknown_store_keys(project)
 
 
 def _missing_dependencies(project: Project) -> list[str]:
