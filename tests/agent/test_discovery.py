@@ -36,6 +36,10 @@ def project(**graphs):
         "def graph(model='small'): return builder.compile()",
         "def graph(config): return builder.compile(config['configurable'].get('saver'))",
         "async def graph(options: 'RunnableConfig'): return builder.compile()",
+        "def graph(_config): return builder.compile(name=_config['metadata']['assistant_id'])",
+        "def graph(cfg: dict): return builder",
+        "def graph(_) -> StateGraph: return builder",
+        "def graph(server: 'ServerRuntime', settings): return settings['configurable'] and builder",
         "async def make(): return builder.compile()\ngraph = asyncio.run(make())",
         "graph = asyncio.get_event_loop().run_until_complete(asyncio.sleep(0, builder))",
         "def graph(): return asyncio.run(asyncio.sleep(0, builder))",
@@ -46,6 +50,11 @@ async def test_every_form_of_graph_loads(load, export):
     agent = await load({"agent.py": BUILDER + export})
     assert agent.takes_messages
     assert await says(agent) == "hello"
+
+
+async def test_a_factory_that_looks_like_an_agent_function_is_told_so(load):
+    with pytest.raises(TypeError, match="Name a factory's parameter config"):
+        await says(await load({"agent.py": BUILDER + "def graph(settings): return builder"}))
 
 
 async def test_an_async_factory_runs_on_the_serving_loop_and_stays_open(load):

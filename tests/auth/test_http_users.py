@@ -186,6 +186,8 @@ async def test_authenticate_decides_who_calls(project, login):
     assert "the directory is down" in project.log and "s3cr3t" not in project.log
     ada = login(project, "ada/red/write")
     assert json.loads((await ada.ask("user")).text) == ["ada", ["write"], "red", "ada"]
+    built = json.loads((await login(project, "bo/red/write").ask("built")).text)
+    assert built[:4] == [True, "red", ["bo", "built"], "bo"]  # the store's handler has added "bo"
     assert (await ada.card())["security"] == [{"bearer": []}]
 
 

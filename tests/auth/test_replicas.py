@@ -12,7 +12,7 @@ from tests.support.http import HttpCaller
 from tests.support.signing import Gateway, oidc_provider
 from tests.telemetry.watching import Collector
 
-GRAPH = f"{Path(__file__).parent}/agents/agent.py:graph"
+GRAPH = f"{Path(__file__).parent}/agents/agent.py:factory"
 
 
 async def test_users_stay_apart_and_no_token_is_kept_or_exported(
@@ -69,6 +69,9 @@ async def test_users_stay_apart_and_no_token_is_kept_or_exported(
             for method in ("tasks/get", "tasks/cancel"):
                 asked = await mesh.call(method, {"id": task.task_id}, None, proof)
                 assert (await asked.ended()).error["code"] == NOT_FOUND
+        for scope, peers in [("agent:Two:invoke", ["peer_Two"]), ("hr:read", [])]:
+            built = await gateway.ask("built", "bo", claims={"scopes": [scope]})
+            assert json.loads(built.text) == [True, None, ["built"], "bo", peers]
         assert (await gateway.ask("history", "eve", context="c")).text == "[]"
         for name in (user_id, "auth:ada"):
             posing = await gateway.ask("history", name, context="c")

@@ -202,6 +202,7 @@ async def test_a_runs_resources_close_however_it_ends(storage):
 
 @pytest.mark.newer_langgraph
 async def test_a_factory_gets_the_server_runtime():
+    from langgraph_sdk import Auth
     from langgraph_sdk.runtime import ServerRuntime
 
     async def recall(state):
@@ -209,6 +210,7 @@ async def test_a_factory_gets_the_server_runtime():
 
     async def factory(runtime: ServerRuntime[Plain], config):
         user = runtime.ensure_user().identity
+        assert isinstance(runtime.user, Auth.types.BaseUser) and not runtime.user.is_authenticated
         if run := runtime.execution_runtime:
             text = f"{user} {run.context.region} {run.context.tone} {runtime.access_context}"
             await runtime.store.aput(("seen",), "last", {"text": text})

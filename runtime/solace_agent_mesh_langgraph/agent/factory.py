@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, suppress
 from functools import partial
@@ -15,6 +16,9 @@ from langgraph.store.base import BaseStore
 from .. import compat
 from . import wrapping
 from .context import make_context
+
+_GRAPH_TYPE = re.compile(r"StateGraph|Pregel")
+_CONFIG_NAMES = ("_config", "cfg", "_cfg", "run_config", "runnable_config")
 
 
 class Factory:
@@ -32,14 +36,19 @@ class Factory:
     def of(cls, function: Any) -> Self | None:
         """None if it requires any other argument, and so is itself the agent."""
         config = runtime = ""
-        for parameter in inspect.signature(function).parameters.values():
+        signature, others = inspect.signature(function), []
+        for parameter in signature.parameters.values():
             if "ServerRuntime" in str(parameter.annotation):
                 runtime = parameter.name
             elif wrapping.is_config(parameter):
                 config = parameter.name
             elif wrapping.is_required(parameter):
-                return None
-        return cls(function, config, runtime)
+                others.append(parameter.name)
+        # The Agent Server gives the config to a parameter of any name, which here may want text.
+        is_factory = runtime or _GRAPH_TYPE.search(str(signature.return_annotation))
+        if len(others) == 1 and not config and (is_factory or others[0] in _CONFIG_NAMES):
+            config = others.pop()
+        return None if others else cls(function, config, runtime)
 
     def bind(
         self,

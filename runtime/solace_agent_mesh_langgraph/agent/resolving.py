@@ -35,7 +35,8 @@ async def resolve(
         store = InMemoryStore()  # the agent's own is not open yet
         known = {**configurable, "user_id": _NOBODY, "thread_id": str(UUID(int=0))}
         user = User({"identity": _NOBODY, "is_authenticated": False})
-        call = factory.bind({"configurable": known}, user, store, None)
+        metadata = {key: known[key] for key in ("graph_id", "assistant_id")}
+        call = factory.bind({"configurable": known, "metadata": metadata}, user, store, None)
         product = await _produce(call, resources)
         graph, fields = _as_graph(product := compiled(product), resources)
         per_run = factory if factory.takes_arguments and graph is product else None

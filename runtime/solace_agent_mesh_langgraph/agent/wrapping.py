@@ -13,6 +13,7 @@ from langchain_core.runnables import Runnable, RunnableAssign, RunnableConfig, R
 from langgraph.constants import START, TAG_NOSTREAM
 from langgraph.graph import MessagesState, StateGraph
 from langgraph.graph.message import push_message
+from langgraph.pregel import Pregel
 from pydantic_core import to_json
 
 from ..errors import SetupError
@@ -37,7 +38,8 @@ def wrap_function(function: Callable[..., Any]) -> Graph:
         names = ", ".join(parameter.name for parameter in parameters)
         raise SetupError(
             f"The graph is a function of ({names}). An agent function takes (text) or "
-            "(text, config), and a factory () or (config). A node belongs in a StateGraph."
+            "(text, config), and a factory a config, a parameter annotated ServerRuntime, both "
+            "or neither. A node belongs in a StateGraph."
         )
 
     async def answer(messages: list[AnyMessage], config: RunnableConfig) -> AsyncIterator[object]:
@@ -185,6 +187,10 @@ def _graph(answer: Answer) -> Graph:
         texts: list[str] = []
         files: list[Block] = []
         async for piece in answer(state["messages"], config):
+            if isinstance(piece, StateGraph | Pregel):
+                raise TypeError(
+                    "The agent answered with a graph. Name a factory's parameter config."
+                )
             if isinstance(piece, BaseMessage):
                 files += [dict(b) for b in piece.content_blocks if b["type"] in ("file", "image")]
                 piece = str(piece.text)

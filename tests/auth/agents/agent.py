@@ -12,6 +12,7 @@ from langgraph.config import get_config, get_store, get_stream_writer
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.runtime import get_runtime
 from langgraph.types import interrupt
+from langgraph_sdk.runtime import ServerRuntime
 
 from solace_agent_mesh_langgraph import agent_tools, ask_agent, current_task
 
@@ -106,3 +107,19 @@ async def node(state):
 
 
 graph = StateGraph(MessagesState).add_node(node).add_edge(START, "node").compile()
+
+
+def factory(runtime: ServerRuntime):
+    """Answers Bo's "built" with what it has seen, and anything else as `graph` does."""
+    user, peers = runtime.ensure_user(), [each.name for each in agent_tools("Two")]
+    if runtime.execution_runtime and user.identity == "bo":
+        runtime.store.put(("built",), "last", {"for": user.identity})
+
+    async def built(state):
+        if state["messages"][-1].text != "built":
+            return await node(state)
+        kept = await get_store().aget(("built",), "last")
+        seen = [user.is_authenticated, user.get("team"), kept.namespace, kept.value["for"], peers]
+        return {"messages": [AIMessage(json.dumps(seen))]}
+
+    return StateGraph(MessagesState).add_node(built).add_edge(START, "built")
