@@ -9,6 +9,10 @@ class SetupError(RuntimeError):
         self.problems = problems
 
 
+class Unreachable(SetupError):
+    """A server is away, and has refused nothing. The same attempt may succeed later."""
+
+
 class TaskError(Exception):
     """A task cannot be done. The text is safe to show to the caller."""
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import cached_property, partial
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
     from .http.app import A2AApp
     from .http.probes import Probes
+    from .http.server import AppListener
     from .mesh.solace import Connection
 
 log = logging.getLogger(__name__)
@@ -98,11 +100,14 @@ class Runtime:
         self._essential_tasks: list[asyncio.Task[Any]] = []
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._started = False
+        self._listener: AppListener | None = None
 
     @property
     def ready(self) -> bool:
         healthy = self._started and not self._failure.done()  # a hosted agent cannot exit
         serving = healthy and all(served.ready for served in self._served)
+        if "http" in self.config.process.transports:  # which has to go on without the broker
+            return serving
         return serving and all(transport.ready for transport in self._transports)
 
     @cached_property
@@ -156,6 +161,12 @@ class Runtime:
             self._failure.result()
 
     async def start(self) -> None:
+        transports, wait = self.config.process.transports, self.config.process.startup_wait
+        began = time.monotonic()
+
+        def wait_left() -> float | None:
+            return wait and began + wait - time.monotonic()
+
         for served in self._served:
             self._warn_of_risky_settings(served.agent)
         if not self._hosted:  # a guest's sync nodes share its host's threads
@@ -163,23 +174,22 @@ class Runtime:
         try:
             url = await self._listen()  # first in and last out, so that /healthz always answers
             for served in self._served:
-                await served.storage.open()
+                await served.storage.open(wait_left())
                 self._opened.push_async_callback(served.storage.close)
-            if "solace" in self.config.process.transports:
-                await self._join_mesh()
-            if "http" in self.config.process.transports:
-                for name, app in self._apps.items():
-                    await self._add(app.transport)
-                    path = self._path_of(name)
-                    log.info(
-                        "%s speaks A2A at %s", name, f"{url}".rstrip("/") + path if path else url
-                    )
+            mesh = partial(self._join_mesh, wait_left() or 0)
+            http = partial(self._serve_http, url)
+            # HTTP does not wait for the broker.
+            starts = {"http": http, "solace": mesh} if wait else {"solace": mesh, "http": http}
+            first, *others = (start for name, start in starts.items() if name in transports)
+            await first()
+            for served in self._served:
+                if served.storage.durable:
+                    self._keep_running(served.service.take_up_abandoned())
+            for start in others:
+                await start()
         except BaseException:
             await self.stop()
             raise
-        for served in self._served:
-            if served.storage.durable:
-                self._keep_running(served.service.take_up_abandoned())
         self._started = True
 
     async def stop(self) -> None:
@@ -190,10 +200,17 @@ class Runtime:
         if self._started:
             log.info("Stopping, with %d tasks in hand", self._task_count())
             self._started = False
+        if listener := self._listener:
+            listener.stop_keeping_alive()
         for transport in transports:
             await transport.stop_taking()
+
+        def is_busy() -> bool:
+            expects_requests = listener is not None and listener.expects_requests
+            return expects_requests or any(served.service.is_busy for served in self._served)
+
         grace = self.config.process.shutdown_grace
-        await asyncio.gather(*(served.service.drain(grace) for served in self._served))
+        await asyncio.gather(*(served.service.drain(grace, is_busy) for served in self._served))
         for task in self._essential_tasks:
             task.cancel()
         await self._opened.aclose()
@@ -210,8 +227,8 @@ class Runtime:
         if "http" in self.config.process.transports:
             from .http.server import AppListener
 
-            listener = AppListener(self.app, self._memory.limit)
-            listening = listener.listening(*self.config.http.address)
+            self._listener = AppListener(self.app, self._memory.limit)
+            listening = self._listener.listening(*self.config.http.address)
         elif self.config.http.asked_for:
             listening = self._probes.listening(*self.config.http.address)
         else:
@@ -234,7 +251,13 @@ class Runtime:
             metrics.watch_database(self._served[0].storage)
         return Probes(lambda: self.ready, lambda: self._threads.healthy, metrics.scrape)
 
-    async def _join_mesh(self) -> None:
+    async def _serve_http(self, url: str | None) -> None:
+        for name, app in self._apps.items():
+            await self._add(app.transport)
+            path = self._path_of(name)
+            log.info("%s speaks A2A at %s", name, f"{url}".rstrip("/") + path if path else url)
+
+    async def _join_mesh(self, wait: float) -> None:
         from .mesh.client import MeshClient
         from .mesh.context import MeshContext
         from .mesh.server import MeshServer
@@ -242,15 +265,17 @@ class Runtime:
         from .mesh.topics import Topics
 
         connection = self._connection = Connection(self.config.broker)
-        await connection.open()
+        settings = self.config.mesh
+        for served in self._served:  # first, since a task that came by HTTP may call a peer
+            served.services.mesh = MeshClient(connection, settings.namespace, served.agent.name)
+        await connection.open(wait)
         self._opened.push_async_callback(connection.close)
         self._keep_running(connection.failed())
         for served in self._served:
-            settings, services = self.config.mesh, served.services
-            client = services.mesh = MeshClient(connection, settings.namespace, served.agent.name)
-            if services.peers_in_use:  # so that it knows the cards by its first call
+            services = served.services
+            if services.mesh and services.peers_in_use:  # to know the cards by its first call
                 with suppress(SetupError):  # which that call reports; one by URL needs no queue
-                    await client.started()
+                    await services.mesh.started()
             topics, auth = Topics(settings.namespace), self.config.auth
             mesh = MeshContext(
                 served.agent, served.service, connection, settings, topics, services.artifacts, auth

@@ -1,10 +1,14 @@
 """Signals, replicas and a database that goes away."""
 
 import asyncio
+import json
+import time
+from http.client import HTTPConnection
 
 import pytest
 
-from tests.support.exchange import until
+from tests.support.exchange import message_parts, until
+from tests.support.mesh import new_id
 from tests.support.postgres import PostgresServer
 
 
@@ -16,17 +20,44 @@ def shared(postgres_server):
 
 async def test_sigterm_lets_streams_finish_and_idle_ones_do_not_hold_the_exit(start):
     agent = start(SAM_SHUTDOWN_GRACE_SECONDS=100)
-    async with agent.caller() as caller:
+    async with agent.caller() as caller, agent.caller() as earlier, agent.caller() as later:
+        await earlier.card()
         idle = await caller.call("SubscribeToTask", {"id": (await caller.ask("ask")).task_id})
         running = await (await caller.send("sleep 3")).reached("sleeping")
         agent.process.terminate()
         await until(lambda: "Stopping" in agent.log)
         assert (await caller.http.get("/readyz")).status_code == 503
         assert (await caller.http.get("/healthz")).status_code == 200
-        assert (await caller.ask("too late")).response.status_code == 503
+        assert (await later.ask("too late")).response.status_code == 503
+        last = await earlier.ask("hi")
+        assert (last.text, last.response.headers["connection"]) == ("echo: hi", "close")
         assert (await running.ended()).text == "awake"
         await until(lambda: idle.closed)
         assert agent.wait() == 0 and "ERROR" not in agent.log
+
+
+async def test_clients_on_kept_alive_connections_lose_nothing_to_sigterm(start):
+    agent, answers = start(), []
+
+    def ask_until_told_to_leave(pause):
+        connection = HTTPConnection(agent.url.removeprefix("http://"), timeout=30)
+        while True:
+            message = {"role": "user", "messageId": new_id(), "parts": message_parts("hi")}
+            call = {"jsonrpc": "2.0", "id": 1, "method": "message/send"}
+            body = json.dumps(call | {"params": {"message": message}})
+            connection.request("POST", "/", body, {"content-type": "application/json"})
+            response = connection.getresponse()
+            answers.append((pause, json.load(response)["result"]["status"]["state"]))
+            if response.will_close:
+                return
+            time.sleep(pause)
+
+    pauses = {0, 0.001, 0.01, 0.2}
+    clients = asyncio.gather(*(asyncio.to_thread(ask_until_told_to_leave, each) for each in pauses))
+    await until(lambda: {pause for pause, _ in answers} == pauses)
+    agent.process.terminate()
+    await clients
+    assert {state for _, state in answers} == {"completed"} and agent.wait() == 0
 
 
 async def test_a_task_that_outlasts_the_grace_period_fails_for_all_to_see(start, webhook):

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from urllib.parse import quote_plus, urlsplit
 
-from ..errors import SetupError
+from ..errors import SetupError, Unreachable
 from ..settings.secrets import latest
 
 JWT_GRANT = "urn:ietf:params:oauth:grant-type:jwt-bearer"
@@ -130,7 +130,7 @@ class TokenEndpoint(TokenSource):
             async with client:
                 response = await client.post(self._url, data=form)
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
-            raise SetupError(f"{problem}: {str(error) or type(error).__name__}.") from None
+            raise Unreachable(f"{problem}: {str(error) or type(error).__name__}.") from None
         try:
             answer = response.json()
             if response.is_success and isinstance(token := answer["access_token"], str) and token:
@@ -139,7 +139,8 @@ class TokenEndpoint(TokenSource):
             reason = repr(str(answer["error"])[:60])
         except (ValueError, KeyError, TypeError):
             reason = "no access token"
-        raise SetupError(
+        is_away = response.is_server_error or response.status_code == 429
+        raise (Unreachable if is_away else SetupError)(
             f"{problem}: it answered {response.status_code} with {reason}. "
             f"Check the URL and the other {self._prefix}* settings."
         )

@@ -40,7 +40,8 @@ class Scheduler:
     ) -> None:
         self.slots = Slots(settings.max_concurrent, settings.max_per_user)
         self.turns_by_user: Counter[str] = Counter()
-        self.draining = False
+        self.draining = self.drained = False
+        self.delivering = 0  # how many turns have only their reply left to send
         self.observers: list[Observer] = []
         # By origin: how to reach the caller of a request that is known only from storage.
         self.channels: dict[str, Callable[[Request], ReplyChannel]] = {}
@@ -93,21 +94,24 @@ class Scheduler:
                         self.submit(request, channel)
             await asyncio.sleep(SWEEP_SECONDS)
 
-    async def drain(self, grace: float) -> None:
+    async def drain(self, grace: float, is_busy: Callable[[], bool]) -> None:
         """Lets the turns finish, then fails those that have not, or leaves them to others."""
         self.draining = True
-        await wait_for(self, grace)
-        if unfinished := list(self):
+        deadline = time.monotonic() + grace
+        while is_busy() and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        self.drained = True
+        if unfinished := [turn for turn in self if turn.stop_reason != "shutdown"]:
             log.warning("Stopping %d tasks that outlasted the grace period", len(unfinished))
             for turn in unfinished:
                 turn.stop("shutdown")
-            await wait_for(unfinished)
+        await wait_for(self)
         for turn in self:
             turn.finished.cancel()
 
     def _start(self, request: Request, channel: ReplyChannel, decide: Decide) -> ActiveTurn:
         turn = ActiveTurn(request, channel, self.slots, self._memory, self._isolation)
-        if self.draining:
+        if self.drained or (self.draining and not channel.was_accepted):
             turn.stop("shutdown")
         self._turns.setdefault(request.task_id, []).append(turn)
         self.turns_by_user[turn.user_id] += 1
@@ -130,7 +134,11 @@ class Scheduler:
                     log.exception("The runtime failed on a task")
                     turn.outcome = outcomes.failed(outcomes.UNEXPLAINED)
                 if turn.outcome and (turn.repeats_reply or not turn.repeated):
-                    await _deliver(turn, turn.outcome)
+                    self.delivering += 1
+                    try:
+                        await _deliver(turn, turn.outcome)
+                    finally:
+                        self.delivering -= 1
                 answered = turn.outcome is not None
         finally:
             self._forget(turn)

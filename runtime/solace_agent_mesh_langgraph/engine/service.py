@@ -97,6 +97,11 @@ class TaskService:
         return sum(not (turn.attempt or turn.outcome) for turn in self._scheduler)
 
     @property
+    def is_busy(self) -> bool:
+        """Whether a drain has anything to wait for."""
+        return bool(self._accepting) or any(t.stop_reason != "shutdown" for t in self._scheduler)
+
+    @property
     def capacity(self) -> int:
         """How many tasks this replica wants at once; 0 for no bound."""
         return self._scheduler.slots.capacity
@@ -129,8 +134,9 @@ class TaskService:
     def stop_accepting(self) -> None:
         self._scheduler.draining = True
 
-    async def drain(self, grace: float) -> None:
-        await self._scheduler.drain(grace)
+    async def drain(self, grace: float, is_busy: Callable[[], bool] | None = None) -> None:
+        """`is_busy` stands for the property, where more than this service has to finish."""
+        await self._scheduler.drain(grace, is_busy or (lambda: self.is_busy))
         await self._background.close(0)
         if self._relay:
             self._relay.close()
@@ -148,7 +154,12 @@ class TaskService:
         return self._scheduler.submit(request, channel, lambda: _refusal(request, channel, ttl_ms))
 
     async def accept(
-        self, request: Request, push: PushConfig | None = None, user: User | None = None
+        self,
+        request: Request,
+        push: PushConfig | None = None,
+        user: User | None = None,
+        *,
+        despite_drain: bool = False,
     ) -> ActiveTurn:
         """Takes a message that nothing would deliver again, and stores it first.
 
@@ -156,10 +167,14 @@ class TaskService:
         """
         if turn := self._scheduler.find(request):
             return turn
-        if self.draining:
+        if self._scheduler.drained or (self.draining and not despite_drain):
             raise Unavailable("The agent is shutting down. Send the request again.")
-        may_look_ahead = self.task_count + self._accepting < self.capacity + LOOK_AHEAD
-        if self.full and not (may_look_ahead and self.is_crowded_out(request.user_id)):
+        # Replies that wait for a broker which is away must not keep these callers out.
+        taken = self.task_count - self._scheduler.delivering + self._accepting
+        may_get_ahead = taken < self.capacity + LOOK_AHEAD
+        if 0 < self.capacity <= taken and not (
+            may_get_ahead and self.is_crowded_out(request.user_id)
+        ):
             raise Busy("The agent is at SAM_MAX_CONCURRENT_REQUESTS. Send the request again.")
         # Bodies that were let in while there was room are still taken.
         if self.memory.room + self.memory.limit <= 0:
@@ -179,7 +194,7 @@ class TaskService:
                 await self._storage.set_push_config(request, push)
             await self._storage.accept(request)
             channel = self._scheduler.channel_to(request)
-            channel.user = user
+            channel.user, channel.was_accepted = user, True
             return self.submit(request, channel)
         finally:
             self._accepting -= 1

@@ -28,6 +28,7 @@ from .transport import HttpTransport
 log = logging.getLogger(__name__)
 
 JSON = "application/json"
+BEFORE_DRAIN = "sam.before_drain"  # in the ASGI scope: if the connection was open before any drain
 _CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 _STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
 _DIALECT_OF = {name: dialect for dialect in DIALECTS.values() for name in dialect.methods}
@@ -118,7 +119,8 @@ class A2AApp:
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, "Method not found.")
         headers = request.headers
         trace = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
-        handler = Handler(self.transport, dialect, access, trace)
+        before_drain = request.scope.get(BEFORE_DRAIN, False)
+        handler = Handler(self.transport, dialect, access, trace, before_drain=before_drain)
         method = dialect.methods[call.method](call.params)
         call.params.clear()  # or an upload's base64 would stay for as long as its task
         return await handler.answer(method)

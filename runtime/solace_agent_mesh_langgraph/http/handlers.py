@@ -27,8 +27,15 @@ class Handler:
     """For one HTTP request."""
 
     def __init__(
-        self, transport: HttpTransport, dialect: Dialect, access: Access, trace: dict[str, str]
+        self,
+        transport: HttpTransport,
+        dialect: Dialect,
+        access: Access,
+        trace: dict[str, str],
+        *,
+        before_drain: bool,
     ) -> None:
+        self._before_drain = before_drain
         self._transport, self._service, self._dialect = transport, transport.service, dialect
         self._access, self._user_id, self._trace = access, access.user_id, trace
         self._requester = Requester(ORIGIN, access.user_id)
@@ -74,7 +81,9 @@ class Handler:
             request = await self._access.admit(request, self._service)
             push = send.webhook and await webhooks.admit(request, send.webhook)
             try:
-                turn = await self._service.accept(request, push, self._access.user)
+                turn = await self._service.accept(
+                    request, push, self._access.user, despite_drain=self._before_drain
+                )
             except TaskError as error:
                 raise RpcError(jsonrpc.INVALID_PARAMS, str(error)) from None
         return [*turns, TurnRecord(turn.request)], turn

@@ -37,7 +37,7 @@ class HttpTransport:
         self._open = True
 
     async def stop_taking(self) -> None:
-        """The service refuses sends while it drains; the other methods go on."""
+        """The service refuses sends on new connections while it drains; all else goes on."""
 
     async def close(self) -> None:
         self._open = False

@@ -102,6 +102,7 @@ class ProcessSettings(Group):
     transports: frozenset[Literal["solace", "http"]] = Field(
         frozenset({"solace"}), min_length=1, validation_alias="SAM_TRANSPORTS"
     )
+    startup_wait: float | None = Field(None, ge=0, validation_alias="SAM_STARTUP_WAIT_SECONDS")
     shutdown_grace: float = Field(25, ge=0, validation_alias="SAM_SHUTDOWN_GRACE_SECONDS")
     log_level: Annotated[
         Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], BeforeValidator(_log_level)

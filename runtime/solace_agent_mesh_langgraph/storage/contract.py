@@ -95,7 +95,8 @@ class TaskStorage(Protocol):
     def connections(self) -> Mapping[str, int]:
         """How many of the pool's connections are "busy" and "idle". Empty if there is no pool."""
 
-    async def open(self) -> None: ...
+    async def open(self, wait: float | None = None) -> None:
+        """Waits that many seconds for a database that is away, or by default a few."""
 
     async def close(self) -> None:
         """Frees all that this replica holds, so that others need not wait for it to expire."""

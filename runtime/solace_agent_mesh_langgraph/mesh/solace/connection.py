@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from ...errors import SetupError
+from ...errors import SetupError, Unreachable
+from ...startup import keep_trying
 from .consumer import ByteLimit, Consumer, QueueSpec
 from .login import ACCESS_TOKEN, Login
 from .message import Message
@@ -41,7 +42,7 @@ class Connection:
         self._offline.set()
         self._changed = asyncio.Event()
         self._outages = 0  # Compared across an await, it shows that the line dropped meanwhile.
-        self._session_is_dead = False
+        self._session_is_dead = self._is_closed = False
         self._tasks: list[asyncio.Task[None]] = []
         self._failure: Exception | None = None
         self._has_failed = asyncio.Event()
@@ -54,9 +55,10 @@ class Connection:
     def _online(self) -> bool:
         return not self._offline.is_set()
 
-    async def open(self) -> None:
+    async def open(self, wait: float = 0) -> None:
+        """Waits that many seconds for a broker that is away."""
         try:
-            await self._connect()
+            await keep_trying(self._connect, wait)
         except BaseException:
             await self.close(0)
             raise
@@ -73,6 +75,7 @@ class Connection:
                 async with asyncio.timeout(timeout):
                     await self._publisher.idle.wait()
         finally:
+            self._is_closed = True
             while self._tasks:
                 self._tasks.pop().cancel()
             self._publisher.close()
@@ -129,7 +132,7 @@ class Connection:
     async def _add(self, receiver: Consumer | Subscriber) -> None:
         try:
             while not await self._attach(receiver):
-                if not self._tasks:
+                if self._is_closed:
                     raise SetupError("The connection to the broker is not open.")
                 await asyncio.sleep(RETRY_SECONDS)
         except BaseException:
@@ -153,6 +156,7 @@ class Connection:
         return receiver.ready
 
     async def _connect(self) -> None:
+        await self._disconnect()
         properties = await in_thread(self._login.session_properties)
         if self._tokens:
             properties[ACCESS_TOKEN] = await self._tokens.current()
@@ -166,7 +170,7 @@ class Connection:
         except ClientError as error:
             raise self._login.explain(error) from None
         if self._online and not session.can_persist():
-            raise SetupError(
+            raise Unreachable(  # a broker that is starting takes logins before its spool is up
                 f"The broker at {self._login.url} does not take guaranteed messages from this "
                 "user. Ask its administrator to allow them in the client profile."
             )

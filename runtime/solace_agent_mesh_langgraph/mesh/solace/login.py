@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...errors import SetupError
+from ...errors import SetupError, Unreachable
 from ...settings.secrets import latest
 from .native import ClientError, without_logins
 
@@ -108,6 +108,11 @@ _ADVICE = {
     "FAILED_LOADING_CERTIFICATE_AND_KEY": _CLIENT_CERTIFICATE,
     "PARAM_OUT_OF_RANGE": "Check the SOLACE_BROKER_* settings.",
 }
+# Waiting does not cure these. A broker that is starting does call its VPNs unavailable.
+_REFUSALS = {
+    *_ADVICE.keys() - {"MSG_VPN_UNAVAILABLE"},
+    *("CLIENT_ACL_DENIED", "CLIENT_USERNAME_IS_SHUTDOWN", "BASIC_AUTHENTICATION_IS_SHUTDOWN"),
+}
 _CREDENTIALS = {
     "BASIC": "Check SOLACE_BROKER_USERNAME, SOLACE_BROKER_PASSWORD and SOLACE_BROKER_VPN.",
     "CLIENT_CERTIFICATE": _CLIENT_CERTIFICATE,
@@ -161,7 +166,8 @@ class Login:
             advice = _NAME
         elif error.code == "COMMUNICATION_ERROR" and self._scheme == "CLIENT_CERTIFICATE":
             advice += f" It may also have hung up on our certificate. {_CLIENT_CERTIFICATE}"
-        return SetupError(f"Cannot connect to the broker at {self.url} ({error}). {advice}")
+        kind = SetupError if error.code in _REFUSALS else Unreachable
+        return kind(f"Cannot connect to the broker at {self.url} ({error}). {advice}")
 
     def close(self) -> None:
         if self._folder:

@@ -30,7 +30,7 @@ class MemoryStorage:
         self._records = Records(int(settings.memory_limit_mb * 2**20))
         self._leases: dict[Record, MemoryLease] = {}
 
-    async def open(self) -> None:
+    async def open(self, wait: float | None = None) -> None:
         self._retention = start_retention(self._retention_days, self._records.expire)
 
     async def close(self) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from importlib.resources import files
 
@@ -10,39 +9,38 @@ import psycopg
 from langgraph.checkpoint.postgres.base import MIGRATIONS as CHECKPOINT_MIGRATIONS
 from psycopg import errors, sql
 
-from ...errors import SetupError
+from ...errors import SetupError, Unreachable
 from .database import Database, describe, is_transient
 
 VERSION = 4
-STARTUP_WAIT_SECONDS = 10.0
 
 _MIGRATION_LOCK = 0x53414D5F4C47
 _MIGRATION_TIMEOUT = 600
 # A refused login carries no error code.
-_REFUSED = re.compile("authentication failed|does not exist|no password|no such|invalid")
+_REFUSED = re.compile(
+    "authentication failed|does not exist|no password|no such|invalid|pg_hba|permission denied"
+    "|not permitted to log in|certificate"
+)
 
 
 async def prepare(database: Database, register: Callable[[Database], Awaitable[None]]) -> None:
     """`register` is the first write, so it shows whether the role can work here."""
-    deadline = time.monotonic() + STARTUP_WAIT_SECONDS
-    while True:
-        try:
-            await _check_isolation(database)
-            await _migrate(database)
-            return await register(database)
-        except errors.InsufficientPrivilege as error:
-            raise SetupError(
-                f"SAM_DATABASE_URL: this role cannot set up or use the tables: {describe(error)}. "
-                "Grant it the right, or start the agent once with a role that can create tables."
-            ) from None
-        except psycopg.Error as error:
-            reason = describe(error)
-            if not is_transient(error) or _REFUSED.search(reason) or time.monotonic() > deadline:
-                raise SetupError(
-                    f"SAM_DATABASE_URL: cannot use the database: {reason}. "
-                    "Check the host, port, database name, user and password."
-                ) from None
-        await asyncio.sleep(0.25)
+    try:
+        await _check_isolation(database)
+        await _migrate(database)
+        await register(database)
+    except errors.InsufficientPrivilege as error:
+        raise SetupError(
+            f"SAM_DATABASE_URL: this role cannot set up or use the tables: {describe(error)}. "
+            "Grant it the right, or start the agent once with a role that can create tables."
+        ) from None
+    except psycopg.Error as error:
+        reason = describe(error)
+        kind = Unreachable if is_transient(error) and not _REFUSED.search(reason) else SetupError
+        raise kind(
+            f"SAM_DATABASE_URL: cannot use the database: {reason}. "
+            "Check the host, port, database name, user and password."
+        ) from None
 
 
 async def prepare_store(database: Database, *, with_vectors: bool) -> None:

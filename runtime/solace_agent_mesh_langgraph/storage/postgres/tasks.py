@@ -3,10 +3,12 @@
 import asyncio
 import json
 import uuid
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
 from ...settings.service import StorageSettings
+from ...startup import keep_trying
 from ...tasks import (
     Outcome,
     PeerContext,
@@ -39,6 +41,7 @@ from .schema import prepare
 from .store import PostgresStore
 from .values import ThreadValues
 
+_STARTUP_SECONDS = 10
 _RETENTION_BATCH = 100
 _CACHE_BYTES = 32 * 2**20
 _LINKED_UPLOADS = 64  # of one request; each long text is searched for each of them
@@ -111,9 +114,10 @@ class PostgresStorage:
     def connections(self) -> dict[str, int]:
         return self._database.connections
 
-    async def open(self) -> None:
+    async def open(self, wait: float | None = None) -> None:
         try:
-            await prepare(self._database, self._replica.register)
+            attempt = partial(prepare, self._database, self._replica.register)
+            await keep_trying(attempt, _STARTUP_SECONDS if wait is None else wait)
             [(self.secret,)] = await self._database.run("SELECT secret FROM sam_secret")
             if self._store:
                 await self._store.open()
