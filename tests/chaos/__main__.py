@@ -39,7 +39,8 @@ def main(seed, requests, count, interval, acknowledge_early, logs):
     for problem in found.problems:
         print(problem)
     print(
-        f"{found.messages} messages in {time.monotonic() - began:.0f} s, "
+        f"{found.messages} messages in {time.monotonic() - began:.0f} s, with {found.mix}, "
+        f"{found.faults_under_load} faults before the last reply, "
         f"{found.repeated_steps} steps in progress run again, "
         f"{found.repeated_replies} replies repeated, {found.repeated_cancels} cancels sent again, "
         f"{len(found.problems)} problems"

@@ -5,7 +5,7 @@ import hashlib
 import json
 import random
 import time
-from collections import defaultdict, namedtuple
+from collections import Counter, defaultdict, namedtuple
 
 ORDERS_EACH = 4
 REQUESTS_EACH = 2 * ORDERS_EACH + 4  # without a long chat
@@ -38,6 +38,8 @@ class Customers:
         self.problems = []
         self.repeated_cancels = 0
         self.kept = {}  # each request's messages in its conversation's final history
+        self.replied_at = {}  # by the text of the message
+        self.mix = Counter()  # of what has been done and checked
         self.last_reply_at = time.monotonic()
         self._mesh = mesh
 
@@ -58,6 +60,7 @@ class Customers:
                 history.remove(f"{name}-stall")
             if not any(self._tells(history, orders + each) for each in (notes, notes[::-1])):
                 raise Wrong(f"wrong history of {name}: {history}, for {orders + notes}")
+            self.mix.update(approvals=ORDERS_EACH, cancels=1, files=1, chats=bool(chat_turns))
         except Wrong as wrong:
             self.problems.append(str(wrong))
 
@@ -83,7 +86,9 @@ class Customers:
                 waking = (
                     0 <= entry.time - at < WAKING_SECONDS for p, at in freezes if p == entry.process
                 )
-                if step < reached and not any(waking):
+                message = f"signed-{text}" if step >= STEPS.index("approve") else text
+                is_final = step < reached or entry.time > self.replied_at[message]
+                if is_final and not any(waking):
                     self.problems.append(f"a checkpointed step ran again: {runs[text]}")
                 reached = max(reached, step)
         return sum(len(runs[text]) - len(kept[1:]) for text, kept in self.kept.items())
@@ -125,7 +130,7 @@ class Customers:
     async def _expect(self, text, exchange, state):
         while not exchange.replies:
             await asyncio.sleep(0.05)
-        self.last_reply_at = time.monotonic()
+        self.last_reply_at, self.replied_at[text] = time.monotonic(), time.time()
         if "result" not in exchange.replies[0] or exchange.state != state:
             raise Wrong(f"wrong outcome of {text}: {exchange.replies[0]}")
         return exchange

@@ -50,6 +50,7 @@ class Fleet(ExitStack):
         super().__init__()
         self.problems = []
         self.freezes = []  # (process id, when it woke)
+        self.inflicted_at = []
         self.launched = []
         self._site, self._postgres = site, postgres
         wrapper = [str(AGENT.with_name("acknowledge_early.py")), "run", str(AGENT)]
@@ -87,6 +88,7 @@ class Fleet(ExitStack):
         await asyncio.sleep(fault.at)
         async with self._locks["database" if fault.kind == "database" else fault.replica]:
             replica = self._replicas[fault.replica]
+            self.inflicted_at.append(time.time())
             match fault.kind:
                 case "kill":
                     if (code := replica.process.poll()) is not None:

@@ -10,6 +10,7 @@ async def test_nothing_is_lost_or_doubled_under_every_kind_of_fault():
     found = await run_trial(330, draw_faults(random.Random(1), 10, interval=1.5), step_seconds=0.2)
     assert found.problems == []
     assert found.messages == 333
+    assert found.mix == {"approvals": 100, "cancels": 25, "files": 25, "chats": 1}
     assert found.repeated_steps > 0, "the faults interrupted nothing"
 
 
@@ -24,9 +25,10 @@ async def test_the_fault_test_notices_requests_that_are_acknowledged_early():
 
 
 def test_the_journal_check_tells_a_step_in_progress_from_a_checkpointed_one():
-    def problems(*runs, freezes=()):
+    def problems(*runs, freezes=(), replied_at=9):
         customers = Customers(None)
         customers.kept = {"note": ["note", "planned", "reserved"]}
+        customers.replied_at = {"note": replied_at}
         lines = [json.dumps(["note", *run, 7, at]) for at, run in enumerate(runs)]
         customers.check_journal(lines, freezes)
         return [problem.partition(":")[0] for problem in customers.problems]
@@ -34,5 +36,6 @@ def test_the_journal_check_tells_a_step_in_progress_from_a_checkpointed_one():
     plan, reserve = ("plan", "note"), ("reserve", "planned")
     assert problems(plan, plan, reserve, reserve) == []
     assert problems(plan, reserve, plan) == ["a checkpointed step ran again"]
+    assert problems(plan, reserve, reserve, replied_at=1.5) == ["a checkpointed step ran again"]
     assert problems(plan, reserve, plan, freezes=[(7, 1.5)]) == []
     assert problems(plan, ("reserve", "other")) == ["a checkpointed step was replaced"]

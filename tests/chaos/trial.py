@@ -18,6 +18,8 @@ from .faults import Fleet
 class Findings:
     problems: list[str]
     messages: int
+    mix: dict[str, int]
+    faults_under_load: int  # on a slow machine, the others come after the last reply
     repeated_replies: int
     repeated_steps: int
     repeated_cancels: int
@@ -63,9 +65,12 @@ async def run_trial(requests, faults, *, step_seconds=0.5, patience=60, acknowle
             await fleet.stop()
         customers.check_replies()
         repeated_steps = customers.check_journal(journal.read_text().splitlines(), fleet.freezes)
+        last_reply_at = max(customers.replied_at.values(), default=0)
         return Findings(
             problems=customers.problems + fleet.problems,
             messages=len(customers.sent),
+            mix=dict(customers.mix),
+            faults_under_load=sum(at < last_reply_at for at in fleet.inflicted_at),
             repeated_replies=sum(len(exchange.replies[1:]) for _, exchange in customers.sent),
             repeated_steps=repeated_steps,
             repeated_cancels=customers.repeated_cancels,
