@@ -19,6 +19,7 @@ from langgraph._internal._constants import (
 )
 from langgraph.checkpoint import base
 from langgraph.checkpoint.serde import jsonplus, types
+from langgraph.pregel._loop import AsyncPregelLoop
 
 __all__ = [
     "CONFIG_KEY_CHECKPOINTER",
@@ -71,6 +72,18 @@ def node_path(metadata: Mapping[str, Any]) -> tuple[str, ...]:
     """The names of a running node and its subgraphs, from a namespace like "team:id|1|node:id"."""
     levels = metadata.get("langgraph_checkpoint_ns", "").split("|")
     return tuple(level.partition(":")[0] for level in levels if ":" in level)
+
+
+def break_cycles_of_runs() -> None:
+    """A run's loop holds a method of its own, and so the state stays until it is collected."""
+    leave = AsyncPregelLoop.__aexit__
+
+    async def leave_and_let_go(loop: AsyncPregelLoop, *error: Any) -> bool | None:
+        suppressed = await leave(loop, *error)
+        vars(loop).pop("_checkpointer_put_after_previous", None)
+        return suppressed
+
+    AsyncPregelLoop.__aexit__ = leave_and_let_go  # type: ignore[method-assign,assignment]
 
 
 def allow_in_checkpoints(kind: type) -> None:

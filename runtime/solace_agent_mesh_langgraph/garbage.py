@@ -1,6 +1,6 @@
 """Runs the garbage collector by bytes, where Python would run it by the number of objects.
 
-Each run of a graph leaves a cycle inside LangGraph that holds the whole state, uploads included.
+A cycle, such as one that a node or an exception leaves, can hold the whole state with its uploads.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .compat import break_cycles_of_runs
 from .engine.turn import ActiveTurn
 
 # By default it runs several times a request, and walks every imported module now and then.
@@ -25,6 +26,7 @@ class Collector:
     """Changes the whole process, so make it only in a process of our own, once it has loaded."""
 
     def __init__(self) -> None:
+        break_cycles_of_runs()
         gc.freeze()
         self._statm: int | None = None
         if platform.system() != "Linux":  # with no size to go by, Python's own pace is the safer

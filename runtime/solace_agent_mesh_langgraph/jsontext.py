@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NoReturn
 
-from pydantic_core import to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
@@ -69,8 +69,12 @@ def json_block(value: Any) -> str:
     return f"```json\n{dump(value, indent=2)}\n```"
 
 
-def encode(value: Any) -> bytes:
-    return _compact(value).encode(errors="replace")
+def encode(value: Any, errors: str = "replace") -> bytes:
+    """`errors` says what becomes of a lone surrogate, as for `str.encode`."""
+    try:
+        return to_json(value)
+    except PydanticSerializationError:  # it is several times faster, but takes only valid UTF-8
+        return _compact(value).encode(errors=errors)
 
 
 def jsonable(value: Any) -> Any:

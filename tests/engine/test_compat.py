@@ -1,8 +1,10 @@
 """What `compat.py` assumes of LangGraph, and that no other module assumes anything private."""
 
 import ast
+import gc
 import operator
 import tomllib
+import weakref
 from pathlib import Path
 from typing import Annotated, TypedDict
 
@@ -10,6 +12,7 @@ import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, StateGraph
+from langgraph.pregel._loop import AsyncPregelLoop
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, Send, interrupt
 from packaging.requirements import Requirement
@@ -18,7 +21,8 @@ from pydantic import ValidationError
 
 from solace_agent_mesh_langgraph import compat
 from solace_agent_mesh_langgraph.graph.interrupts.consent import BareNo
-from tests.support.deployment import Deployment
+from tests.support.deployment import Deployment, chain, say
+from tests.support.exchange import until
 
 ROOT = Path(__file__).parents[2]
 
@@ -175,3 +179,19 @@ def test_the_oldest_releases_that_are_tested_are_the_floors():
 
     floors = versions(project["project"]["dependencies"], ">=")
     assert floors.items() <= versions(project["dependency-groups"]["oldest"], "==").items()
+
+
+async def test_a_runs_state_is_freed_without_the_garbage_collector(monkeypatch, request):
+    monkeypatch.setattr(AsyncPregelLoop, "__aexit__", AsyncPregelLoop.__aexit__)  # to restore it
+    compat.break_cycles_of_runs()
+    messages = []
+
+    async def remember(state):
+        messages.append(weakref.ref(state["messages"][-1]))
+        return say("done")
+
+    deployment = await Deployment.of(chain(("inner", chain(remember).compile())).compile())
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    assert (await deployment.ask("hi")).content.text == "done"
+    await until(lambda: messages[0]() is None, 5)

@@ -53,3 +53,9 @@ def test_the_footprint_is_near_what_parsing_takes():
     taken = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert taken > 5 * len(text) and 0.8 < jsontext.footprint(value) / taken < 1.3
+
+
+@pytest.mark.parametrize("odd", [2**70, 1e-320, -0.0, "\x00\u2028é😀", "lone \ud800"])
+def test_encoding_changes_no_value(odd):
+    value = {"values": [odd, None, True]}
+    assert repr(jsontext.parse(jsontext.encode(value, "surrogatepass"))) == repr(value)

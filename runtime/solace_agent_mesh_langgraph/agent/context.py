@@ -19,6 +19,7 @@ _ASSISTANTS = UUID("6ba7b821-9dad-11d1-80b4-00c04fd430c8")
 _CALLER_KEYS = ("user_id", "thread_id")
 
 
+@lru_cache
 def server_ids(graph_id: str) -> dict[str, str]:
     return {"graph_id": graph_id, "assistant_id": str(uuid5(_ASSISTANTS, graph_id))}
 

@@ -1,5 +1,6 @@
 """The `run` command."""
 
+import gc
 from pathlib import Path
 
 import click
@@ -15,6 +16,9 @@ def run(directory: Path | None) -> None:
     DIR defaults to AGENT_DIR, or else the current folder. Settings come from the environment,
     then from DIR/.env.
     """
+    gc.disable()  # importing makes little garbage, and looking for it takes a tenth of the start
     from ..process import run_directory
 
+    gc.freeze()
+    gc.enable()
     run_directory(directory)

@@ -8,6 +8,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from .. import jsontext
 from ..errors import TaskError
 from ..tasks import (
     Content,
@@ -23,8 +24,6 @@ from ..tasks import (
 )
 
 FORMAT = 1
-
-_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def encode_request(request: Request) -> bytes:
@@ -113,7 +112,7 @@ def decode_fields(data: bytes) -> Any:
 
 
 def _encode_json(value: Any) -> bytes:
-    return _to_json(value).encode("utf-8", "surrogatepass")
+    return jsontext.encode(value, "surrogatepass")
 
 
 class _Writer:

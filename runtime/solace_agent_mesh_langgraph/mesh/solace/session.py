@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from ctypes import c_void_p, sizeof
+from ctypes import c_void_p, pythonapi, sizeof
 from typing import Any
 
 from . import native
@@ -22,9 +22,14 @@ log = logging.getLogger(__name__)
 _handlers: dict[int, Callable[[Any], None]] = {}
 _keys = itertools.count(1)
 _sessions: set["Session"] = set()
+_this_thread = threading.local()
 
 
 def _call_handler(_source: int, argument: Any, key: int) -> int:
+    if not hasattr(_this_thread, "is_known"):
+        # Never released, or Python would map and unmap a stack for each callback of this thread.
+        pythonapi.PyGILState_Ensure()
+        _this_thread.is_known = True
     try:
         if handler := _handlers.get(key):
             handler(argument)
