@@ -185,6 +185,7 @@ class Runtime:
             for served in self._served:
                 if served.storage.durable:
                     self._keep_running(served.service.take_up_abandoned())
+                    self._keep_running(served.service.follow_cancel_orders())
             for start in others:
                 await start()
         except BaseException:

@@ -13,6 +13,8 @@ from urllib.parse import quote
 
 MAX_ID_LENGTH = 256
 MAX_CALL_DEPTH = 10  # SAM's own limit, past which its agents stay silent
+# Before the id that a project's `authenticate` gives, which is not the mesh's user of that name.
+AUTH_PREFIX = "auth:"
 
 State = Literal["completed", "failed", "canceled", "rejected", "input-required"]
 
@@ -164,11 +166,19 @@ class TurnRecord:
 class Requester:
     """Whoever asks about a task, or cancels it."""
 
-    origin: str
+    origin: str | None  # None for an operator
     user_id: str | None  # None for SAM's agents and workflows, which cancel in nobody's name
 
     def owns(self, request: Request) -> bool:
-        return request.origin == self.origin and self.user_id in (None, request.user_id)
+        return self.origin in (None, request.origin) and self.user_id in (None, request.user_id)
+
+
+@dataclass(frozen=True)
+class CancelOrder:
+    """An operator's cancel, which reaches the replicas through storage."""
+
+    task_id: str | None  # None for all of the requester's tasks that run or wait
+    requester: Requester
 
 
 @dataclass(frozen=True)

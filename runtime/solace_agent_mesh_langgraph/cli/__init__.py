@@ -7,7 +7,7 @@ import click
 
 from ..errors import SetupError
 
-_COMMANDS = ("init", "dev", "check", "run", "send", "agents", "broker", "health")
+_COMMANDS = ("init", "dev", "check", "run", "send", "agents", "tasks", "erase", "broker", "health")
 
 
 class _Commands(click.Group):

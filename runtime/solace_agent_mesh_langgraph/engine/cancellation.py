@@ -1,16 +1,20 @@
 """Cancels a task wherever it is: queued, waiting, running on any replica, or paused."""
 
+import asyncio
 import time
 from collections import OrderedDict
 from dataclasses import replace
 
 from ..storage.contract import TaskStorage
-from ..tasks import Content, Request, Requester, TurnRecord
+from ..tasks import CancelOrder, Content, Request, Requester, TurnRecord
 from . import answers, outcomes
 from .channel import ReplyChannel
 from .scheduler import Scheduler
+from .turn import ActiveTurn
 
 REMEMBERED_CANCELS = 10_000
+ORDER_SECONDS = 1  # how often a replica looks for an operator's cancels
+PATIENCE_SECONDS = 3.5
 
 
 class Cancellation:
@@ -26,11 +30,9 @@ class Cancellation:
             if len(self._early_cancels) > REMEMBERED_CANCELS:
                 self._early_cancels.popitem(last=False)
         if here := [turn for turn in here if requester.owns(turn.request) and not turn.outcome]:
-            for turn in here:
-                if not turn.request.withdraws:  # a repeated cancel must not cancel the first
-                    turn.stop("canceled")
+            _stop(here)
             return True
-        stored = [t for t in await self._storage.turns(task_id) if requester.owns(t.request)]
+        stored = await _stored(self._storage, task_id, requester)
         if unfinished := [record for record in stored if record.outcome is None]:
             for record in unfinished:
                 await self._storage.cancel(record)
@@ -41,6 +43,16 @@ class Cancellation:
             turn.repeats_reply = False  # every replica may get the cancel
             return True
         return False
+
+    async def follow_orders(self) -> None:
+        """Carries out operators' cancels. Each is seen several times, which does no harm."""
+        while mailbox := self._storage.mailbox:
+            await asyncio.sleep(ORDER_SECONDS)
+            for order in await mailbox.cancel_orders():
+                if order.task_id is None:
+                    _stop([t for t in self._scheduler if order.requester.owns(t.request)])
+                elif order.requester.origin in (None, *self._scheduler.channels):
+                    await self.cancel(order.task_id, order.requester, may_be_queued=True)
 
     def was_canceled_in_queue(self, request: Request) -> bool:
         """Whether this request was canceled before it left the queue."""
@@ -61,6 +73,55 @@ class Cancellation:
         outcome = outcomes.canceled("The conversation went on in another task.")
         if await self._storage.settle(request, outcome):
             await self._scheduler.channel_to(request).deliver(outcome, repeated=False)
+
+
+async def cancel_from_outside(storage: TaskStorage, order: CancelOrder) -> bool:
+    """For a process that is no replica. Gives whether the task has ended, in any way.
+
+    If no replica acts, as when all are down or of the first release, the cancel goes into the
+    task's records, for whichever takes it up.
+    """
+    task_id, requester = order.task_id, order.requester
+    assert storage.mailbox and task_id
+
+    async def has_ended() -> bool:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            if (turns := await _stored(storage, task_id, requester)) and turns[-1].ends_task:
+                return True
+            await asyncio.sleep(0.25)
+        return False
+
+    async with storage.mailbox.announcing(order):
+        if await has_ended():
+            return True
+        stored = await _stored(storage, task_id, requester)
+        for record in stored:
+            await storage.cancel(record)
+        if stored and await answers.is_open(storage, stored[-1]):
+            # A turn that has begun goes first on its thread, so no answer can overtake this one.
+            claim = await storage.claim(_withdrawal(stored[-1], "cancel"))
+            if claim and not isinstance(claim, TurnRecord):
+                await claim.release()
+        return await has_ended()
+
+
+async def cancel_all_of_user(storage: TaskStorage, user_id: str) -> None:
+    """For a process that is no replica. Gives the replicas time to stop what runs or waits."""
+    assert storage.mailbox
+    async with storage.mailbox.announcing(CancelOrder(None, Requester(None, user_id))):
+        await asyncio.sleep(2 * ORDER_SECONDS)
+    await asyncio.sleep(ORDER_SECONDS / 2)  # for the last of them to store its outcome
+
+
+def _stop(turns: list[ActiveTurn]) -> None:
+    for turn in turns:
+        if not turn.request.withdraws:  # a repeated cancel must not cancel the first
+            turn.stop("canceled")
+
+
+async def _stored(storage: TaskStorage, task_id: str, requester: Requester) -> list[TurnRecord]:
+    return [turn for turn in await storage.turns(task_id) if requester.owns(turn.request)]
 
 
 def _withdrawal(asked: TurnRecord, verb: str) -> Request:

@@ -131,6 +131,9 @@ class TaskService:
     async def take_up_abandoned(self) -> None:
         await self._scheduler.sweep()
 
+    async def follow_cancel_orders(self) -> None:
+        await self._cancellation.follow_orders()
+
     def stop_accepting(self) -> None:
         self._scheduler.draining = True
 

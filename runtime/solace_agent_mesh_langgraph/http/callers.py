@@ -16,7 +16,7 @@ from ..auth.masking import MASK
 from ..auth.user import AccessDenied, User
 from ..engine.service import Unavailable
 from ..settings.http import NEEDS_TOKEN, HttpSettings, is_loopback
-from ..tasks import Identity
+from ..tasks import AUTH_PREFIX, Identity
 from .access import Access
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class Authenticator:
             held = list(map(str, user.permissions))
             roles = identity.roles if identity else []
             identity = Identity(user.identity, user.identity, held, roles, user.display_name)
-            user_id = f"auth:{user.identity}"  # which is not the mesh's user of that name
+            user_id = AUTH_PREFIX + user.identity
         if identity and (lacking := " ".join(scopes.missing(identity.scopes, self._required))):
             challenge = {"www-authenticate": 'Bearer error="insufficient_scope"'}
             raise AccessDenied(403, f"The agent requires these scopes too: {lacking}", challenge)

@@ -30,8 +30,7 @@ def make_storages(
 
     from .postgres.tasks import PostgresStorage
 
-    first, *others = storages = [make_storage(settings, name, namespace) for name in agent_names]
-    for other in others:
-        assert isinstance(first, PostgresStorage) and isinstance(other, PostgresStorage)
-        other.borrow_pool(first)
-    return storages
+    first = make_storage(settings, agent_names[0], namespace)
+    assert isinstance(first, PostgresStorage)
+    others = (first.beside(agent_key(namespace, name), settings) for name in agent_names[1:])
+    return [first, *others]

@@ -11,6 +11,7 @@ from typing import Any
 from .. import jsontext
 from ..errors import TaskError
 from ..tasks import (
+    CancelOrder,
     Content,
     File,
     Identity,
@@ -103,7 +104,7 @@ def encode_id(text: str) -> bytes:
     return _encode_json(text)
 
 
-def encode_fields(record: PushConfig | PeerContext) -> bytes:
+def encode_fields(record: PushConfig | PeerContext | CancelOrder) -> bytes:
     return _encode_json(asdict(record))
 
 

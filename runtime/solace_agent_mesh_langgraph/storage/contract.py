@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, Protocol
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.store.base import BaseStore
 
-from ..tasks import Outcome, PeerContext, PushConfig, Request, TurnRecord
+from ..tasks import CancelOrder, Outcome, PeerContext, PushConfig, Request, TurnRecord
 
 
 class LeaseLost(Exception):
@@ -57,7 +58,7 @@ class Mail(NamedTuple):
 
 
 class Mailbox(Protocol):
-    """Carries events between replicas. Its calls try once, and do not wait for the database."""
+    """Carries events and cancels to replicas. Its calls try once, and wait for no database."""
 
     @property
     def arrived(self) -> asyncio.Event:
@@ -71,6 +72,12 @@ class Mailbox(Protocol):
 
     async def receive(self, task_ids: Collection[str]) -> dict[str, Mail] | None:
         """Watches just these tasks. None if that failed; all watches are then made anew."""
+
+    def announcing(self, order: CancelOrder) -> AbstractAsyncContextManager[None]:
+        """Shows the order to every replica of the agent meanwhile."""
+
+    async def cancel_orders(self) -> list[CancelOrder]:
+        """Those that are being announced. Empty if they cannot be read."""
 
 
 class TaskStorage(Protocol):

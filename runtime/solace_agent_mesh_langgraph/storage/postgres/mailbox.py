@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager, suppress
 
 import psycopg
 
-from ...tasks import key_segment
+from ...tasks import CancelOrder, Requester, key_segment
+from ..codec import decode_fields, encode_fields
 from ..contract import Mail, Watch
 from .database import Closed, Database, describe, is_pooled
 from .replica import Replica
@@ -16,13 +17,16 @@ from .replica import Replica
 logger = logging.getLogger(__name__)
 
 _LISTEN_AGAIN_SECONDS = 5
+_ANNOUNCE = "INSERT INTO sam_cancels (id, agent, cancel) VALUES ($1, $2, $3)"
+_END_ANNOUNCEMENT = "DELETE FROM sam_cancels WHERE id = $1 OR expires_at < now()"
+_CANCELS = "SELECT cancel FROM sam_cancels WHERE agent = $1 AND expires_at > now()"
 
 
 class PostgresMailbox:
     def __init__(self, database: Database, replica: Replica, agent: str, timeout: float) -> None:
         self.arrived = asyncio.Event()
         self._database, self._replica, self._timeout = database, replica, timeout
-        self._prefix = f"{agent}/"
+        self._agent, self._prefix = agent, f"{agent}/"
         self._inbox = f"sam_{uuid.uuid4().hex}"
         self._in_doubt = False  # whether events may have been lost with a reply
         self._listening: asyncio.Task[None] | None = None
@@ -63,6 +67,24 @@ class PostgresMailbox:
             if events:
                 mail.batches.append((turn.removeprefix(self._prefix), events))
         return found
+
+    @asynccontextmanager
+    async def announcing(self, order: CancelOrder) -> AsyncIterator[None]:
+        row = uuid.uuid4().hex, self._agent, encode_fields(order)
+        try:
+            await self._database.run_once(_ANNOUNCE, *row, timeout=self._timeout)
+            yield
+        finally:
+            await self._database.run_once(_END_ANNOUNCEMENT, row[0], timeout=self._timeout)
+
+    async def cancel_orders(self) -> list[CancelOrder]:
+        try:
+            rows = await self._database.run_once(_CANCELS, self._agent, timeout=self._timeout)
+        except psycopg.Error as error:
+            logger.debug("Could not look for an operator's cancels: %s", describe(error))
+            return []
+        orders = (decode_fields(cancel) for (cancel,) in rows)
+        return [CancelOrder(each["task_id"], Requester(**each["requester"])) for each in orders]
 
     def close(self) -> None:
         self._listen(False)

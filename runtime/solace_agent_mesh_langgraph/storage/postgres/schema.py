@@ -12,7 +12,7 @@ from psycopg import errors, sql
 from ...errors import SetupError, Unreachable
 from .database import Database, describe, is_transient
 
-VERSION = 4
+VERSION = 5
 
 _MIGRATION_LOCK = 0x53414D5F4C47
 _MIGRATION_TIMEOUT = 600
@@ -27,7 +27,7 @@ async def prepare(database: Database, register: Callable[[Database], Awaitable[N
     """`register` is the first write, so it shows whether the role can work here."""
     try:
         await _check_isolation(database)
-        await _migrate(database)
+        await migrate(database)
         await register(database)
     except errors.InsufficientPrivilege as error:
         raise SetupError(
@@ -81,7 +81,7 @@ async def _check_isolation(database: Database) -> None:
         )
 
 
-async def _migrate(database: Database) -> None:
+async def migrate(database: Database) -> None:
     required = await _version(database, "sam_migrations")
     if required > VERSION:
         raise SetupError(

@@ -38,7 +38,7 @@ _SWEEP_MINUTES = 5
 class PostgresStore(AgentStore):
     def __init__(self, config: Config, url: str, timeout: float, agent: str) -> None:
         super().__init__(config)
-        self._root = sha256(agent.encode()).hexdigest()[:16]
+        self._root = root_label(agent)
         self._database = Database(url, _CONNECTIONS, timeout)
         self._own_loop: asyncio.AbstractEventLoop | None = None
         self._starting = threading.Lock()
@@ -141,6 +141,11 @@ class PostgresStore(AgentStore):
         ]
         depth = None if op.max_depth is None else op.max_depth + 1
         return op._replace(match_conditions=tuple(conditions), max_depth=depth)
+
+
+def root_label(agent: str) -> str:
+    """The first label of all the agent's namespaces."""
+    return sha256(agent.encode()).hexdigest()[:16]
 
 
 def _outward(op: Op, result: Any) -> Any:

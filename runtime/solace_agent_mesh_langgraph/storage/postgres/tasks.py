@@ -93,15 +93,18 @@ class PostgresStorage:
     durable = True
     secret: bytes
 
-    def __init__(self, url: str, settings: StorageSettings, agent: str) -> None:
+    def __init__(
+        self, url: str, settings: StorageSettings, agent: str, pool: Database | None = None
+    ) -> None:
+        """A `pool` is borrowed, and its owner closes it."""
         self._url = url
         self._timeout = settings.lease_seconds
         self._store: PostgresStore | None = None
         self._agent = agent
         self._retention_days = settings.retention_days
         self._retention: asyncio.Task[None] | None = None
-        self._database = Database(url, settings.pool_size, settings.lease_seconds)
-        self._owns_pool = True
+        self._database = pool or Database(url, settings.pool_size, settings.lease_seconds)
+        self._owns_pool = pool is None
         self._replica = Replica(url, settings.lease_seconds)
         self.mailbox = PostgresMailbox(self._database, self._replica, agent, settings.lease_seconds)
         self._cache = ChunkCache(_CACHE_BYTES)
@@ -140,9 +143,9 @@ class PostgresStorage:
         finally:
             await self._close_pool()
 
-    def borrow_pool(self, owner: "PostgresStorage") -> None:
-        """Call it before `open`."""
-        self._database, self._owns_pool = owner._database, False
+    def beside(self, agent: str, settings: StorageSettings) -> "PostgresStorage":
+        """Another agent's storage, on this one's pool."""
+        return PostgresStorage(self._url, settings, agent, self._database)
 
     async def _close_pool(self) -> None:
         if self._owns_pool:

@@ -1,0 +1,59 @@
+"""Connects an operator's command to the agents' database. It imports no graph."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import click
+
+from ..errors import SetupError
+
+if TYPE_CHECKING:
+    from ..storage.postgres.administration import Administration
+
+T = TypeVar("T")
+
+
+def some_text(text: str) -> str:
+    """An empty one is more likely an unset variable than a wish."""
+    if not text or text != text.encode(errors="replace").decode():
+        raise click.BadParameter("It is empty, or is not valid text.")
+    return text
+
+
+agent_option = click.option(
+    "--agent", type=some_text, metavar="NAME", help="Only this agent, not all of the namespace."
+)
+json_option = click.option("--json", "wants_json", is_flag=True, help="Print the result as JSON.")
+
+
+def administer(
+    directory: Path | None, work: Callable[["Administration"], Awaitable[T]], *, writes: bool
+) -> T:
+    from ..agent.project import load_environment
+    from ..settings.service import MeshSettings, StorageSettings
+    from ..storage.postgres.administration import Administration
+
+    logging.basicConfig(level=logging.WARNING, format="%(message)s")
+    load_environment(directory)
+    settings, namespace = StorageSettings.from_env(), MeshSettings.from_env().namespace
+    if not (url := settings.database_url):
+        raise SetupError(
+            "This command works through the database, so set SAM_DATABASE_URL as the agent has it. "
+            "An agent with no database keeps its records in memory, until it restarts."
+        )
+
+    async def connected() -> T:
+        administration = Administration(url.get_secret_value(), settings, namespace)
+        async with administration.connected(writes=writes):
+            return await work(administration)
+
+    return asyncio.run(connected())
+
+
+def echo_json(value: object) -> None:
+    """In ASCII, so that no stored text can steer a terminal."""
+    click.echo(json.dumps(value, indent=2))

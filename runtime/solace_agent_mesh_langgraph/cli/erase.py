@@ -1,0 +1,173 @@
+"""The `erase` command."""
+
+import asyncio
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ..errors import SetupError, TaskError
+from ..tasks import AUTH_PREFIX
+from . import options
+from .database import administer, agent_option, echo_json, json_option, some_text
+
+if TYPE_CHECKING:
+    from ..files import Artifacts
+    from ..storage.postgres.administration import Administration, StoredUser, StoreItem
+
+OUT_OF_REACH = (
+    "Logs, traces and backups, and what the graph sent to models and tools.",
+    "A graph's own checkpointer or store, and items of the store that the id does not name.",
+    "SAM's own chat history, requests on the broker's queue, and replicas' caches until a restart.",
+)
+
+
+@dataclass
+class Erasure:
+    """What was removed, or would be."""
+
+    agents: list[str] = field(default_factory=list)
+    conversations: int = 0
+    tasks: int = 0
+    push_configs: int = 0
+    peer_contexts: int = 0
+    store_items: list[list[str]] = field(default_factory=list)  # each its namespace, then its key
+    files: list[str] = field(default_factory=list)
+
+
+@click.command()
+@click.option(
+    "--user", type=some_text, required=True, metavar="ID", help="As `tasks list` shows it."
+)
+@click.option("--yes", is_flag=True, help="Remove it. Without this, only say what would go.")
+@agent_option
+@json_option
+@options.settings_directory
+def erase(
+    user: str, yes: bool, agent: str | None, wants_json: bool, directory: Path | None
+) -> None:
+    """Remove what the agents of SAM_NAMESPACE have stored about a user.
+
+    That is tasks, conversations, push settings, the user's items in the store, and their files.
+    """
+    eraser = Eraser(user, agent, dry_run=not yes)
+    administer(directory, eraser.run, writes=True)
+    if wants_json:
+        report = {"removed": asdict(eraser.found), "not_reached": eraser.not_reached}
+        echo_json({"user_id": user, "dry_run": not yes, **report})
+    else:
+        _echo_report(eraser)
+    if eraser.failure:
+        raise SetupError(f"{eraser.failure} Run the command again when that is mended.")
+
+
+class Eraser:
+    def __init__(self, user: str, agent: str | None, *, dry_run: bool) -> None:
+        self.user, self.dry_run, self._only_agent = user, dry_run, agent
+        self.found = Erasure()
+        self.not_reached: list[str] = []
+        self.failure: TaskError | None = None
+
+    async def run(self, admin: "Administration") -> None:
+        from ..engine.cancellation import cancel_all_of_user
+        from ..files import make_artifacts
+        from ..settings.files import FileSettings
+
+        artifacts = make_artifacts(FileSettings.from_env(), admin.namespace)
+        agents = [self._only_agent] if self._only_agent else await admin.agents()
+        users = await admin.users()
+        if not self.dry_run:  # or a task that waits on a replica would store the user anew
+            await asyncio.gather(*(cancel_all_of_user(admin.storage(a), self.user) for a in agents))
+        for agent in agents:
+            await self._erase_records(admin, agent, agents)
+        await self._erase_store(admin, agents, users)
+        await self._erase_files(artifacts)
+        self._note_namesakes(admin, users)
+        self.not_reached = [*dict.fromkeys(self.not_reached), *OUT_OF_REACH]
+
+    async def _erase_records(self, admin: "Administration", agent: str, agents: list[str]) -> None:
+        records, storage = await admin.records_of(agent, self.user), admin.storage(agent)
+        for conversation in () if self.dry_run else records.conversations:
+            await storage.erase(conversation)
+        self.found.agents += [agent] if records.conversations else []
+        self.found.conversations += len(records.conversations)
+        self.found.tasks += records.task_count
+        self.found.push_configs += records.push_config_count
+        self.found.peer_contexts += len(records.peers)
+        self.not_reached += [
+            f"The copy that the agent {peer.agent!r} keeps, as the chat {peer.context_id!r}."
+            for peer in records.peers
+            if peer.agent not in agents
+        ]
+
+    async def _erase_store(
+        self, admin: "Administration", agents: list[str], users: list["StoredUser"]
+    ) -> None:
+        """Only an item's namespace and key tell whose it is. One that may be another's stays."""
+        from ..storage.postgres.administration import as_stored
+
+        ids = {each.user_id for each in users if admin.is_ours(each.namespace)}
+        others = {name for each in ids - {as_stored(self.user)} for name in _graph_names(each)}
+        roots = set(map(admin.store_root, agents))
+        known_roots = {admin.store_root(each.agent, each.namespace) for each in users}
+        theirs: list[StoreItem] = []
+        for item in await admin.store_items(_graph_names(self.user)):
+            path = [*item.namespace, item.key]
+            if item.root in roots and others.isdisjoint(map(as_stored, path)):
+                theirs.append(item)
+                self.found.store_items.append(path)
+            elif item.root in roots:
+                self.not_reached.append(f"The store's item {path!r}, which may be another user's.")
+            elif item.root not in known_roots:
+                self.not_reached.append(
+                    "Items in the store of an agent that has no conversations left. "
+                    "Run the command again with --agent and that agent's name."
+                )
+        if not self.dry_run:
+            await admin.delete_store_items(theirs)
+
+    async def _erase_files(self, artifacts: "Artifacts | None") -> None:
+        from ..files.names import is_level
+
+        if self._only_agent:
+            self.not_reached.append("Files, which all agents share. Leave out --agent for them.")
+        elif not artifacts:
+            self.not_reached.append("Files, since no artifact folder or bucket is set.")
+        elif is_level(self.user):  # or no file can be theirs
+            try:
+                self.found.files = await artifacts.erase_user(self.user, dry_run=self.dry_run)
+            except TaskError as error:
+                self.failure = error
+                self.not_reached.append("Some files, since the artifact store failed.")
+
+    def _note_namesakes(self, admin: "Administration", users: list["StoredUser"]) -> None:
+        for namespace, _, user_id in users:
+            if not admin.is_ours(namespace):
+                if user_id == self.user:
+                    self.not_reached.append(f"The user of this id in the namespace {namespace!r}.")
+            elif user_id.endswith(f":{self.user}"):
+                self.not_reached.append(f"The user {user_id!r}, who may be the same person.")
+
+
+def _graph_names(user_id: str) -> set[str]:
+    """The ids under which a graph may know this user."""
+    return {user_id, user_id.removeprefix(AUTH_PREFIX)}
+
+
+def _echo_report(eraser: Eraser) -> None:
+    from .screen import one_line
+
+    found = eraser.found
+    click.echo(f"{'Would remove' if eraser.dry_run else 'Removed'}, of the user {eraser.user!r}:")
+    for name, value in asdict(found).items():
+        shown = ", ".join(value) or "none" if name == "agents" else value
+        count = len(shown) if isinstance(shown, list) else shown
+        click.echo(f"  {name.replace('_', ' '):14} {one_line(count, 1000)}")
+        for each in shown if isinstance(shown, list) else ():
+            click.echo(f"    {one_line(each, 1000)}")
+    click.echo("Not reached:")
+    for note in eraser.not_reached:
+        click.echo(f"  {one_line(note, 1000)}")
+    if eraser.dry_run:
+        click.echo("Nothing was removed. Add --yes to remove it.")
