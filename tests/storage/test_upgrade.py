@@ -36,7 +36,7 @@ def start(url, tmp_path):
     settings["SAM_PUSH_ALLOW_LIST"] = "127.0.0.1"
     with ExitStack() as stack:
         yield lambda **env: stack.enter_context(
-            HttpAgent("agent.py:graph", directory=HERE / "agent", **settings, **env)
+            HttpAgent("agent.py:graph", directory=HERE / "agent", **settings | env)
         )
 
 
