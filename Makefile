@@ -9,6 +9,10 @@ WORKERS  ?= 4
 COVERAGE ?= --cov
 # The docker client can be installed with no engine behind it.
 ENGINE   ?= $(shell docker info >/dev/null 2>&1 && echo docker || echo podman)
+# For test-cluster: the command that copies a local image to the nodes, such as
+# `kind load docker-image`, and any command that the test must run under to reach them.
+CLUSTER_LOAD ?=
+CLUSTER_EXEC ?=
 
 BIN      := .venv/bin
 UV       := .cache/uv/bin/uv
@@ -17,6 +21,8 @@ PYTEST   := $(BIN)/pytest $(PYTEST_FLAGS)
 EXAMPLES := $(patsubst examples/%/Dockerfile,%,$(wildcard examples/*/Dockerfile))
 LOCK     := $(UV) pip compile pyproject.toml --quiet --universal --python-version 3.11 \
             --generate-hashes --no-annotate --custom-compile-command 'make lock' $(LOCK_FLAGS)
+CLUSTER_IMAGE := localhost/sam-langgraph-cluster-test
+FIRST_RELEASE := 1090418
 # The files left out test nothing that depends on LangGraph's release, and take long.
 OLDEST_TESTS ?= tests/engine tests/storage --ignore tests/engine/test_answers.py \
                 --ignore tests/storage/test_replicas.py --ignore tests/storage/test_startup.py
@@ -26,7 +32,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
 .PHONY: help demo setup test test-oldest test-image test-sam test-deploy lint image examples lock \
-        bench chaos soak
+        bench chaos soak test-cluster cluster-images
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' Makefile
@@ -39,7 +45,7 @@ setup: .venv/.dev ## Install the package and the development tools in .venv
 test: .venv/.dev $(if $(CI),.cache/pgvector/.ready) ## Run the tests that need no container engine, SAM or browser
 	$(if $(CI),,@echo 'Leaving out the tests marked "tools". CI=true make test runs them too.')
 	$(PYTEST) -n $(WORKERS) $(if $(CI),,-m 'not tools') $(COVERAGE) \
-	  --ignore tests/image --ignore tests/sam --ignore tests/deploy
+	  --ignore tests/image --ignore tests/sam --ignore tests/deploy --ignore tests/cluster
 
 test-oldest: .cache/oldest/.ready ## Test graphs and storage on the oldest supported LangGraph
 	.cache/oldest/bin/pytest $(PYTEST_FLAGS) -n $(WORKERS) $(OLDEST_TESTS) \
@@ -54,6 +60,12 @@ test-sam: .venv/.dev $(SAM_VENV)/bin/sam image ## Test against a real Solace Age
 test-deploy: .venv/.dev $(TOOLS)/.ready ## Check the chart, manifests, workflows and installs (needs micromamba)
 	PATH="$(abspath $(TOOLS))/bin:$(abspath $(dir $(UV))):$$PATH" $(PYTEST) -n $(WORKERS) tests/deploy
 
+test-cluster: .venv/.dev cluster-images ## Put the chart through faults on kubectl's cluster (needs CLUSTER_LOAD)
+	$(if $(CLUSTER_LOAD),,$(error Say how an image gets to the cluster: CLUSTER_LOAD='kind load docker-image'))
+	$(CLUSTER_LOAD) $(CLUSTER_IMAGE):first-release
+	$(CLUSTER_LOAD) $(CLUSTER_IMAGE):current
+	$(CLUSTER_EXEC) env CLUSTER_IMAGE=$(CLUSTER_IMAGE) $(PYTEST) tests/cluster
+
 lint: .venv/.dev ## Check style, types and the dependencies between folders
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -61,7 +73,7 @@ lint: .venv/.dev ## Check style, types and the dependencies between folders
 	$(BIN)/lint-imports --no-cache
 
 # Podman's own format has no place for a HEALTHCHECK.
-image examples: export BUILDAH_FORMAT := docker
+image examples cluster-images: export BUILDAH_FORMAT := docker
 
 image: ## Build the base image with docker or podman (VARIANT=-full adds the extras)
 	$(ENGINE) build $(BUILD_FLAGS) $(if $(BASE_IMAGE),--build-arg BASE_IMAGE=$(BASE_IMAGE)) \
@@ -72,6 +84,16 @@ examples: image ## Build every example on the base image
 	  $(ENGINE) build $(BUILD_FLAGS) --build-arg BASE_IMAGE=$(IMAGE) --tag $$name examples/$$name \
 	  || exit; \
 	done
+
+# The test's agent, on the first release and on this one.
+cluster-images: image
+	rm -rf .cache/first-release && mkdir -p .cache/first-release
+	git archive $(FIRST_RELEASE) | tar -x -C .cache/first-release
+	$(MAKE) -C .cache/first-release image IMAGE=$(CLUSTER_IMAGE):first-base
+	$(ENGINE) build $(BUILD_FLAGS) --build-arg BASE_IMAGE=$(CLUSTER_IMAGE):first-base \
+	  --tag $(CLUSTER_IMAGE):first-release tests/cluster/agent
+	$(ENGINE) build $(BUILD_FLAGS) --build-arg BASE_IMAGE=$(IMAGE) \
+	  --tag $(CLUSTER_IMAGE):current tests/cluster/agent
 
 lock: | $(UV) ## Pin the dependencies in pyproject.toml (LOCK_FLAGS=--upgrade moves them)
 	$(LOCK) --output-file image/requirements.txt

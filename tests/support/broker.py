@@ -110,17 +110,17 @@ def _flags(options):
 class Relay:
     """A TCP relay to a loopback port. It listens at once; close it, or use it in a `with`."""
 
-    def __init__(self, target_port, scheme="tcp"):
-        self.target_port = target_port
+    def __init__(self, target_port, scheme="tcp", host=HOST):
+        self.target_port, self.host = target_port, host
         self.port = free_port()
-        self.url = f"{scheme}://{HOST}:{self.port}"
+        self.url = f"{scheme}://{host}:{self.port}"
         self.connections = 0  # how many it has passed on
         self._sockets = []
         self._lock = threading.Lock()
         self._refuse_until = 0
         self._replies_flow = threading.Event()
         self._replies_flow.set()
-        self._listener = socket.create_server((HOST, self.port))
+        self._listener = socket.create_server((host, self.port))
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self, refuse_for=0):
