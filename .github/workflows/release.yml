@@ -52,8 +52,36 @@ jobs:
             cosign sign --yes --recursive "$REPOSITORY@$digest"
           done
 
-  release:
+  chart:
     needs: image
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    permissions:
+      contents: read
+      packages: write
+      id-token: write
+    steps:
+      - uses: actions/checkout@v5
+      - uses: azure/setup-helm@v4
+      - uses: sigstore/cosign-installer@v3
+      - uses: docker/login-action@v3 # Helm and cosign both read Docker's logins
+        with:
+          registry: ghcr.io
+          username: ${{ github.actor }}
+          password: ${{ github.token }}
+      - name: Package, push and sign
+        shell: bash # with pipefail
+        run: |
+          charts="ghcr.io/${GITHUB_REPOSITORY_OWNER,,}/charts"
+          # Python's 1.3.0rc1 is Helm's 1.3.0-rc1.
+          version=$(sed -E 's/\.?([a-z].*)/-\1/' <<<"${GITHUB_REF_NAME#v}")
+          helm package chart --version "$version" --destination dist
+          helm push dist/*.tgz "oci://$charts" 2>&1 | tee pushed
+          digest=$(grep --only-matching 'sha256:[0-9a-f]*' pushed)
+          cosign sign --yes "$charts/solace-agent-mesh-langgraph@$digest"
+
+  release:
+    needs: [image, chart]
     runs-on: ubuntu-24.04
     permissions:
       contents: write

@@ -97,3 +97,17 @@ jobs:
       - uses: actions/checkout@v5
       - uses: mamba-org/setup-micromamba@v2
       - run: make test-deploy
+
+  cluster:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0  # it upgrades from the first release
+      - run: sudo apt-get update && sudo apt-get install --yes postgresql
+      - uses: azure/setup-helm@v4
+      - uses: helm/kind-action@v1
+        with:
+          cluster_name: kind
+      - run: make test-cluster CLUSTER_LOAD='kind load docker-image'
