@@ -62,8 +62,8 @@ http:
 env: {}
 # Secrets and ConfigMaps whose keys become variables, such as `- secretRef: {name: model-keys}`.
 envFrom: []
-# Secrets to mount as files. Each sets its variable's _FILE twin to the file's path, as in
-# `SOLACE_BROKER_AUTH_TOKEN: {name: broker-token, key: token}`.
+# Secrets to mount as files. Each sets a variable that ends in _FILE to the file's path, as in
+# `SOLACE_BROKER_AUTH_TOKEN_FILE: {name: broker-token, key: token}`.
 secretFiles: {}
 
 # How long a new pod waits for the broker and the database before it exits.

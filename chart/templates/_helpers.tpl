@@ -55,21 +55,21 @@ the other, and Kubernetes would first scale the single pod up to the new count.
 {{ .Values.serviceAccount.name | default (.Values.serviceAccount.create | ternary (include "agent.name" .) "default") }}
 {{- end }}
 
-{{/* For each variable that comes from a file, the name and the key of its Secret. */}}
+{{/* For each variable that names a file, the name and the key of its Secret. */}}
 {{- define "agent.secretFiles" -}}
 {{- $files := deepCopy .Values.secretFiles }}
 {{- with .Values.broker }}
   {{- if .existingSecret }}
-    {{- $_ := set $files "SOLACE_BROKER_PASSWORD" (dict "name" .existingSecret "key" .passwordKey) }}
+    {{- $_ := set $files "SOLACE_BROKER_PASSWORD_FILE" (dict "name" .existingSecret "key" .passwordKey) }}
   {{- else if .password }}
-    {{- $_ := set $files "SOLACE_BROKER_PASSWORD" (dict "name" (printf "%s-broker-password" (include "agent.name" $)) "key" "password") }}
+    {{- $_ := set $files "SOLACE_BROKER_PASSWORD_FILE" (dict "name" (printf "%s-broker-password" (include "agent.name" $)) "key" "password") }}
   {{- end }}
 {{- end }}
 {{- with .Values.database.existingSecret }}
-  {{- $_ := set $files "SAM_DATABASE_URL" (dict "name" . "key" $.Values.database.urlKey) }}
+  {{- $_ := set $files "SAM_DATABASE_URL_FILE" (dict "name" . "key" $.Values.database.urlKey) }}
 {{- end }}
 {{- with .Values.http.existingSecret }}
-  {{- $_ := set $files "SAM_HTTP_TOKEN" (dict "name" . "key" $.Values.http.tokenKey) }}
+  {{- $_ := set $files "SAM_HTTP_TOKEN_FILE" (dict "name" . "key" $.Values.http.tokenKey) }}
 {{- end }}
 {{- toJson $files }}
 {{- end }}
@@ -100,9 +100,9 @@ the other, and Kubernetes would first scale the single pod up to the new count.
   {{- if $value }}{{ $_ := set $env $name $value }}{{ end }}
 {{- end }}
 {{- range $name, $_ := include "agent.secretFiles" . | fromJson }}
-  {{- $_ := set $env (printf "%s_FILE" $name) (printf "/run/secrets/agent/%s" $name) }}
+  {{- $_ := set $env $name (printf "/run/secrets/agent/%s" $name) }}
   {{- /* The agent refuses both twins at once, and envFrom may name the same Secret. */}}
-  {{- $_ := set $env $name "" }}
+  {{- $_ := set $env (trimSuffix "_FILE" $name) "" }}
 {{- end }}
 {{- range $name, $value := .Values.env }}
   {{- if not (kindIs "invalid" $value) }}{{ $_ := set $env $name $value }}{{ end }}

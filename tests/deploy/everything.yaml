@@ -12,7 +12,7 @@ database: { existingSecret: postgres, urlKey: uri }
 http: { enabled: true, existingSecret: callers }
 env: { SAM_MAX_CONCURRENT_REQUESTS: 32, SAM_ARTIFACT_DIR: /artifacts/sam }
 envFrom: [{ secretRef: { name: model-keys } }]
-secretFiles: { AGENT_CONTEXT: { name: context, key: context.json } }
+secretFiles: { AGENT_CONTEXT_FILE: { name: context, key: context.json } }
 service: { port: 80, annotations: { team: billing } }
 ingress: { enabled: true, className: nginx, host: agent.example.com, tlsSecretName: certificate }
 networkPolicy:

@@ -158,3 +158,12 @@ def test_an_alert_can_be_left_out(everything):
 def test_the_dashboard_is_unchanged(everything):
     [text] = everything["ConfigMap"]["data"].values()
     assert text == (CHART / "files/dashboard.json").read_text()
+
+
+def test_the_manuals_examples_add_up(tmp_path):
+    flags = []
+    for text in re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.S):
+        (path := tmp_path / f"{len(flags)}.yaml").write_text(text)
+        flags.append(f"--values={path}")
+        manifests = chart(*flags)
+    assert manifests["ScaledObject"] and manifests["NetworkPolicy"]
