@@ -163,6 +163,51 @@ async def test_data_fills_a_key_beside_messages_only_if_the_input_declares_it(de
     assert answers == ["fr None" if declared else "None None"]
 
 
+@pytest.mark.parametrize(
+    ("fields", "key"),
+    [
+        ({"documents": list, "question": str, "query": str}, "question"),
+        ({"research_topic": str | None, "notes": str}, "research_topic"),
+        ({"user_input": str, "messages": list}, "user_input"),
+        ({"messages": list, "query": str}, None),
+    ],
+)
+async def test_text_goes_to_the_key_that_is_named_for_it(fields, key):
+    seen = []
+    await converse(line(TypedDict("State", fields), seen.append), "first", "second")
+    filled = [{k: v for k, v in state.items() if k != "messages"} for state in seen]
+    assert filled == [{key: said} if key else {} for said in ("first", "second")]
+
+
+async def test_text_is_refused_where_it_cannot_be_all_of_the_input():
+    @dataclass
+    class Input:
+        topic: str
+        fields: dict
+
+    unnamed = line(TypedDict("Order", {"item": str, "city": str}), print)
+    for graph in (unnamed, line(TypedDict("State", {}), print, input_schema=Input)):
+        [refusal] = await converse(graph, "tea")
+        assert "takes a JSON object with the fields" in refusal
+
+
+async def test_a_key_takes_what_its_reducer_does():
+    def add(held: list[int], new: list[int] | str):
+        return held + ([len(new)] if isinstance(new, str) else new)
+
+    graph = line(TypedDict("State", {"sizes": Annotated[list[int], add]}), lambda _: None)
+    assert await converse(graph, "four", {"sizes": [1]}) == [{"sizes": [4]}, {"sizes": [4, 1]}]
+
+
+async def test_a_chat_may_have_a_name_of_its_own():
+    class State(TypedDict):
+        history: Annotated[list[AnyMessage], add_messages]
+
+    graph = line(State, lambda state: {"history": [AIMessage(str(len(state["history"])))]})
+    deployment = await Deployment.of(graph)
+    assert [(await deployment.ask(said)).content.text for said in "ab"] == ["1", "3"]
+
+
 async def test_a_context_schema_gets_its_defaults_and_the_user():
     @dataclass
     class Context:
@@ -192,6 +237,11 @@ async def test_entrypoints():
         history = add_messages(previous or [], messages)
         return add_messages(history, [AIMessage(str(len(history)))])
 
+    @entrypoint()
+    def shout(inputs: dict[str, list[AnyMessage]]):
+        return {"messages": [AIMessage(inputs["messages"][-1].text.upper())]}
+
+    assert await converse(shout, "a", "b") == ["A", "B"]
     assert await converse(essay, "42") == ["On 42"]
     assert await converse(chat, "a", "b") == ["1", "3"]
     good, bad = await converse(double, {"count": 2}, {"count": "x"})

@@ -6,11 +6,12 @@ from typing import Annotated, TypedDict
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import TodoListMiddleware
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
 
 from solace_agent_mesh_langgraph.graph.outputs import NO_ANSWER
-from tests.engine.models import calls_then_says, chain, say
+from tests.engine.models import call, calls_then_says, chain, say
 from tests.support.deployment import Deployment
 
 REPORT = "# Fjords\n\nThey are deep."
@@ -94,6 +95,8 @@ class Topic(TypedDict):
         ({"essay": REPORT}, True, REPORT),
         ({"essay": "Deep."}, False, "Deep."),
         ({"outline": "1.\n2.", "final_report": REPORT}, False, REPORT),
+        ({"sql": "SELECT 1", "result": "[(1,)]", "answer": "One."}, False, "One."),
+        ({"category": "billing", "response": "<think>Hm.</think>Paid."}, False, "Paid."),
         ({"essay": REPORT, "pages": 1}, True, REPORT + '\n\n```json\n{\n  "pages": 1\n}\n```'),
         ({"a": "x", "b": "y"}, True, '```json\n{\n  "a": "x",\n  "b": "y"\n}\n```'),
     ],
@@ -110,6 +113,50 @@ async def test_a_text_output_is_shown_as_text_and_kept_as_data(output, is_declar
     for reply in await replies(graph, "fjords", "fjords"):
         assert reply.text == text
         assert reply.data == [output if is_declared else {"topic": "fjords", **output}]
+
+
+async def test_with_no_name_to_go_by_the_last_nodes_text_comes_first():
+    def collect(state):
+        return {"jokes": ["a", "b"], "style": "dry"}
+
+    def choose(state):
+        return {"best": "b"}
+
+    class Jokes(Topic):
+        jokes: list
+        style: str
+        best: str
+
+    [reply] = await replies(chain(collect, choose, state=Jokes), "cats")
+    assert reply.text.startswith("b\n\n```json") and '"dry"' in reply.text
+
+
+SENDS = call("send", to="Bob")
+SENT = [SENDS, ToolMessage("Sent.", tool_call_id=SENDS.tool_calls[0]["id"])]
+
+
+@pytest.mark.parametrize(
+    ("added", "show_tool_data", "text"),
+    [
+        (["A bare string."], False, "A bare string."),
+        ([HumanMessage("Found it.", name="researcher")], False, "Found it."),
+        ([AIMessage("The draft."), HumanMessage("A critique.")], True, "The draft."),
+        ([HumanMessage("go")], True, NO_ANSWER),
+        ([SystemMessage("Be brief.")], True, NO_ANSWER),
+        (SENT, True, "Sent."),
+        ([*SENT, call("Done", done=True)], True, "Sent."),
+        ([*SENT, call("Answer", answer="It is sent.")], True, "It is sent."),
+        (SENT, False, NO_ANSWER),
+    ],
+)
+async def test_a_turn_in_which_no_model_speaks_ends_with_its_last_words(
+    added, show_tool_data, text
+):
+    def work(state):
+        return {"messages": added}
+
+    deployment = await Deployment.of(chain(work), show_tool_data=show_tool_data)
+    assert (await deployment.ask("go")).content.text == deployment.streamed == text
 
 
 class Desk(MessagesState):

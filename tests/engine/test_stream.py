@@ -17,7 +17,7 @@ from langchain_core.tools import tool
 from langgraph.config import get_stream_writer
 from langgraph.func import entrypoint
 from langgraph.graph import END, START, MessagesState, StateGraph
-from langgraph.types import Command, RetryPolicy, interrupt
+from langgraph.types import Command, RetryPolicy, Send, interrupt
 
 from solace_agent_mesh_langgraph.compat import node_path
 from solace_agent_mesh_langgraph.engine.events import Delta, ModelResult, Status
@@ -178,6 +178,7 @@ GRAPHS = {
     "undeclared jump": (undeclared_jump(), 2),
     "side by side": (side_by_side(), 2),
     "function": (wrapped_function, 1),
+    "thoughts": (create_agent(says(f"<think>\nIs it Bergen?\n</think>\n\n{ANSWER}")), 1),
     "chain": (says(ANSWER), 1),
     "entrypoint": (functional, 2),
     "no messages": (chain(write_essay, state=Essay, input_schema=Topic), 2),
@@ -314,9 +315,11 @@ async def test_hidden_work_is_named_in_the_status_line_and_shown_as_activity():
     assert nested.texts(Status) == ["Running research…"] and not plain.texts(Status)
 
 
-async def test_a_graph_that_writes_its_own_status_keeps_it():
+@pytest.mark.parametrize("status", ["Reading the atlas", {"status": "Reading the atlas", "n": 1}])
+async def test_a_graph_that_writes_its_own_status_keeps_it(status):
     def announce(state):
-        get_stream_writer()("Reading the atlas")
+        get_stream_writer()(status)
+        get_stream_writer()({"rows": "not for the user"})
 
     [watcher] = await watch(chain(announce, noting(says("a")), respond, state=Notes), 1)
     assert watcher.texts(Status) == ["Reading the atlas"]
@@ -350,6 +353,22 @@ async def test_models_that_stream_together_are_not_mixed():
 
     [watcher] = await watch(chain(duet), 1)
     assert sorted(watcher.heard.split("\n\n")) == ["a " * 9, "b " * 9]
+
+
+async def test_a_fan_out_shows_every_part_whichever_ends_first():
+    second_is_done = asyncio.Event()
+
+    async def answer(part):
+        if part == "First part":
+            await second_is_done.wait()
+        message = await says(part).ainvoke("Write a part.")
+        second_is_done.set()
+        return {"messages": [message]}
+
+    sends = [Send("answer", "First part"), Send("answer", "Second part")]
+    graph = StateGraph(MessagesState).add_node(answer)
+    [watcher] = await watch(graph.add_conditional_edges(START, lambda _: sends, ["answer"]), 1)
+    assert watcher.heard == "Second part\n\nFirst part"
 
 
 def test_langgraph_names_the_path_of_a_node():

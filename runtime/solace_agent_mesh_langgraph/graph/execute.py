@@ -56,6 +56,7 @@ class GraphExecution:
         self._turn, self._request = turn, turn.request
         self._text, self._stream_policy = TextStream(turn.emit), stream_policy
         self._activity = Activity(self._text.emit, show_tool_data=settings.show_tool_data)
+        self._show_tool_data = settings.show_tool_data
         self._earlier: list[BaseMessage] = []  # the history before this turn
         self._has_run = False
         self._was_refused = False  # whether it failed before the thread held any of its work
@@ -261,7 +262,8 @@ class GraphExecution:
         elif mapper := self._agent.output_mapper:
             outcome = Outcome("completed", outputs.from_value(await _awaited(mapper(values))))
         else:
-            outcome = Outcome("completed", outputs.from_state(self._agent, values, added, results))
+            content = outputs.from_state(self._agent, values, added, results, self._show_tool_data)
+            outcome = Outcome("completed", content)
         answer.finish(outcome.content.text, is_paused=bool(outcome.questions))
         return outcome
 

@@ -18,6 +18,8 @@ from . import shape
 from .checkpointer import ThreadSaver
 
 _TEXT_FILE = re.compile(r'<file name=".*</file>', re.DOTALL)  # as `inputs` writes one
+# Open models put their reasoning before the answer, in the same text.
+_THOUGHTS = re.compile(r"\s*<(think|thinking)>.*?</\1>\s*", re.DOTALL)
 _REMOVED = "\n\n[An attached file was removed, since the agent failed on the message that had it.]"
 
 
@@ -42,6 +44,15 @@ def messages_in(state: Any) -> list[BaseMessage]:
         else each
         for each in convert_to_messages(stored_messages(state))
     ]
+
+
+def without_thoughts(text: str) -> str:
+    return text[found.end() :] if (found := _THOUGHTS.match(text)) else text
+
+
+def text_of(message: BaseMessage) -> str:
+    """What it says to the user."""
+    return without_thoughts(str(message.text))
 
 
 def open_tool_calls(messages: list[BaseMessage]) -> list[dict[str, Any]]:

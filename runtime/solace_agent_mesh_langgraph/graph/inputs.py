@@ -1,6 +1,8 @@
 """Turns a task into a graph's input."""
 
 import base64
+import re
+from functools import lru_cache
 from html import escape
 from typing import Any, get_origin
 from uuid import uuid4
@@ -17,6 +19,11 @@ from ..tasks import File
 from . import shape
 
 _TEXT_TYPES = ("json", "xml", "yaml", "toml", "csv", "javascript", "x-sh", "sql")
+# What graphs call the key for the user's words.
+_TEXT_KEY = re.compile(
+    r"(\w+_)?(input|query|question|request|task|topic)"
+    r"|(user_|input_|raw_)?(goal|instruction|message|objective|prompt|text)"
+)
 
 
 def graph_input(agent: Agent, task: Task, message_id: str) -> Any:
@@ -64,8 +71,18 @@ def _messages_input(agent: Agent, task: Task, message_id: str) -> dict[str, Any]
     if task.data and isinstance(task.data[0], dict) and shape.has_input_schema(graph):
         fields = set(inspection.input_fields(graph)) - {"messages"}
         given = {key: value for key, value in task.data[0].items() if key in fields}
+    if key := _text_key_beside_messages(graph):
+        given.setdefault(key, task.text)
     as_dict = shape.wants_dict_messages(graph)
     return given | {"messages": [convert_to_openai_messages(message) if as_dict else message]}
+
+
+@shape.per_graph
+def _text_key_beside_messages(graph: Graph) -> str | None:
+    """A state lists its input first. A later `query` is likely to be a model's, and maybe SQL."""
+    fields = inspection.fields_of(shape.input_type(graph))
+    names = list(fields) if shape.has_input_schema(graph) else list(fields)[:1]
+    return next((n for n in names if _TEXT_KEY.fullmatch(n) and shape.takes_text(fields[n])), None)
 
 
 def _structured_input(agent: Agent, task: Task) -> Any:
@@ -76,7 +93,7 @@ def _structured_input(agent: Agent, task: Task) -> Any:
         return {agent.input_key: task.text} if agent.input_key else _whole(agent.graph, task, given)
     fields = model.model_fields
     names = [field.alias or name for name, field in fields.items()]
-    key = agent.input_key or _sole_text_field(model)
+    key = agent.input_key or _text_key(model)
     names_a_field = isinstance(given, dict) and given.keys() & {*names, *fields}
     if key and not names_a_field and (task.text or not task.data):
         given = {key: task.text}
@@ -101,8 +118,9 @@ def _whole(graph: Graph, task: Task, given: Any) -> Any:
     kind = shape.input_type(graph)
     if kind is str:
         return task.text or dump(given)
-    if get_origin(kind) is list and "Message" in str(kind):
-        return [user_message(task, str(uuid4()))]
+    if get_origin(kind) in (list, dict) and "Message" in str(kind):
+        messages = [user_message(task, str(uuid4()))]
+        return messages if get_origin(kind) is list else {"messages": messages}
     if (get_origin(kind) or kind) is dict and not isinstance(given, dict):
         raise TaskError("This agent takes a JSON object.")
     return given
@@ -125,7 +143,11 @@ def explain(error: ValidationError) -> str:
     )
 
 
-def _sole_text_field(model: type[BaseModel]) -> str | None:
+@lru_cache(maxsize=64)
+def _text_key(model: type[BaseModel]) -> str | None:
+    """The one field that is needed. A state that needs none may still have one named for input."""
     fields = model.model_fields
-    needed = [name for name, field in fields.items() if field.is_required()] or list(fields)
-    return needed[0] if len(needed) == 1 and fields[needed[0]].annotation is str else None
+    needed = [name for name, field in fields.items() if field.is_required()]
+    named = [name for name in fields if len(fields) == 1 or _TEXT_KEY.fullmatch(name)]
+    texts = (name for name in needed or named if shape.takes_text(fields[name].annotation))
+    return next(texts, None) if len(needed) <= 1 else None

@@ -3,40 +3,49 @@
 import base64
 import mimetypes
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
 
 from ..agent.definition import Agent
+from ..auth.masking import mask_text
+from ..engine.current import running_task
 from ..jsontext import json_block, jsonable
 from ..tasks import Content, File, Outcome, Question
 from . import shape
-from .history import has_messages
+from .activity import MAX_SHOWN
+from .history import has_messages, text_of, without_thoughts
+from .inputs import user_message
 from .interrupts.questions import ask
 from .results import RESULT_NAME, Results
 
 NO_ANSWER = "The agent finished without an answer."
 _MAIN_RESULT = re.compile(r"answer|generation|report|final_\w+")
+_WHOLE_RESULT = re.compile(rf"{_MAIN_RESULT.pattern}|output|response")
 _MAX_CLOSING_LENGTH = 120
 _DATA_URI = re.compile(r"data:([^;,]*)[^,]*;base64,")
 _FILE_BLOCKS = ("file", "image", "audio", "video", "text-plain")
 
 
-def from_state(agent: Agent, values: Any, added: list[BaseMessage], results: Results) -> Content:
+def from_state(
+    agent: Agent, values: Any, added: list[BaseMessage], results: Results, show_tool_data: bool
+) -> Content:
     graph, fresh = agent.graph, results.values(values)
     if not has_messages(values):
         if not results.keys or not isinstance(values, Mapping):
             return from_value(values)
         is_declared = shape.has_output_schema(graph)
         data = jsonable(values)
-        return Content(_as_text(fresh, is_declared) or json_block(data), [data])
+        return Content(_as_text(fresh, is_declared, results.last_keys) or json_block(data), [data])
     rest = values if isinstance(values, Mapping) else {}
-    data = rest.get("structured_response")
-    if data is None and not agent.takes_messages:
-        data = {key: value for key, value in rest.items() if key != "messages"} or None
     content = _with_results(from_messages(added, shape.direct_tools(graph)), graph, values, results)
+    data = rest.get("structured_response")
+    if data is None:
+        content = replace(content, text=content.text or _last_words(added, show_tool_data))
+        if not agent.takes_messages:
+            data = {key: value for key, value in rest.items() if key != "messages"} or None
     if data is None:
         return _or_placeholder(content)
     described = from_value(data)
@@ -64,12 +73,26 @@ def from_messages(added: list[BaseMessage], direct_tools: Container[str | None] 
         if isinstance(each, AIMessage) or (each.type == "tool" and each.name in direct_tools)
     ]
     files = [file for message in answers for file in files_in(message)]
-    texts = [each for each in answers if each.text.strip() or _hands_back(each)]
+    texts = [each for each in answers if text_of(each).strip() or _hands_back(each)]
     if len(texts) > 2 and _hands_back(texts[-2]) and not _hands_back(texts[-1]):
-        worker, _, supervisor = (str(each.text) for each in texts[-3:])
+        worker, _, supervisor = map(text_of, texts[-3:])
         if len(supervisor) <= closing_length(worker):
             return Content(f"{worker}\n\n{supervisor}", [], files)
-    return Content(next((str(m.text) for m in texts[::-1] if not _hands_back(m)), ""), [], files)
+    return Content(next((text_of(m) for m in texts[::-1] if not _hands_back(m)), ""), [], files)
+
+
+def _last_words(added: list[BaseMessage], show_tool_data: bool) -> str:
+    """What a turn has to show if no model spoke in it."""
+    if added and added[-1].type == "human":  # as a bare string is, or a worker's report
+        is_users = added[-1].text == user_message(running_task.get(), "").text
+        return "" if is_users else text_of(added[-1])
+    for message in reversed(added) if show_tool_data else ():
+        if message.type == "tool":
+            return mask_text(message.text, MAX_SHOWN)
+        for call in getattr(message, "tool_calls", ()):  # a tool that is only a form to fill in
+            if any(map(RESULT_NAME.fullmatch, call["args"])):
+                return from_value(call["args"]).text
+    return ""
 
 
 def closing_length(answer: str) -> int:
@@ -109,26 +132,30 @@ def _with_results(content: Content, graph: Any, values: Any, results: Results) -
     return Content(text, data, [*content.files, *results.files(values)])
 
 
-def _as_text(values: Mapping[str, Any], is_declared: bool) -> str:
+def _as_text(values: Mapping[str, Any], is_declared: bool, last_keys: Sequence[str] = ()) -> str:
     """The one text among the values, and then the others as JSON. Empty if none stands out."""
     texts = {key: text for key, value in values.items() if (text := _text_of(value)).strip()}
     choices = (
         [key for key in texts if len(values) == 1],
         [key for key in texts if key.startswith("final_")],
+        [key for key in texts if _MAIN_RESULT.fullmatch(key)],
         [key for key in texts if RESULT_NAME.fullmatch(key)],
+        [key for key in texts if [key] == last_keys and not is_declared],
         [key for key in texts if "\n" in texts[key]],
     )
     if (main := next((keys[0] for keys in choices if len(keys) == 1), None)) is None:
         return ""
     rest = {key: value for key, value in values.items() if key != main}
-    if not rest or (not is_declared and _MAIN_RESULT.fullmatch(main)):
+    if not rest or (not is_declared and _WHOLE_RESULT.fullmatch(main)):
         return texts[main]
     return f"{texts[main]}\n\n{json_block(jsonable(rest))}"
 
 
 def _text_of(value: Any) -> str:
+    if isinstance(value, list) and has_messages(value):  # a chat under a name of its own
+        value = value[-1]
     text = value.text if isinstance(value, AIMessage) else value
-    return str(text) if isinstance(text, str) else ""
+    return without_thoughts(str(text)) if isinstance(text, str) else ""
 
 
 def _or_placeholder(content: Content) -> Content:

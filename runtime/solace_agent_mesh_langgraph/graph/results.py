@@ -15,7 +15,7 @@ from . import shape
 from .history import stored_messages
 
 # Where no output schema says which keys are results, these names do.
-RESULT_NAME = re.compile(r"answer|generation|output|report|response|result|final_\w+")
+RESULT_NAME = re.compile(r"answer|generation|output|report|response|result|summary|final_\w+")
 # A Deep Agent moves what is too large for its prompt into these.
 _OWN_FOLDERS = {"blobs", "conversation_history", "large_tool_results"}
 
@@ -27,6 +27,7 @@ class Results:
         self.stale = dict(stale or {})
         self.keys = _result_keys(graph)
         self._has_files = "files" in graph.channels
+        self.last_keys: list[str] = []  # what the last node wrote
         self.is_needed = bool(self.keys) or self._has_files
         # Early Deep Agents keep bare text there, which in another graph could mean anything.
         self._takes_text_files = "todos" in graph.channels
@@ -45,6 +46,7 @@ class Results:
     def note(self, update: Any) -> None:
         """A value that is worked out again is new. One that a node only hands back is not."""
         written = update if isinstance(update, Mapping) else {}
+        self.last_keys = list(written)
         # A subgraph, or a node that returns its whole state, hands back the conversation too.
         had = stored_messages(self._start)
         is_whole = bool(had) and had[0] in stored_messages(written)

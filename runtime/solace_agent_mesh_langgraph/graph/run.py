@@ -44,8 +44,7 @@ class GraphRun:
                 if mode == "messages":
                     answer.message(*chunk)
                 elif mode == "custom":
-                    if isinstance(chunk, str):
-                        answer.status(chunk)
+                    self._note_progress(chunk)
                 elif isinstance(chunk, dict) and _INTERRUPT in chunk:  # 1.0 has it in one mode only
                     self.was_interrupted = True
                     self.paused_values = self.paused_values or self._inner_values.get(subgraph)
@@ -53,6 +52,11 @@ class GraphRun:
                     self._note_updates(chunk, is_root=not subgraph)
                 else:
                     self._note_values(subgraph, chunk)
+
+    def _note_progress(self, chunk: Any) -> None:
+        match chunk:
+            case str(text) | {"status": str(text)} | {"progress": str(text)}:
+                self._answer.status(text)
 
     def _note_updates(self, by_node: dict[str, Any], *, is_root: bool) -> None:
         for node, updates in by_node.items():

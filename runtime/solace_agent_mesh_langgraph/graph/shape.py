@@ -1,13 +1,16 @@
 """What the engine needs to know of a graph's types. Each fact is worked out once."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import lru_cache, wraps
-from typing import Any, TypeVar, get_args, get_origin
+from inspect import isfunction, signature
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 from weakref import WeakKeyDictionary
 
 from langgraph.channels import LastValue
 from langgraph.constants import START
-from pydantic import BaseModel, ConfigDict, create_model
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, create_model
 
 from ..agent import inspection
 
@@ -58,14 +61,40 @@ def input_model(graph: Any) -> type[BaseModel] | None:
 def _input_model(schema: Any, is_declared: bool) -> type[BaseModel] | None:
     if isinstance(schema, type) and issubclass(schema, BaseModel):
         return schema
-    required = getattr(schema, "__required_keys__", ()) if is_declared else ()
+    required = _required_keys(schema) if is_declared else ()
     fields: dict[str, Any] = {
         name: (inspection.checkable(hint), ... if name in required else None)
-        for name, hint in inspection.fields_of(schema).items()
+        for name, hint in (inspection.fields_of(schema) | _reducer_inputs(schema)).items()
         if not name.startswith("_")
     }
     config = ConfigDict(protected_namespaces=())
     return create_model("Input", __config__=config, **fields) if fields else None
+
+
+def _required_keys(schema: Any) -> Collection[str]:
+    if not dataclasses.is_dataclass(schema):
+        return getattr(schema, "__required_keys__", ())
+    return [f.name for f in dataclasses.fields(schema) if f.default is f.default_factory]
+
+
+def _reducer_inputs(schema: Any) -> dict[str, Any]:
+    """A key with a reducer takes what that does, which may not be what the key holds."""
+    found = {}
+    with suppress(NameError, TypeError):  # for hints that cannot be read
+        for name, hint in get_type_hints(schema, include_extras=True).items():
+            if isfunction(reducer := getattr(hint, "__metadata__", [None])[-1]):
+                _, update, *_ = signature(reducer, eval_str=True).parameters.values()
+                if update.annotation is not update.empty:
+                    found[name] = update.annotation
+    return found
+
+
+def takes_text(hint: Any) -> bool:
+    try:
+        TypeAdapter(inspection.checkable(hint)).validate_python("some words")
+    except ValidationError:
+        return False
+    return True
 
 
 def overwrites_messages(graph: Any) -> bool:

@@ -34,7 +34,7 @@ def breakpoint_question(
     elif not is_in_subgraph:  # whose state an update would not reach
         named = [key for key in _plain_keys(graph) if _FEEDBACK_KEY.search(key)]
         listens = all(_LISTENING_NODE.search(node) for node in nodes)
-        texts = [key for key in named if _takes_text(graph, key)]
+        texts = [key for key in named if shape.takes_text(inspection.channel_type(graph, key))]
         if len(texts) == 1 or (listens and not named and "messages" in graph.channels):
             value["feedback"] = {"key": next(iter(texts), "messages"), "as_typed": listens}
         value["editable"] = named + [k for k in _plain_keys(graph) if _DECISION_KEY.search(k)]
@@ -63,7 +63,8 @@ def state_update(graph: Any, answer: dict[str, Any], message_id: str) -> dict[st
     update = {}
     for key, value in answer.items():
         try:
-            update[key] = _adapter(graph, key).validate_python(value)
+            kind = inspection.checkable(inspection.channel_type(graph, key))
+            update[key] = TypeAdapter(kind).validate_python(value)
         except ValidationError as error:
             raise TaskError(f"`{key}` does not take that. {explain(error)}") from None
     return update
@@ -72,15 +73,3 @@ def state_update(graph: Any, answer: dict[str, Any], message_id: str) -> dict[st
 def _plain_keys(graph: Any) -> list[str]:
     channels = {} if shape.is_functional(graph) else graph.builder.channels
     return [key for key, kind in channels.items() if type(kind) is LastValue and key != "messages"]
-
-
-def _adapter(graph: Any, key: str) -> TypeAdapter[Any]:
-    return TypeAdapter(inspection.checkable(inspection.channel_type(graph, key)))
-
-
-def _takes_text(graph: Any, key: str) -> bool:
-    try:
-        _adapter(graph, key).validate_python("some words")
-    except ValidationError:
-        return False
-    return True

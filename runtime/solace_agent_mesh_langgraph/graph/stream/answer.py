@@ -15,14 +15,14 @@ from ...compat import node_path
 from ...engine.events import Status
 from ...jsontext import json_or_text
 from ..activity import is_nostream, loop_caller
-from ..history import messages_in, stored_messages
+from ..history import messages_in, stored_messages, text_of, without_thoughts
 from ..outputs import closing_length
 from .policy import Site, StreamPolicy
 from .text import TextStream
 from .topology import Position
 
 _NOT_PROSE = re.compile(r'\{|\[\s*[\[{"\]]|```(json|\s*[\[{])|<[a-z]', re.IGNORECASE)
-_TOO_SHORT_TO_TELL = re.compile(r"(\[|<|`{1,3}|```j(so?)?)?\s*", re.IGNORECASE)
+_TOO_EARLY_TO_TELL = re.compile(r"(?is)(\[|<\w{0,8}|`{1,3}|```j(so?)?)?\s*|<think(ing)?>.*")
 _MAX_ORDER = 8
 
 
@@ -83,7 +83,7 @@ class AnswerStream(BaseCallbackHandler):
         self._text.end_step()
         if (last := self._last_message()) and _is_speech(last):
             waiting = (c for c in self._ended if c.text and not self._text.has_shown(c.text))
-            if not (self._text.has_shown(last.text) or any(c.may_answer for c in waiting)):
+            if not (self._text.has_shown(text_of(last)) or any(c.may_answer for c in waiting)):
                 self._catch_up()
 
     def finish(self, answer: str, *, is_paused: bool) -> None:
@@ -116,7 +116,7 @@ class AnswerStream(BaseCallbackHandler):
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         first = next((each for group in response.generations for each in group), None)
         message = getattr(first, "message", None) or AIMessage("")
-        self._on_loop(self._end, run_id, message.text, _is_speech(message))
+        self._on_loop(self._end, run_id, text_of(message), _is_speech(message))
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         self._on_loop(self._fail, run_id)
@@ -161,11 +161,13 @@ class AnswerStream(BaseCallbackHandler):
         if not (call and call.is_live):
             return
         if call.opening is not None:
-            call.opening = text = call.opening + text
+            call.opening += text
+            text = without_thoughts(call.opening)
+            if self._is_undecided(text.lstrip()):
+                return
             if _NOT_PROSE.match(text.lstrip()):
                 call.is_live = False
                 self._name_step(_step_name(call.site.path))
-            if not call.is_live or self._is_undecided(text.lstrip()):
                 return
             call.opening = None
             if self._ended:
@@ -190,7 +192,7 @@ class AnswerStream(BaseCallbackHandler):
         """A supervisor's few closing words have to come after its worker's answer."""
         drafts = [call.text for call in self._ended if call.position == Position.LOOPING]
         may_be_closing = bool(drafts) and len(opening) <= closing_length(drafts[-1])
-        return may_be_closing or bool(_TOO_SHORT_TO_TELL.fullmatch(opening))
+        return may_be_closing or bool(_TOO_EARLY_TO_TELL.fullmatch(opening))
 
     def _is_answered(self) -> bool:
         spoken = [call for call in self._ended if call.text and call.may_answer]
@@ -220,15 +222,14 @@ class AnswerStream(BaseCallbackHandler):
             if message.type == "human":  # a critic's, so what came before it was a draft
                 said.clear()
             elif _is_speech(message) and (policy.shows_all or not self._is_inner(message)):
-                said.append(message.text.strip())
-        shown = (number for number, text in enumerate(said, 1) if self._text.has_shown(text))
-        for text in said[max(shown, default=0) :]:
+                said.append(text_of(message).strip())
+        for text in said:
             if text not in answer:
                 self._text.say(text)
         return said
 
     def _is_inner(self, message: BaseMessage) -> bool:
-        return isinstance(json_or_text(message.text), dict | list) or any(
+        return isinstance(json_or_text(text_of(message)), dict | list) or any(
             _wrote(call, message) and (call.is_silenced or call.position >= Position.LOOPING)
             for call in self._ended
         )
@@ -254,8 +255,11 @@ def _message(stored: Any) -> BaseMessage:
 
 
 def _is_speech(message: BaseMessage) -> bool:
-    return isinstance(message, AIMessage) and not message.tool_calls and bool(message.text.strip())
+    is_reply = isinstance(message, AIMessage) and not message.tool_calls
+    return is_reply and bool(text_of(message).strip())
 
 
 def _wrote(call: _Call, message: BaseMessage | None) -> bool:
-    return isinstance(message, AIMessage) and bool(call.text) and call.text == message.text.strip()
+    return (
+        isinstance(message, AIMessage) and bool(call.text) and call.text == text_of(message).strip()
+    )
