@@ -102,6 +102,10 @@ async def research(question: str) -> str:
     return result["messages"][-1].text
 
 
+def audit(state, runtime):
+    pass
+
+
 def undeclared_jump():
     def route(state):
         return Command(goto=says("respond").invoke(state["messages"]).text)
@@ -157,6 +161,20 @@ GRAPHS = {
     "chat node": (chain(respond), 1),
     "sync node": (chain(respond_in_a_thread), 1),
     "agent": (create_agent(says(ANSWER), middleware=[TodoListMiddleware()]), 1),
+    "agent with hooks": (
+        create_agent(
+            says(ANSWER),
+            [research],
+            middleware=[TodoListMiddleware(), after_model(audit), after_agent(name="end")(audit)],
+        ),
+        2,
+    ),
+    "deep agent": (
+        create_agent(
+            says(ANSWER), middleware=[after_agent(name="_ParentNotifierMiddleware")(audit)]
+        ),
+        1,
+    ),
     "agent in a tool": (
         create_agent(calls_then_says("research", ANSWER, question="?"), [research]),
         1,
@@ -230,6 +248,19 @@ async def test_an_answer_that_a_guard_replaces_is_never_shown(hook):
 
     watchers = await watch(create_agent(says(ANSWER), middleware=[guard]))
     assert [watcher.heard for watcher in watchers] == ["I cannot say."] * 2
+
+
+@pytest.mark.parametrize("hook", [after_model, after_agent])
+async def test_a_draft_that_a_hook_sends_back_is_never_shown(hook):
+    @hook(can_jump_to=["model"])
+    def critic(state, runtime):
+        if state["messages"][-1].text != ANSWER:
+            return {"messages": [HumanMessage("Be sure.")], "jump_to": "model"}
+        return None
+
+    drafts = iter([ANSWER, ANSWER, "Oslo, I think.", ANSWER])
+    agent = create_agent(Scripted(script=lambda _: next(drafts)), [research], middleware=[critic])
+    assert [watcher.heard for watcher in await watch(agent, 3)] == [ANSWER] * 3
 
 
 async def test_text_that_is_to_be_redacted_never_streams():

@@ -6,12 +6,15 @@ from typing import Any
 
 from langgraph.constants import END, START
 
-# LangChain's middleware that runs after the model, and leaves its text as it is.
+# The middleware of LangChain and Deep Agents that runs after the model, and leaves its text alone.
 _HARMLESS = (
+    "AsyncSubAgentMiddleware",
     "HumanInTheLoopMiddleware",
     "ModelCallLimitMiddleware",
+    "ShellToolMiddleware",
     "TodoListMiddleware",
     "ToolCallLimitMiddleware",
+    "_ParentNotifierMiddleware",
     "generate_structured_response",
 )
 
@@ -22,7 +25,7 @@ class Position(IntEnum):
     LAST = 0  # it ends the graph, or is the model of a tool loop that does
     INNER = 1  # other nodes follow it or run beside it, or the edges do not tell
     LOOPING = 2  # the work can come back to it, as a draft does from its critic
-    REDACTED = 3  # its text is checked for personal data before anyone may see it
+    REDACTED = 3  # its text is checked for personal data or harm before anyone may see it
 
 
 def position(graph: Any, path: Sequence[str], *, has_tools: bool) -> Position:
@@ -52,6 +55,12 @@ class _Edges:
                 ends = branch.ends.values() if branch.ends else {END, *self._nodes} - {name}
                 self._chosen[name].update(ends)
         self._jumps = {name: set(spec.ends or ()) for name, spec in self._nodes.items()}
+        # An agent's last hook has a way back to the model for tool calls, which is no critic's.
+        for name in (name for name in self._nodes if name.endswith(".after_model")):
+            if not any("model" in getattr(f, "__can_jump_to__", ()) for f in self._hooks(name)):
+                self._chosen[name] -= {n for n in self._nodes if n.endswith(".before_model")} | {
+                    "model"
+                }
 
     def position(self, node: str, *, has_tools: bool, is_subgraph: bool) -> Position:
         if any(map(self._redacts, self._nodes)):
@@ -87,8 +96,11 @@ class _Edges:
         return hasattr(runnable, "tools_by_name") or node in ("tools", "tool_node")
 
     def _redacts(self, node: str) -> bool:
-        hook = getattr(self._nodes[node].runnable, "func", None)
-        return bool(getattr(getattr(hook, "__self__", None), "apply_to_output", False))
+        middleware = getattr(self._hooks(node)[0], "__self__", None)
+        return any(getattr(middleware, flag, False) for flag in ("apply_to_output", "check_output"))
+
+    def _hooks(self, node: str) -> list[Any]:
+        return [getattr(self._nodes[node].runnable, name, None) for name in ("func", "afunc")]
 
     def _next(self, node: str) -> set[str]:
         return set().union(*(e.get(node, ()) for e in (self._fixed, self._chosen, self._jumps)))
