@@ -21,7 +21,7 @@ from langgraph.store.base import (
 from ..auth.user import AccessDenied, User
 from ..engine.turn import ActiveTurn, active_turn
 from ..errors import TaskError
-from ..storage.namespaces import escape, escaping, map_op, unescape
+from ..storage.namespaces import EscapingStore, escape, map_op, unescape
 from ..storage.store import AgentStore
 
 if TYPE_CHECKING:
@@ -49,15 +49,8 @@ def with_user(config: RunnableConfig, turn: ActiveTurn) -> RunnableConfig:
     return {**config, "configurable": config["configurable"] | added, "metadata": metadata}
 
 
-class GuardedStore(BaseStore):
+class GuardedStore(EscapingStore):
     """Puts each operation to the project's `@auth.on.store` handlers, which may change it."""
-
-    get, aget = escaping(BaseStore.get), escaping(BaseStore.aget)
-    put, aput = escaping(BaseStore.put), escaping(BaseStore.aput)
-    search, asearch = escaping(BaseStore.search), escaping(BaseStore.asearch)
-    delete, adelete = escaping(BaseStore.delete), escaping(BaseStore.adelete)
-    list_namespaces = escaping(BaseStore.list_namespaces)
-    alist_namespaces = escaping(BaseStore.alist_namespaces)
 
     def __init__(self, store: BaseStore, handlers: "AuthHandlers") -> None:
         self.supports_ttl, self.ttl_config = store.supports_ttl, store.ttl_config

@@ -4,7 +4,16 @@ from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-from langgraph.store.base import GetOp, Item, ListNamespacesOp, MatchCondition, Op, PutOp, SearchOp
+from langgraph.store.base import (
+    BaseStore,
+    GetOp,
+    Item,
+    ListNamespacesOp,
+    MatchCondition,
+    Op,
+    PutOp,
+    SearchOp,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 Namespace = tuple[str, ...]
@@ -27,7 +36,7 @@ def unescape(namespace: Namespace) -> Namespace:
     return tuple(label.replace("~1", ".").replace("~0", "~") for label in namespace)
 
 
-def escaping(method: F) -> F:
+def _escaping(method: F) -> F:
     """Escapes the namespaces among the arguments of a `BaseStore` method, before it checks them."""
 
     @wraps(method)
@@ -38,6 +47,15 @@ def escaping(method: F) -> F:
         return method(store, *map(escape, args[:1]), *args[1:], **options)
 
     return cast(F, call)
+
+
+class EscapingStore(BaseStore):
+    get, aget = _escaping(BaseStore.get), _escaping(BaseStore.aget)
+    put, aput = _escaping(BaseStore.put), _escaping(BaseStore.aput)
+    search, asearch = _escaping(BaseStore.search), _escaping(BaseStore.asearch)
+    delete, adelete = _escaping(BaseStore.delete), _escaping(BaseStore.adelete)
+    list_namespaces = _escaping(BaseStore.list_namespaces)
+    alist_namespaces = _escaping(BaseStore.alist_namespaces)
 
 
 def map_op(op: Op, change: Callable[[Namespace], Namespace]) -> Op:

@@ -13,7 +13,6 @@ from typing import Any, cast
 
 from langchain_core.embeddings import Embeddings
 from langgraph.store.base import (
-    BaseStore,
     Op,
     PutOp,
     Result,
@@ -24,7 +23,7 @@ from langgraph.store.base import (
 )
 from pydantic_core import to_jsonable_python
 
-from .namespaces import escape, escaping, map_op, map_result, unescape
+from .namespaces import EscapingStore, escape, map_op, map_result, unescape
 
 Config = Mapping[str, Any]  # "store" in langgraph.json, with a file's `embed` imported
 
@@ -40,17 +39,10 @@ class Batch:
         return [self.vectors[text] for text in texts]
 
 
-class AgentStore(BaseStore):
+class AgentStore(EscapingStore):
     """Sync and async calls both work, from any thread or event loop."""
 
     supports_ttl = True
-
-    get, aget = escaping(BaseStore.get), escaping(BaseStore.aget)
-    put, aput = escaping(BaseStore.put), escaping(BaseStore.aput)
-    search, asearch = escaping(BaseStore.search), escaping(BaseStore.asearch)
-    delete, adelete = escaping(BaseStore.delete), escaping(BaseStore.adelete)
-    list_namespaces = escaping(BaseStore.list_namespaces)
-    alist_namespaces = escaping(BaseStore.alist_namespaces)
 
     def __init__(self, config: Config) -> None:
         self.index_config: dict[str, Any] | None = config.get("index")
