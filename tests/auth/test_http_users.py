@@ -222,6 +222,7 @@ async def test_store_handlers_keep_users_apart(project, login, prefix):
     async with project.site.caller() as mesh:
         for eve in (*others, mesh):
             assert [(await eve.ask(each)).text for each in reads] == ["[]"] * 3
+    assert "wildcard" in (await login(project, project.token("*")).ask(reads[-1])).text
     refused = await ada.ask(order("delete", ["notes"], "drink"))
     assert refused.state == "failed" and "Nothing is forgotten" in refused.text
 

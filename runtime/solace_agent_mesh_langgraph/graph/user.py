@@ -91,6 +91,8 @@ class GuardedStore(EscapingStore):
                 value["namespace_prefix"] = tuple(value["namespace"] or ())
                 value["filter"] = (value["filter"] or {}) | wanted or None
             case ListNamespacesOp():
+                if user.identity == "*":  # in a handler's prefix, it would match every user
+                    raise AccessDenied(403, "The user's id is a wildcard.")
                 ends = dict(op.match_conditions or ())
                 value |= {"namespace": ends.get("prefix"), "suffix": ends.get("suffix")}
                 await self._handlers.authorize(user, "store", "list_namespaces", value)
