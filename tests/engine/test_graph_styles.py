@@ -63,6 +63,26 @@ async def test_dict_messages_arrive_as_dicts_and_silence_is_not_an_old_answer():
     assert (first, second) == ("A", "B") and "without an answer" in third
 
 
+async def test_messages_may_be_strings_or_the_graphs_own_records():
+    class Strings(TypedDict):
+        messages: Annotated[list[str], operator.add]
+
+    def shout(state):
+        return {"messages": [state["messages"][-1].upper()]}
+
+    logs = line(Dicts, saying({"step": 1}), saying(7), saying(("ai", "Done")))
+    assert await converse(line(Strings, shout), "a", "b") == ["A", "B"]
+    assert await converse(logs, "a", "b") == ["Done", "Done"]
+
+
+@pytest.mark.parametrize(
+    ("question", "got"), [("Pass 'true' to go on.", True), ("Is it true?", "true")]
+)
+async def test_true_is_a_bool_only_where_the_question_quotes_it(question, got):
+    graph = line(MessagesState, lambda _: {"messages": [AIMessage(repr(interrupt(question)))]})
+    assert await converse(graph, "go", "true") == [question, repr(got)]
+
+
 async def test_the_same_answer_twice_is_still_an_answer():
     def trim(state):
         return {"messages": [*(RemoveMessage(m.id) for m in state["messages"]), AIMessage("Saved")]}

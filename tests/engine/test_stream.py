@@ -102,6 +102,10 @@ async def research(question: str) -> str:
     return result["messages"][-1].text
 
 
+def label(state):
+    return {"messages": [says("geography").invoke(state["messages"])]}
+
+
 def audit(state, runtime):
     pass
 
@@ -184,6 +188,7 @@ GRAPHS = {
         1,
     ),
     "router": (chain(noting(says("geography")), respond, state=Notes), 1),
+    "label in the chat": (chain(label, respond), 2),
     "summary": (chain(respond, noting(says("They asked about Norway.")), state=Notes), 2),
     "own prompt": (chain(recite), 1),
     "rewritten query": (chain(rewrite_and_respond), 1),

@@ -38,12 +38,24 @@ def stored_messages(state: Any) -> list[Any]:
 
 
 def messages_in(state: Any) -> list[BaseMessage]:
-    return [
-        AIMessage(each.content, id=each.id)
-        if isinstance(each, ChatMessage) and each.role in ("assistant", "ai")
-        else each
-        for each in convert_to_messages(stored_messages(state))
-    ]
+    return [as_message(each) for each in stored_messages(state)]
+
+
+def as_message(stored: Any) -> BaseMessage:
+    try:
+        [message] = convert_to_messages([stored])
+    except (ValueError, NotImplementedError):  # a graph may keep records of its own there
+        return ChatMessage(content="", role="unknown")
+    is_reply = isinstance(message, ChatMessage) and message.role in ("assistant", "ai")
+    return AIMessage(message.content, id=message.id) if is_reply else message
+
+
+def as_declared(graph: Any, messages: list[BaseMessage]) -> list[Any]:
+    """In the form in which the graph keeps its messages."""
+    kind = shape.message_type(graph)
+    if kind is dict:
+        return [*convert_to_openai_messages(messages)]
+    return [str(each.text) if kind is str else each for each in messages]
 
 
 def without_thoughts(text: str) -> str:
@@ -77,9 +89,7 @@ def with_history(
     The state `is_copy` if it comes from another thread, and `has_failed` if its last turn did.
     """
     stored, messages = stored_messages(state), messages_in(state)
-    closing: Any = _closing_results(messages)
-    if shape.wants_dict_messages(graph):
-        closing = convert_to_openai_messages(closing)
+    closing = as_declared(graph, _closing_results(messages))
     edits = _without_last_uploads(stored, messages) if has_failed else {}
     history = [edits.get(index, each) for index, each in enumerate(stored)]
     if is_copy or shape.overwrites_messages(graph):
@@ -96,8 +106,10 @@ def _without_last_uploads(stored: list[Any], messages: list[BaseMessage]) -> dic
     for index in _unanswered(messages):
         if (text := _without_files(message := messages[index])) != message.text:
             edit = {"content": text}
-            is_dict = isinstance(stored[index], dict)
-            edits[index] = stored[index] | edit if is_dict else message.model_copy(update=edit)
+            if isinstance(held := stored[index], dict):
+                edits[index] = held | edit
+            else:
+                edits[index] = text if isinstance(held, str) else message.model_copy(update=edit)
     return edits
 
 

@@ -7,7 +7,7 @@ from html import escape
 from typing import Any, get_origin
 from uuid import uuid4
 
-from langchain_core.messages import HumanMessage, convert_to_openai_messages
+from langchain_core.messages import HumanMessage
 from pydantic import BaseModel, ValidationError
 
 from ..agent import inspection
@@ -17,6 +17,7 @@ from ..errors import TaskError
 from ..jsontext import dump, json_or_text
 from ..tasks import File
 from . import shape
+from .history import as_declared
 
 _TEXT_TYPES = ("json", "xml", "yaml", "toml", "csv", "javascript", "x-sh", "sql")
 # What graphs call the key for the user's words.
@@ -73,8 +74,7 @@ def _messages_input(agent: Agent, task: Task, message_id: str) -> dict[str, Any]
         given = {key: value for key, value in task.data[0].items() if key in fields}
     if key := _text_key_beside_messages(graph):
         given.setdefault(key, task.text)
-    as_dict = shape.wants_dict_messages(graph)
-    return given | {"messages": [convert_to_openai_messages(message) if as_dict else message]}
+    return given | {"messages": as_declared(graph, [message])}
 
 
 @shape.per_graph

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from langgraph.channels import LastValue
 from langgraph.constants import START
+from langgraph.graph import add_messages
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, create_model
 
 from ..agent import inspection
@@ -102,10 +103,11 @@ def overwrites_messages(graph: Any) -> bool:
 
 
 @per_graph
-def wants_dict_messages(graph: Any) -> bool:
-    """Whether `messages` is declared as a list of dicts, as for a provider's own client."""
+def message_type(graph: Any) -> Any:
+    """What `messages` is declared to hold: dicts, say, as for a provider's own client."""
     item, *_ = get_args(inspection.fields_of(input_type(graph)).get("messages")) or [None]
-    return (get_origin(item) or item) is dict
+    is_converted = getattr(graph.channels.get("messages"), "operator", None) is add_messages
+    return None if is_converted else get_origin(item) or item
 
 
 @per_graph

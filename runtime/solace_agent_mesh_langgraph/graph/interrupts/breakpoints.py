@@ -14,6 +14,7 @@ from ...errors import TaskError
 from ...jsontext import jsonable
 from ...tasks import Question
 from .. import shape
+from ..history import as_declared
 from ..inputs import explain
 
 BREAKPOINT = "breakpoint"  # the id of the question
@@ -57,9 +58,7 @@ def with_review(graph: Any, question: Question, written: Any) -> Question:
 def state_update(graph: Any, answer: dict[str, Any], message_id: str) -> dict[str, Any]:
     """Raises `TaskError` if a value is not of its key's type."""
     if "messages" in answer:
-        message, as_dict = answer["messages"], shape.wants_dict_messages(graph)
-        typed = {"role": "user", "content": message}
-        return {"messages": [typed if as_dict else HumanMessage(message, id=message_id)]}
+        return {"messages": as_declared(graph, [HumanMessage(answer["messages"], id=message_id)])}
     update = {}
     for key, value in answer.items():
         try:

@@ -10,6 +10,8 @@ from .consent import BareNo, consent, is_bare_no
 UNCLEAR: Any = object()
 MAX_REVIEWED = 16_000  # characters of each value that a breakpoint shows
 _TEXT_KEYS = ("question", "message", "prompt", "text", "description")
+# Such a graph was written for LangGraph Studio, which reads an answer as JSON.
+_ASKS_FOR_TRUE = re.compile(r"""['"`]true['"`]""")
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class OpenQuestion:
             return json_or_text(answer)
         if is_bare_no(answer):
             return BareNo(answer)
+        if answer.strip() == "true" and not self.schema and _ASKS_FOR_TRUE.search(self.text):
+            return True
         return answer if answer.strip() else UNCLEAR
 
 

@@ -15,7 +15,7 @@ from ...compat import node_path
 from ...engine.events import Status
 from ...jsontext import json_or_text
 from ..activity import is_nostream, loop_caller
-from ..history import messages_in, stored_messages, text_of, without_thoughts
+from ..history import as_message, stored_messages, text_of, without_thoughts
 from ..outputs import closing_length
 from .policy import Site, StreamPolicy
 from .text import TextStream
@@ -203,14 +203,14 @@ class AnswerStream(BaseCallbackHandler):
         """Whether it quotes the user, or adds to the chat, and does not simply go on from them."""
         if not prompt or prompt[-1].type == "tool":
             return False
-        recent = (_message(each) for each in reversed(stored_messages(self._values)))
+        recent = map(as_message, reversed(stored_messages(self._values)))
         said = next((each.text.strip() for each in recent if each.type == "human"), "")
         is_reply = prompt[-1].type == "human" and prompt[-1].text.strip() == said
         return not is_reply and any(said in each.text for each in reversed(prompt))
 
     def _last_message(self) -> BaseMessage | None:
         stored = stored_messages(self._values) if self._policy.is_chat else []
-        return _message(stored[-1]) if stored else None
+        return as_message(stored[-1]) if stored else None
 
     def _catch_up(self, answer: str = "") -> list[str]:
         """Shows the conversation's new messages, and returns those that are for the user."""
@@ -229,8 +229,10 @@ class AnswerStream(BaseCallbackHandler):
         return said
 
     def _is_inner(self, message: BaseMessage) -> bool:
-        return isinstance(json_or_text(text_of(message)), dict | list) or any(
-            _wrote(call, message) and (call.is_silenced or call.position >= Position.LOOPING)
+        text = text_of(message)
+        doubt = Position.INNER if len(text.split()) == 1 else Position.LOOPING  # a router's label
+        return isinstance(json_or_text(text), dict | list) or any(
+            _wrote(call, message) and (call.is_silenced or call.position >= doubt)
             for call in self._ended
         )
 
@@ -248,10 +250,6 @@ def _step_name(path: tuple[str, ...]) -> str:
     """Every ready-made agent has a node of the same name, which tells nothing."""
     names = [name for name in path if name not in ("agent", "model")] or path
     return names[-1] if names else ""
-
-
-def _message(stored: Any) -> BaseMessage:
-    return messages_in({"messages": [stored]})[0]
 
 
 def _is_speech(message: BaseMessage) -> bool:

@@ -1,5 +1,6 @@
 """Reads from a graph's edges whether a node is likely to have the last word."""
 
+import re
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
@@ -17,6 +18,8 @@ _HARMLESS = (
     "_ParentNotifierMiddleware",
     "generate_structured_response",
 )
+_AFTER_MODEL = re.compile(r".*\.after_model|post_model_hook")
+_MODEL_ENTRY = re.compile(r"model|agent|.*\.before_model|pre_model_hook")
 
 
 class Position(IntEnum):
@@ -56,11 +59,9 @@ class _Edges:
                 self._chosen[name].update(ends)
         self._jumps = {name: set(spec.ends or ()) for name, spec in self._nodes.items()}
         # An agent's last hook has a way back to the model for tool calls, which is no critic's.
-        for name in (name for name in self._nodes if name.endswith(".after_model")):
+        for name in filter(_AFTER_MODEL.fullmatch, self._nodes):
             if not any("model" in getattr(f, "__can_jump_to__", ()) for f in self._hooks(name)):
-                self._chosen[name] -= {n for n in self._nodes if n.endswith(".before_model")} | {
-                    "model"
-                }
+                self._chosen[name] -= {n for n in self._nodes if _MODEL_ENTRY.fullmatch(n)}
 
     def position(self, node: str, *, has_tools: bool, is_subgraph: bool) -> Position:
         if any(map(self._redacts, self._nodes)):
@@ -85,7 +86,7 @@ class _Edges:
         while hooks := {name for name in following if name.startswith(_HARMLESS)} - passed:
             passed |= hooks
             following = following.union(*map(self._next, hooks))
-        is_checked = any(name.endswith(".after_model") for name in following - passed)
+        is_checked = any(map(_AFTER_MODEL.fullmatch, following - passed))
         return following - (passed - {node}) - ({END} if is_checked else set())
 
     def _has_sibling(self, node: str) -> bool:
@@ -93,7 +94,7 @@ class _Edges:
 
     def _is_tools(self, node: str) -> bool:
         runnable = getattr(self._nodes.get(node), "runnable", None)
-        return hasattr(runnable, "tools_by_name") or node in ("tools", "tool_node")
+        return hasattr(runnable, "tools_by_name") or "tool" in node.lower()
 
     def _redacts(self, node: str) -> bool:
         middleware = getattr(self._hooks(node)[0], "__self__", None)
