@@ -186,6 +186,7 @@ class Runtime:
                 if served.storage.durable:
                     self._keep_running(served.service.take_up_abandoned())
                     self._keep_running(served.service.follow_cancel_orders())
+                    self._keep_running(served.service.watch_database())
             for start in others:
                 await start()
         except BaseException:
@@ -281,7 +282,7 @@ class Runtime:
             mesh = MeshContext(
                 served.agent, served.service, connection, settings, topics, services.artifacts, auth
             )
-            await self._add(MeshServer(mesh))
+            await self._add(MeshServer(mesh, self._keep_running))
 
     async def _add(self, transport: Transport) -> None:
         self._transports.append(transport)

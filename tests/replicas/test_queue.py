@@ -146,3 +146,15 @@ async def test_setups_that_cannot_act_as_one_agent_are_warned_of(cluster):
     )
     assert "SAM_QUEUE_TYPE=shared without SAM_DATABASE_URL" in forgetful.log
     assert sorted("Another copy of this agent" in each.log for each in copies) == [False, True]
+
+
+async def test_a_change_from_a_temporary_queue_runs_nothing_twice(cluster, mesh):
+    old = await cluster.start("old", SAM_QUEUE_TYPE="temporary", SAM_DATABASE_URL="")
+    new = cluster.launch("new")
+    await asyncio.to_thread(new.wait_for_log, "runs on a temporary queue")
+    assert await Probe(new).status("/readyz") == 200  # or a rolling update would not go on
+    assert (await mesh.ask("before")).text == "done by old"
+    assert await asyncio.to_thread(old.stop) == 0
+    await asyncio.to_thread(new.wait_for_log, new.ready)
+    assert (await mesh.ask("after")).text == "done by new"
+    assert [step.replica for step in cluster.steps("first")] == ["old", "new"]

@@ -177,7 +177,7 @@ async def test_a_closed_consumer_gives_back_only_what_it_did_not_acknowledge(
     for payload in (b"done", b"unfinished"):
         connection.publish(topic, payload)
     await inbox.holds(2)
-    await consumer.pause()
+    consumer.pause()
     await connection.deliver(topic, b"later")
     inbox[0].ack()
     await consumer.close()

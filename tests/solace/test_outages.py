@@ -89,7 +89,7 @@ async def test_the_window_and_a_pause_outlive_a_restart(
     broker = start_broker()
     connection = await connect(broker.url)
     (await connection.consume(QueueSpec("q", True), ["t"], inbox, window=9)).set_window(2)
-    await (await connection.consume(QueueSpec("p", True), ["t"], paused := new_inbox())).pause()
+    (await connection.consume(QueueSpec("p", True), ["t"], paused := new_inbox())).pause()
     await connection.deliver("t", b"old")
     await inbox.holds(1)
     broker.stop()
@@ -172,7 +172,7 @@ async def test_a_frozen_broker_holds_up_nothing(start_broker, connect, inbox):
         connection.broadcast("t", b"card")
         inbox[0].ack()
         consumer.set_window(5)
-        await consumer.pause()
+        consumer.pause()
         await consumer.close()
         await connection.close(0.2)
     with pytest.raises(PublishError, match="closed"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import bisect
 import itertools
 import struct
 import time
@@ -164,7 +165,7 @@ class Queue:
             if self.max_redelivery and entry.deliveries > self.max_redelivery:
                 self.discard([entry])
             else:
-                self.waiting.appendleft(entry)
+                bisect.insort(self.waiting, entry, key=lambda each: each.order)
 
     def attach(self, consumer: Consumer, last_received: int) -> bool:
         """Bind a consumer, and tell whether it is the one, or among those, that get messages."""

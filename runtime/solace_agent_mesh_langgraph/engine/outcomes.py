@@ -29,6 +29,10 @@ def refused(reason: RefusalReason, explanation: str) -> Outcome:
     return RefusedOutcome("failed", failed(explanation).content, reason=reason)
 
 
+def timed_out(seconds: float) -> Outcome:
+    return failed(f"It timed out after {seconds:g} seconds.")
+
+
 def canceled(reason: str = "The task was canceled.") -> Outcome:
     return Outcome("canceled", Content(reason))
 

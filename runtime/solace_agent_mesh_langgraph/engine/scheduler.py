@@ -48,6 +48,7 @@ class Scheduler:
         self._storage, self._worker, self._settings = storage, worker, settings
         self._memory, self._isolation = memory, Isolation()
         self._turns: dict[str, list[ActiveTurn]] = {}  # by task id
+        self._early_replies: dict[ActiveTurn, asyncio.Task[None]] = {}
 
     def __iter__(self) -> Iterator[ActiveTurn]:
         return iter([turn for turns in self._turns.values() for turn in turns])
@@ -78,13 +79,20 @@ class Scheduler:
                 return turn
         return self._start(request, channel, lambda turn: self._decide(turn, refusal))
 
+    def tell_early(self, turn: ActiveTurn, outcome: Outcome) -> None:
+        """Delivers an outcome that cannot be stored yet. The turn stays until it has been."""
+        turn.ending, turn.was_told = outcome, True
+        turn.stop("timeout")
+        self._early_replies[turn] = asyncio.create_task(_deliver(turn, outcome))
+
     async def sweep(self) -> None:
         """Takes up, for as long as it runs, the turns that dead replicas left behind."""
         seen: dict[str, float] = {}
         while not self.draining:
             room = self.slots.capacity - self.task_count if self.slots.limit else SWEEP_BATCH
             batch = min(room, SWEEP_BATCH), self._memory.room - self._memory.limit
-            abandoned = await self._storage.abandoned(*batch) if min(batch) > 0 else []
+            # Asked even with no room, since this is also what shows that the database is lost.
+            abandoned = await self._storage.abandoned(*(max(limit, 0) for limit in batch))
             now = time.monotonic()
             seen = {request.turn_id: seen.get(request.turn_id, now) for request in abandoned}
             for request in abandoned:
@@ -130,10 +138,15 @@ class Scheduler:
                 turn.channel.open()
                 try:
                     turn.outcome = await decide(turn)
+                except asyncio.CancelledError:
+                    if turn.stop_reason != "given back":
+                        raise
                 except Exception:
                     log.exception("The runtime failed on a task")
                     turn.outcome = outcomes.failed(outcomes.UNEXPLAINED)
-                if turn.outcome and (turn.repeats_reply or not turn.repeated):
+                if turn.was_told:
+                    await self._early_replies[turn]
+                elif turn.outcome and (turn.repeats_reply or not turn.repeated):
                     self.delivering += 1
                     try:
                         await _deliver(turn, turn.outcome)
@@ -151,6 +164,7 @@ class Scheduler:
             self._memory.hold(-turn.size * (1 + len(turn.duplicates)))
 
     def _forget(self, turn: ActiveTurn) -> None:
+        self._early_replies.pop(turn, None)
         turns = self._turns[turn.request.task_id]
         turns.remove(turn)
         if not turns:
@@ -162,8 +176,8 @@ class Scheduler:
     async def _decide(self, turn: ActiveTurn, refusal: Refusal) -> Outcome | None:
         misaddressed = await self._address(turn)
         outcome = refusal() or misaddressed
-        if outcome and await self._storage.settle(turn.request, outcome):
-            return outcome
+        if outcome and await self._settle(turn, outcome):
+            return turn.ending
         while True:
             try:
                 return await self._wait_and_run(turn, refusal)
@@ -177,13 +191,16 @@ class Scheduler:
                     return None
                 leaving = turn.stop_reason == "shutdown"
                 outcome = outcomes.shut_down() if leaving else outcomes.canceled()
-                if await self._storage.settle(turn.request, outcome):
-                    return outcome
+                if await self._settle(turn, outcome):
+                    return turn.ending
                 if leaving:
                     turn.repeated, stored = True, await self._stored(turn.request)
                     return stored.outcome if stored else None
                 await self._storage.cancel(turn.record)
                 turn.stop_reason = None  # it has begun before, so whoever gets its lease ends it
+
+    async def _settle(self, turn: ActiveTurn, outcome: Outcome) -> bool:
+        return await self._storage.settle(turn.request, turn.end_with(outcome))
 
     async def _address(self, turn: ActiveTurn) -> Outcome | None:
         """Finds the turn's thread. Gives a refusal if the turn must leave that thread alone."""
@@ -206,8 +223,8 @@ class Scheduler:
                 await held.enter_async_context(self.slots.thread(turn.request.thread))
                 await self._wait_for_room(turn)
             # It may have expired while it waited.
-            if (outcome := refusal()) and await self._storage.settle(turn.request, outcome):
-                return outcome
+            if (outcome := refusal()) and await self._settle(turn, outcome):
+                return turn.ending
             async with turn.interruptible():
                 claim = await self._claim(turn, held)
             if isinstance(claim, TurnRecord):

@@ -20,6 +20,7 @@ from .cancellation import Cancellation
 from .channel import ReplyChannel
 from .execution import Executor
 from .memory import MemoryBudget, size_of
+from .outage import OutageWatch
 from .relay import Relay
 from .scheduler import Observer, Scheduler, wait_for
 from .subscriptions import Notice, SubscriberChannel, Subscriptions, TaskEvent
@@ -58,6 +59,7 @@ class TaskService:
         self._storage, self._executor = storage, executor
         self._scheduler = Scheduler(storage, Worker(executor, settings), self.memory, settings)
         self._cancellation = Cancellation(self._scheduler, storage)
+        self._outages = OutageWatch(self._scheduler, storage, settings.task_timeout)
         self._background = BackgroundTasks()
         self._accepting = 0
         self._relay = storage.mailbox and Relay(
@@ -133,6 +135,13 @@ class TaskService:
 
     async def follow_cancel_orders(self) -> None:
         await self._cancellation.follow_orders()
+
+    def on_database_check(self, callback: Callable[[bool], None]) -> None:
+        """The callback is told, a few times a second, whether the database is away."""
+        self._outages.listeners.append(callback)
+
+    async def watch_database(self) -> None:
+        await self._outages.run()
 
     def stop_accepting(self) -> None:
         self._scheduler.draining = True

@@ -14,7 +14,8 @@ from .isolation import Isolation
 from .memory import SMALL_BYTES, MemoryBudget, size_of
 from .slots import Slots
 
-StopReason = Literal["canceled", "timeout", "shutdown", "lost"]  # lost: to another replica
+# "lost" is to another replica, and "given back" to the queue.
+StopReason = Literal["canceled", "timeout", "shutdown", "lost", "given back"]
 
 active_turn: ContextVar["ActiveTurn"] = ContextVar("active_turn")
 
@@ -40,6 +41,10 @@ class ActiveTurn:
         self.size = size_of(request)
         self.duplicates: list[ReplyChannel] = []  # of later deliveries of the same message
         self.outcome: Outcome | None = None  # stays None if the turn is left to another replica
+        self.ending: Outcome | None = None  # the outcome, from just before it is stored
+        self.was_told = False  # whether its caller got that outcome while the database was away
+        # Resolves if its time runs out while the database is away, and its caller cannot be told.
+        self.overdue: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.repeated = False  # whether the outcome came from storage
         self.repeats_reply = True  # whether such an outcome is sent again
         self.attempt = 0
@@ -48,6 +53,7 @@ class ActiveTurn:
         self.on_first_run: Callable[[Request], None] | None = None
         self.before_waiting_for_memory: Callable[[], None] | None = None
         self.received_at = time.monotonic()
+        self.began_at: float | None = None
         self.first_token_at: float | None = None
         self._slots, self._memory, self._isolation = slots, memory, isolation
         self._loaded = 0  # bytes of its history, and of files that the request only refers to
@@ -69,11 +75,17 @@ class ActiveTurn:
         return self._peers_awaited > 0
 
     def emit(self, event: Event) -> None:
-        if not self.executing:  # a node in a worker thread can outlive its turn
+        if not self.executing or self.was_told:  # a node in a worker thread can outlive its turn
             return
         if self.first_token_at is None and isinstance(event, Delta):
             self.first_token_at = time.monotonic()
         self.channel.emit(event)
+
+    def end_with(self, outcome: Outcome) -> Outcome:
+        """Gives the outcome to store: this one, unless the caller has been told another."""
+        if not (self.was_told and self.ending):
+            self.ending = outcome
+        return self.ending
 
     def stop(self, reason: StopReason) -> None:
         if self.stop_reason is None:

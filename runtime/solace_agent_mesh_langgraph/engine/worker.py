@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +27,7 @@ class Worker:
     async def run(self, turn: ActiveTurn, lease: Lease) -> Outcome | None:
         """Returns None if the turn is left for another replica. Raises `LeaseLost`."""
         turn.request, turn.attempt = lease.turn.request, lease.turn.attempts
-        turn.executing = True
+        turn.executing, turn.began_at = True, time.monotonic()
         try:
             execution = self._executor.execution(turn, lease)
             outcome = await self._attempt(turn, lease, execution)
@@ -54,6 +55,8 @@ class Worker:
     async def _attempt(
         self, turn: ActiveTurn, lease: Lease, execution: Execution
     ) -> Outcome | None:
+        if turn.was_told:
+            return turn.ending
         if turn.request.withdraws:
             return outcomes.canceled()
         if turn.attempt > (limit := self._settings.max_attempts):
@@ -110,8 +113,7 @@ class Worker:
                 raise LeaseLost
             case "timeout":
                 log.error("The task ran past SAM_TASK_TIMEOUT_SECONDS")
-                seconds = self._settings.task_timeout
-                return outcomes.failed(f"It timed out after {seconds:g} seconds.")
+                return outcomes.timed_out(self._settings.task_timeout)
             case "shutdown":
                 return None if turn.goes_on_elsewhere else outcomes.shut_down()
         return outcomes.canceled()
@@ -126,8 +128,10 @@ class Worker:
 
 
 async def _store(outcome: Outcome, turn: ActiveTurn, lease: Lease, execution: Execution) -> Outcome:
+    outcome = replace(outcome, usage=execution.usage)
     if outcome.state in ("failed", "canceled"):
+        turn.end_with(outcome)
         await execution.abandon(outcome.state)
-    outcome = await turn.channel.prepare(replace(outcome, usage=execution.usage))
+    outcome = turn.end_with(await turn.channel.prepare(outcome))
     await lease.finish(outcome)
     return outcome

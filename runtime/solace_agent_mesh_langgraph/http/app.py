@@ -92,8 +92,7 @@ class A2AApp:
             return _refusal(rpc_id, refusal)
         except Unavailable as error:
             refusals["busy" if isinstance(error, Busy) else "unavailable"] += 1
-            busy = RpcError(jsonrpc.INTERNAL_ERROR, str(error))
-            return _error(rpc_id, busy, 503, {"retry-after": "1"})
+            return _error(rpc_id, error, 503, {"retry-after": "1"})
         except RpcError as error:
             refusals["invalid"] += 1
             is_unread = not access and error.code == jsonrpc.CONTENT_TYPE_NOT_SUPPORTED
@@ -163,7 +162,9 @@ def _event(data: bytes) -> bytes:
 def _error(
     rpc_id: RpcId, error: Exception, status: int = 200, headers: dict[str, str] | None = None
 ) -> Response:
-    if not isinstance(error, RpcError):
+    if isinstance(error, Unavailable):
+        error = RpcError(jsonrpc.INTERNAL_ERROR, str(error))
+    elif not isinstance(error, RpcError):
         log.error("The runtime failed on a request", exc_info=error)
         reason = "The agent ran into an error; its log has the details."
         error = RpcError(jsonrpc.INTERNAL_ERROR, reason)

@@ -19,6 +19,7 @@ from .inbound import ORIGIN, first_request, next_request
 from .transport import HttpTransport
 
 STORAGE_SECONDS = 10
+DATABASE_AWAY = "The database is away. Send the request again, with the same ids."
 
 Stream = AsyncGenerator[Json | None, None]  # None asks for a keep-alive comment
 
@@ -91,7 +92,9 @@ class Handler:
     async def _send(self, send: SendMessage) -> Json:
         turns, turn = await self._accept(send)
         if send.blocking and turn:
-            await asyncio.wait([turn.finished])
+            await asyncio.wait([turn.finished, turn.overdue], return_when=asyncio.FIRST_COMPLETED)
+            if not turn.finished.done():
+                raise Unavailable(DATABASE_AWAY)
             turns[-1] = turn.record
         elif send.blocking and not turns[-1].outcome:
             async with aclosing(self._service.subscribe(turns[-1])) as events:
@@ -147,6 +150,8 @@ class Handler:
                     case TurnRecord():
                         for update in dialect.ending(event, "".join(streamed) if from_sam else ""):
                             yield update
+                    case None if turn and turn.overdue.done():
+                        raise Unavailable(DATABASE_AWAY)
                     case None:
                         yield None
 
@@ -217,5 +222,4 @@ async def _in_time() -> AsyncIterator[None]:
         async with asyncio.timeout(STORAGE_SECONDS):
             yield
     except TimeoutError:
-        reason = "The database is away. Send the request again, with the same ids."
-        raise Unavailable(reason) from None
+        raise Unavailable(DATABASE_AWAY) from None

@@ -1,5 +1,6 @@
 """Decodes each message on the agent's queue, and hands it to the service."""
 
+import asyncio
 import contextlib
 import logging
 from collections.abc import Coroutine
@@ -41,6 +42,13 @@ class Dispatcher:
 
             self.verifier = trust.Verifier(mesh, self.on_message)
         self._mesh, self._service = mesh, mesh.service
+        self._handling: dict[asyncio.Task[Any], Message] = {}  # the messages that are no turns
+
+    def give_back(self) -> None:
+        """Leaves the reads, cancels and events that wait for the database to other replicas."""
+        for task, message in self._handling.items():
+            if message.can_give_back and task.cancel():
+                message.give_back()
 
     def on_message(self, message: Message) -> None:
         """Never waits, so that turns reach the service in the order in which they came."""
@@ -146,13 +154,13 @@ class Dispatcher:
     def _start(self, work: Coroutine[Any, Any, None], message: Message, rpc_id: RpcId) -> None:
         """A message that stayed unacknowledged would take a place in the window for ever."""
 
-        async def settle() -> None:
-            try:
-                await work
-            except Exception as error:
+        def settle(task: asyncio.Task[None]) -> None:
+            del self._handling[task]
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
                 self._refuse(message, rpc_id, error)
 
-        self._mesh.background.start(settle())
+        self._handling[task := self._mesh.background.start(work)] = message
+        task.add_done_callback(settle)
 
     def _refuse(self, message: Message, rpc_id: RpcId, error: Exception) -> None:
         if isinstance(error, RpcError):

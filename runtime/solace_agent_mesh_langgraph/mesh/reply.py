@@ -57,12 +57,15 @@ class MeshChannel(ReplyChannel):
         self._last_update = 0.0
 
     def open(self) -> None:
+        self.can_give_back = bool(self._message and self._message.can_give_back)
         self._keep_alive(FIRST_UPDATE_SECONDS)
 
     def close(self, *, answered: bool) -> None:
         self._stop_keeping_alive()
         if answered and self._message:
             self._message.ack()
+        elif self._message:
+            self._message.give_back()
 
     def emit(self, event: Event) -> None:
         if isinstance(event, Delta):

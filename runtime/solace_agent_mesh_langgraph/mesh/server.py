@@ -1,8 +1,13 @@
 """Consumes the agent's queue, and publishes its card."""
 
 import asyncio
+import contextlib
+import itertools
 import logging
+import random
 import uuid
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from .. import jsontext
 from ..engine.service import LOOK_AHEAD
@@ -18,11 +23,16 @@ log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 0.25
 CLOSE_SECONDS = 2
+JOIN_AGAIN_SECONDS, TRIES_BEFORE_WARNING = 0.1, 10
 MIN_IN_TRANSIT, MAX_IN_TRANSIT = 2, 255
 
 
 class MeshServer:
-    def __init__(self, mesh: MeshContext) -> None:
+    def __init__(
+        self, mesh: MeshContext, keep_running: Callable[[Coroutine[Any, Any, None]], None]
+    ) -> None:
+        """`keep_running` starts work whose failure ends the process."""
+        self._keep_running = keep_running
         self._mesh, self._service, self._connection = mesh, mesh.service, mesh.connection
         self._settings, self._topics = mesh.settings, mesh.topics
         self._requests = mesh.topics.request(mesh.agent.name)
@@ -34,11 +44,12 @@ class MeshServer:
         self._consumer: Consumer | None = None
         self._announcer: asyncio.Task[None] | None = None
         self._received = 0
-        self._had_backlog = False
+        self._had_backlog = self._is_paused = self._is_waiting_to_join = False
 
     @property
     def ready(self) -> bool:
-        return self._consumer is not None and self._connection.connected
+        # A rolling update stops the copy that this one waits for only once this one is ready.
+        return bool(self._consumer or self._is_waiting_to_join) and self._connection.connected
 
     async def start(self) -> None:
         self._service.add_origin(ORIGIN, lambda request: MeshChannel(self._mesh, request))
@@ -46,9 +57,38 @@ class MeshServer:
             await self._dispatcher.verifier.start(self._is_consuming)
         if self._shared:
             await self._backlog.watch()
+        try:
+            await self._join()
+        except QueueTaken:
+            if not self._shared:
+                raise
+            self._is_waiting_to_join = True
+            self._keep_running(self._join_later())
+
+    async def _join_later(self) -> None:
+        """While both queues exist, each gets its own copy of every request."""
+        for tries in itertools.count():
+            # Replicas that start together take each other's check for such a copy.
+            await asyncio.sleep(random.uniform(0.5, 1.5) * JOIN_AGAIN_SECONDS)
+            if self._service.draining:
+                return
+            with contextlib.suppress(QueueTaken):
+                await self._join()
+                return
+            if tries == TRIES_BEFORE_WARNING:
+                log.warning(
+                    "Another copy of this agent runs on a temporary queue. This one takes "
+                    "requests once that one has stopped, since both would run each of them."
+                )
+
+    async def _join(self) -> None:
         self._consumer = await self._consume()
+        self._service.on_database_check(self._follow_database)
         self._service.on_capacity_change(self._fit_window)
         self._service.memory.listeners.append(self._fit_window)
+        if self._service.draining:  # which began meanwhile
+            await self.stop_taking()
+            return
         self._announcer = asyncio.create_task(self._announce())
         log.info("%s is on the mesh, at %s", self._mesh.agent.name, self._requests)
 
@@ -59,7 +99,7 @@ class MeshServer:
             return
         self._backlog.close()
         if self._shared:
-            await self._consumer.pause()
+            self._consumer.pause()
         else:
             # A temporary queue dies with us, so take all that it holds and tell the callers.
             self._had_backlog = self._consumer.may_have_backlog
@@ -96,8 +136,10 @@ class MeshServer:
         taking = topics, self._on_message, self._window, ByteLimit(lambda: memory.room, in_transit)
         consume = self._connection.consume
         try:
-            return await consume(QueueSpec(name, self._shared), *taking)
+            return await consume(QueueSpec(name, self._shared, after_temporary=True), *taking)
         except QueueTaken:
+            if self._shared:
+                raise
             log.warning(
                 "Another copy of this agent holds the temporary queue %s. While both run, each "
                 "request is answered twice. For replicas, set SAM_QUEUE_TYPE=shared and "
@@ -106,8 +148,22 @@ class MeshServer:
             )
             return await consume(QueueSpec(None, shared=False), *taking)
 
+    def _follow_database(self, is_away: bool) -> None:
+        """No other replica could take from a temporary queue, so that one goes on."""
+        if not (self._consumer and self._shared):
+            return
+        if is_away and not self._is_paused:
+            log.warning("Leaving requests to other replicas until the database is back")
+            self._consumer.pause()
+        elif self._is_paused and not (is_away or self._service.draining):
+            self._consumer.resume()
+        self._is_paused = is_away
+        if is_away:
+            self._dispatcher.give_back()
+
     def _is_consuming(self) -> bool:
-        return self.ready and self._service.memory.room > self._service.memory.limit
+        is_taking = self.ready and self._consumer is not None and not self._is_paused
+        return is_taking and self._service.memory.room > self._service.memory.limit
 
     def _on_message(self, message: Message) -> None:
         self._received += 1

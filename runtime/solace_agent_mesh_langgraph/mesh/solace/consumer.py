@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from ctypes import c_uint64, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 STANDBY_SECONDS = 1.0
 # A backlog comes without a break, so one of this length shows that the queue is empty.
 BACKLOG_GAP_SECONDS = 0.2
+_TAKEN = "MAX_CLIENTS_FOR_QUEUE"
+_OUTCOME_FAILED = 1  # the broker delivers the message again
 _FORBIDDEN = {"PERMISSION_NOT_ALLOWED", "SUBSCRIPTION_ACL_DENIED"}
 
 
@@ -33,6 +35,8 @@ class QueueSpec:
 
     name: str | None
     shared: bool = False
+    after_temporary: bool = False
+    """Raises `QueueTaken` rather than create it while a temporary queue of its name is in use."""
 
 
 @dataclass(frozen=True)
@@ -84,10 +88,15 @@ class Consumer:
                 api.solClient_flow_setMaxUnacked(self._flow.handle, unacked or -1)
         self._pass_on()
 
-    async def pause(self) -> None:
-        """Takes no more messages. Those still under way stay unacknowledged until `close`."""
+    def pause(self) -> None:
+        """Takes no more messages, and gives back those that have come or are under way."""
         self._paused = True
         self._apply_flow_control()
+        self._give_back_unread()
+
+    def resume(self) -> None:
+        self._paused, self._had_backlog = self.closed, True
+        self._pass_on()
 
     async def close(self) -> None:
         """Sends the pending acknowledgements. A shared queue takes back all other messages."""
@@ -122,12 +131,13 @@ class Consumer:
         self.ready = bool(self._flow and not self._flow.down)
         self._apply_flow_control()
         if self._queue.shared:
+            self._queue = replace(self._queue, after_temporary=False)  # not after an outage
             self._backlog_until = time.monotonic() + BACKLOG_GAP_SECONDS
             asyncio.get_running_loop().call_later(STANDBY_SECONDS, self._warn_if_on_standby)
 
     def explain(self, error: ClientError) -> SetupError:
         queue = f"the queue {self._queue.name!r}" if self._queue.name else "a temporary queue"
-        if error.code == "MAX_CLIENTS_FOR_QUEUE":
+        if error.code == _TAKEN:
             return QueueTaken(f"Another client holds {queue}.")
         return SetupError(
             f"The broker refuses {queue} ({error}). Ask its administrator for the right to "
@@ -151,7 +161,19 @@ class Consumer:
     def _receive(self, flow: "_Flow", message: Message) -> None:
         if flow is self._flow:
             self._inbox.append(message)
+            if self._paused:
+                self._give_back_unread()
             self._pass_on()
+
+    def _give_back_unread(self) -> None:
+        while self._flow and self._inbox and self._inbox[0].can_give_back:
+            self._take_next(self._flow).give_back()
+
+    def _take_next(self, flow: "_Flow") -> Message:
+        message = self._inbox.popleft()
+        flow.bytes_out += len(message.payload)
+        flow.unacked += 1
+        return message
 
     def _pass_on(self) -> None:
         flow = self._flow
@@ -160,9 +182,7 @@ class Consumer:
         self._is_passing_on = True  # taking a message changes the room, which leads back here
         try:
             while self._inbox and self._byte_limit.room() > 0:
-                message = self._inbox.popleft()
-                flow.bytes_out += len(message.payload)
-                flow.unacked += 1
+                message = self._take_next(flow)
                 message.may_have_waited = self.may_have_backlog
                 if message.may_have_waited:
                     self._backlog_until = time.monotonic() + BACKLOG_GAP_SECONDS
@@ -193,7 +213,7 @@ class _Flow:
     ) -> None:
         self.session, self.handle = session, c_void_p()
         self.bound = self.active = self.down = self._closed = False
-        self.is_stopped = False
+        self.is_stopped = self._gives_back = False
         self.unacked = 0
         self._bytes_in = self.bytes_out = 0  # each has one writer, so they need no lock
         self._byte_limit, self._on_message, self._on_down = byte_limit, on_message, on_down
@@ -232,6 +252,8 @@ class _Flow:
             # Binding first needs no right to create a queue that is there already.
             if not queue.shared or error.code != "UNKNOWN_QUEUE_NAME":
                 raise
+            if queue.after_temporary:
+                self._check_temporary_is_free(queue)
             endpoint = _endpoint(queue.name or "") | {
                 "ENDPOINT_ACCESSTYPE": "0",  # non-exclusive
                 "ENDPOINT_RESPECTS_MSG_TTL": "0",
@@ -276,15 +298,27 @@ class _Flow:
         if self.session.is_open:
             await self.session.call(self._destroy)
 
+    def _check_temporary_is_free(self, queue: QueueSpec) -> None:
+        try:
+            self._bind(QueueSpec(queue.name))
+        except ClientError as error:
+            if error.code == _TAKEN:
+                raise
+        else:
+            self._destroy()
+
     def _destroy(self) -> None:
         api.solClient_flow_destroy(self.handle)
 
-    def _ack(self, number: c_uint64) -> None:
+    def _settle(self, number: c_uint64, is_done: bool) -> None:
         self.unacked -= 1
-        if self.is_open:
+        if self.is_open and is_done:
             api.solClient_flow_sendAck(self.handle, number)
+        elif self.is_open:
+            api.solClient_flow_settleMsg(self.handle, number, _OUTCOME_FAILED)
 
     def _bind(self, queue: QueueSpec) -> None:
+        self._gives_back = queue.shared and self.session.can_give_back()
         properties = {
             "FLOW_BIND_ENTITY_ID": "2",  # a queue
             "FLOW_BIND_ENTITY_DURABLE": str(int(queue.shared)),
@@ -292,6 +326,7 @@ class _Flow:
             "FLOW_ACK_TIMER_MS": "50",  # A crash redelivers messages whose ack still waits here.
             "FLOW_ACTIVE_FLOW_IND": str(int(queue.shared)),
             "FLOW_WINDOWSIZE": str(self._byte_limit.in_transit),
+            "FLOW_REQUIRED_OUTCOME_FAILED": str(int(self._gives_back)),
             "FLOW_START_STATE": "0",
             "FLOW_MAX_RECONNECT_TRIES": "0",  # The client would rebind without an event.
         } | ({"FLOW_BIND_NAME": queue.name} if queue.name else {})
@@ -315,7 +350,7 @@ class _Flow:
         source, number = c_void_p(address), c_uint64()
         message = read_message(source, read_payload(source))
         message_api.solClient_msg_getMsgId(source, number)
-        message.settle = partial(self._ack, number)
+        message.settle, message.can_give_back = partial(self._settle, number), self._gives_back
         self._bytes_in += len(message.payload)
         if self.is_out_of_room and self.is_open:  # here, since the loop may be busy for long
             self.set_stopped(True)

@@ -30,13 +30,22 @@ class Message:
     """Whether it may have stood on the queue, for want of a consumer with room."""
     sent_at: float | None = None
     """Seconds since the epoch by the sender's clock, if the sender stamped the message."""
-    settle: Callable[[], object] | None = field(default=None, repr=False)
+    can_give_back: bool = False
+    settle: Callable[[bool], object] | None = field(default=None, repr=False)
 
     def ack(self) -> None:
         """Does nothing the second time, on a direct message, or once the consumer has closed."""
+        self._settle(True)
+
+    def give_back(self) -> None:
+        """Has the queue deliver it again. If it cannot, that happens once the consumer closes."""
+        if self.can_give_back:
+            self._settle(False)
+
+    def _settle(self, is_done: bool) -> None:
         settle, self.settle = self.settle, None
         if settle:
-            settle()
+            settle(is_done)
 
 
 def read_payload(source: c_void_p) -> bytes:

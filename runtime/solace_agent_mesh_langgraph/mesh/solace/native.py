@@ -237,6 +237,7 @@ api = _declare(
         "flow_destroy": (c_int, _HandleRef),
         "flow_getDestination": (c_int, _Handle, POINTER(Destination), c_size_t),
         "flow_sendAck": (c_int, _Handle, c_uint64),
+        "flow_settleMsg": (c_int, _Handle, c_uint64, c_int),
         "flow_setMaxUnacked": (c_int, _Handle, c_int32),
         "flow_start": (c_int, _Handle),
         "flow_stop": (c_int, _Handle),

@@ -106,8 +106,11 @@ class Session:
         check(api.solClient_session_connect(self.handle))
 
     def can_persist(self) -> bool:
-        capability = b"SESSION_CAPABILITY_PUB_GUARANTEED"
-        return bool(api.solClient_session_isCapable(self.handle, capability))
+        return self._is_capable(b"SESSION_CAPABILITY_PUB_GUARANTEED")
+
+    def can_give_back(self) -> bool:
+        """Whether the broker takes negative acknowledgements, which old ones do not."""
+        return self._is_capable(b"SESSION_CAPABILITY_AD_APP_ACK_FAILED")
 
     def modify(self, properties: Mapping[str, str]) -> None:
         check(api.solClient_session_modifyProperties(self.handle, property_array(properties)))
@@ -160,6 +163,9 @@ class Session:
         with self._lock:
             api.solClient_session_destroy(self.handle)
             api.solClient_context_destroy(self._context)
+
+    def _is_capable(self, capability: bytes) -> bool:
+        return bool(api.solClient_session_isCapable(self.handle, capability))
 
     def _register(self, handler: Callable[[Any], None]) -> int:
         _handlers[key := next(_keys)] = handler

@@ -85,6 +85,13 @@ class Database:
         self._busy: set[psycopg.AsyncConnection] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closed = False
+        self._is_refused = False  # whether it has no connection, and the last try for one failed
+        self._callers = 0  # of `use`, which go on trying
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether work waits because the pool cannot get even one connection."""
+        return self._is_refused and self._callers > 0
 
     @property
     def connections(self) -> dict[str, int]:
@@ -100,7 +107,13 @@ class Database:
 
     async def use(self, work: Work[T], size: int = 0) -> T:
         """Lends a connection to `work`, which sends `size` bytes and must be safe to repeat."""
-        timeout = self._timeout + size / _SLOWEST_BYTES_PER_SECOND
+        self._callers += 1
+        try:
+            return await self._keep_trying(work, self._timeout + size / _SLOWEST_BYTES_PER_SECOND)
+        finally:
+            self._callers -= 1
+
+    async def _keep_trying(self, work: Work[T], timeout: float) -> T:
         clock = asyncio.get_running_loop().time
         tries = 0
         while True:
@@ -189,13 +202,24 @@ class Database:
             if self._idle:
                 return self._idle.pop()
             if not self._busy:
-                return await self._connect()
+                return await self._connect_first()
             try:
                 return await self.spare_connection()
             except psycopg.OperationalError as error:
                 if is_full(error):
                     raise NoSpareConnection(describe(error)) from None
                 raise
+
+    async def _connect_first(self) -> psycopg.AsyncConnection:
+        try:
+            connection = await self._connect()
+        except psycopg.OperationalError as error:
+            if self._callers and not self._is_refused:
+                logger.warning("Cannot connect to the database: %s", describe(error))
+            self._is_refused = True
+            raise
+        self._is_refused = False
+        return connection
 
     async def _connect(self) -> psycopg.AsyncConnection:
         options = connection_options(latest(self._url, connection_options)) | self._options

@@ -126,6 +126,10 @@ class Replica:
         tokens = self._tokens.copy()
         known = "{" + ",".join(map(str, tokens)) + "}"
         try:
+            if self.connected and self._pool.is_cut_off:
+                # It can store nothing, so it lets its leases expire for others to take over.
+                await database.run_once("SELECT 1", timeout=self._timeout)
+                return
             rows = await self._send(database, main, self.id, self._lease_seconds, issued, known)
         except psycopg.Error as error:
             if self.connected:

@@ -111,7 +111,7 @@ class PostgresStorage:
 
     @property
     def ready(self) -> bool:
-        return self._replica.connected
+        return self._replica.connected and not self._database.is_cut_off
 
     @property
     def connections(self) -> dict[str, int]:
