@@ -189,6 +189,26 @@ async def test_a_closed_consumer_gives_back_only_what_it_did_not_acknowledge(
     assert len(inbox) == 2
 
 
+async def test_what_a_paused_consumer_gives_back_comes_again_in_order(
+    broker, connect, topic, inbox
+):
+    connection = await connect(broker.url)
+    consumer = await connection.consume(QueueSpec(topic, shared=True), [topic], inbox, window=3)
+    for payload in (b"kept", b"1", b"2", b"3"):
+        await connection.deliver(topic, payload)
+    await inbox.holds(3)
+    consumer.pause()
+    for message in inbox[1:]:
+        message.give_back()
+    await connection.deliver(topic, b"4")
+    assert len(inbox) == 3
+    consumer.resume()
+    assert (await inbox.holds(5))[3:] == [b"1", b"2"]
+    inbox[3].ack()
+    assert (await inbox.holds(6))[5] == b"3"
+    assert inbox[3].redelivered and inbox[3].may_have_waited
+
+
 async def test_closing_the_connection_sends_pending_acknowledgements(
     broker, connect, topic, inbox, new_inbox
 ):
