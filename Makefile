@@ -32,7 +32,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
 .PHONY: help demo setup test test-oldest test-image test-sam test-deploy lint image examples lock \
-        bench chaos soak test-cluster cluster-images
+        bench chaos soak test-tools test-cluster cluster-images
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' Makefile
@@ -42,7 +42,7 @@ demo: .venv/.runtime ## Chat with the calculator agent over the development brok
 
 setup: .venv/.dev ## Install the package and the development tools in .venv
 
-test: .venv/.dev $(if $(CI),.cache/pgvector/.ready) ## Run the tests that need no container engine, SAM or browser
+test: .venv/.dev $(if $(CI),test-tools) ## Run the tests that need no container engine, SAM or browser
 	$(if $(CI),,@echo 'Leaving out the tests marked "tools". CI=true make test runs them too.')
 	$(PYTEST) -n $(WORKERS) $(if $(CI),,-m 'not tools') $(COVERAGE) \
 	  --ignore tests/image --ignore tests/sam --ignore tests/deploy --ignore tests/cluster
@@ -143,6 +143,19 @@ $(BIN)/python: | $(UV)
 $(SAM_VENV)/bin/sam: | $(UV)
 	$(UV) venv --quiet --allow-existing --python .cache/uv/bin/python $(SAM_VENV)
 	$(UV) pip install --quiet --python $(SAM_VENV) -r tests/sam/requirements.txt
+
+# What the tests marked "tools" run against.
+test-tools: .cache/adk/.ready .cache/node/.ready .cache/pgvector/.ready
+
+.cache/adk/.ready: | $(UV)
+	$(UV) venv --quiet --clear --python .cache/uv/bin/python $(@D)
+	$(UV) pip install --quiet --python $(@D) 'google-adk[a2a]==2.17.*' 'a2a-sdk[http-server]==1.4.*' uvicorn
+	@touch $@
+
+.cache/node/.ready:
+	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel=error \
+	  azurite@3.35.0 sdk1@npm:@a2a-js/sdk@1.3.0 sdk03@npm:@a2a-js/sdk@0.3.14
+	@touch $@
 
 # A Postgres with pgvector, which Debian 12 does not package.
 .cache/pgvector/.ready:

@@ -1,18 +1,17 @@
 """The three clouds' object stores, on loopback."""
 
 import base64
-import fcntl
 import os
 import re
 import subprocess
 import threading
 from contextlib import contextmanager
-from pathlib import Path
 
 from moto.moto_server.werkzeug_app import MotoRequestHandler, create_backend_app
 from werkzeug.serving import make_server
 
-AZURITE = "azurite@3.35.0"
+from tests.support.installed import installed
+
 ACCOUNT, ACCOUNT_KEY = "tests", base64.b64encode(b"a key for tests").decode()
 
 
@@ -47,7 +46,11 @@ def azurite(folder):
     """Microsoft's emulator of Azure Blob Storage."""
     flags = "--blobHost 127.0.0.1 --blobPort 0 --silent --disableTelemetry --skipApiVersionCheck"
     with subprocess.Popen(
-        [_installed_azurite(), *flags.split(), "--inMemoryPersistence"],
+        [
+            installed("node") / "node_modules/.bin/azurite-blob",
+            *flags.split(),
+            "--inMemoryPersistence",
+        ],
         cwd=folder,
         env=os.environ | {"AZURITE_ACCOUNTS": f"{ACCOUNT}:{ACCOUNT_KEY}"},
         stdout=subprocess.PIPE,
@@ -58,16 +61,3 @@ def azurite(folder):
             yield next(filter(None, urls))[1]
         finally:
             process.kill()
-
-
-def _installed_azurite():
-    """Installed once for all workers and runs."""
-    folder = Path(__file__).parents[2] / ".cache" / AZURITE
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "ready").exists():
-            quietly = ["--no-audit", "--no-fund", "--ignore-scripts", "--loglevel=error"]
-            subprocess.run(["npm", "install", "--prefix", folder, *quietly, AZURITE], check=True)
-            (folder / "ready").touch()
-    return folder / "node_modules/.bin/azurite-blob"

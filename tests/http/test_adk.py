@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,8 +9,8 @@ import pytest
 from solace_agent_mesh_langgraph import ask_agent
 from tests.sam.kit.sam import OFFLINE
 from tests.support.http import HttpAgent
+from tests.support.installed import installed
 
-ADK = ["google-adk[a2a]==2.17.*", "a2a-sdk[http-server]==1.4.*", "uvicorn"]
 KEPT = {
     'speak ["one ", "two ", "three"]': ["one two three"],
     "hello": ["echo: hello"],
@@ -22,12 +21,9 @@ KEPT = {
 
 
 @pytest.fixture
-def adk(pytestconfig):
+def adk():
     """Gives the URL of ADK's own agent, and what ADK's client has kept of our replies."""
-    cache = pytestconfig.rootpath / ".cache"
-    uv, python = cache / "uv/bin/uv", cache / "adk/bin/python"
-    subprocess.run([uv, "venv", "-q", "--allow-existing", "-p", sys.executable, cache / "adk"])
-    subprocess.run([uv, "pip", "install", "-q", "-p", python, *ADK], check=True)
+    python = installed("adk") / "bin/python"
     with HttpAgent() as ours:
         card = f"{ours.url.rstrip('/')}/.well-known/agent-card.json"
         command = [python, "-Wignore", Path(__file__).with_name("adk_peer.py"), card, *KEPT]
@@ -40,7 +36,6 @@ def adk(pytestconfig):
 
 
 @pytest.mark.tools
-@pytest.mark.timeout(300)
 async def test_adk_is_understood_as_a_client_and_as_a_server(adk):
     url, kept = adk
     plain, found, *asked = [await ask_agent(url, t) for t in ("hi", "find", "refund", "refund")]

@@ -12,9 +12,9 @@ from a2a.client import A2ACardResolver, ClientConfig, ClientFactory
 from a2a.utils.errors import TaskNotFoundError
 
 from tests.support.exchange import until
+from tests.support.installed import installed
 from tests.support.mesh import new_id
 
-JS_SDKS = ["sdk1@npm:@a2a-js/sdk@1.3.0", "sdk03@npm:@a2a-js/sdk@0.3.14"]
 State = a2a.TaskState
 
 
@@ -81,18 +81,8 @@ async def test_python_polls_subscribes_cancels_and_is_pushed_to(connect, webhook
 
 
 @pytest.mark.tools
-def test_javascript(agent, pytestconfig):
-    folder = pytestconfig.rootpath / ".cache" / "a2a-js"
-    folder.mkdir(parents=True, exist_ok=True)
-    quietly = [
-        "--no-package-lock",
-        "--no-audit",
-        "--no-fund",
-        "--ignore-scripts",
-        "--prefer-offline",
-    ]
-    subprocess.run(["npm", "install", "--prefix", folder, *quietly, *JS_SDKS], check=True)
-    script = shutil.copy(Path(__file__).with_name("client.mjs"), folder)
+def test_javascript(agent):
+    script = shutil.copy(Path(__file__).with_name("client.mjs"), installed("node"))
     seen = subprocess.check_output(["node", script, agent.url, "open-sesame"])
     assert json.loads(seen) == {
         "0.3": ["input-required", 'got "Lyon"', "from within", "canceled"],

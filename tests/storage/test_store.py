@@ -18,6 +18,7 @@ from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.tasks import Content
 from tests.storage.tools import outcome, query, request, until
 from tests.support.http import HttpAgent
+from tests.support.installed import installed
 from tests.support.postgres import PgBouncer, PostgresServer
 
 ANN = ("memories", "ann@example.com")
@@ -39,8 +40,7 @@ def open_memory(open_store):
 
 @pytest.fixture(scope="module")
 def vector_server():
-    source = Path(__file__).parents[2] / ".cache/pgvector"
-    assert source.is_dir(), "Run `make .cache/pgvector/.ready` first."
+    source = installed("pgvector")
     with tempfile.TemporaryDirectory() as folder:
         if not all(parent.stat().st_mode & stat.S_IXOTH for parent in source.parents):
             Path(folder).chmod(0o755)  # Postgres does not run as root
