@@ -43,9 +43,8 @@ class Customers:
         self.last_reply_at = time.monotonic()
         self._mesh = mesh
 
-    async def converse(self, number, delay, chat_turns):
+    async def converse(self, number, chat_turns):
         """Orders to approve, a canceled task, a chat, two notes at once, and then the history."""
-        await asyncio.sleep(delay)
         name, draw = f"c{number}", random.Random(number)
         file = draw.randbytes(100_000 if number % LARGE_FILE_EVERY else 2_000_000)
         try:

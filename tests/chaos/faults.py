@@ -85,7 +85,6 @@ class Fleet(ExitStack):
             await asyncio.sleep(0.5)
 
     async def inflict(self, fault):
-        await asyncio.sleep(fault.at)
         async with self._locks["database" if fault.kind == "database" else fault.replica]:
             replica = self._replicas[fault.replica]
             self.inflicted_at.append(time.time())
