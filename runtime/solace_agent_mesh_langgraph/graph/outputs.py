@@ -22,7 +22,9 @@ from .interrupts.questions import ask
 from .results import RESULT_NAME, Results
 
 NO_ANSWER = "The agent finished without an answer."
+# Of the keys that hold results, these go before the others.
 _MAIN_RESULT = re.compile(r"answer|generation|report|final_\w+")
+# These say all that there is to say, so the keys that led to them are left out of the text.
 _WHOLE_RESULT = re.compile(rf"{_MAIN_RESULT.pattern}|output|response")
 _MAX_CLOSING_LENGTH = 120
 _DATA_URI = re.compile(r"data:([^;,]*)[^,]*;base64,")
@@ -32,20 +34,16 @@ _FILE_BLOCKS = ("file", "image", "audio", "video", "text-plain")
 def from_state(
     agent: Agent, values: Any, added: list[BaseMessage], results: Results, show_tool_data: bool
 ) -> Content:
-    graph, fresh = agent.graph, results.values(values)
+    graph = agent.graph
     if not has_messages(values):
-        if not results.keys or not isinstance(values, Mapping):
-            return from_value(values)
-        is_declared = shape.has_output_schema(graph)
-        data = jsonable(values)
-        return Content(_as_text(fresh, is_declared, results.last_keys) or json_block(data), [data])
-    rest = values if isinstance(values, Mapping) else {}
+        return _from_results(graph, values, results)
     content = _with_results(from_messages(added, shape.direct_tools(graph)), graph, values, results)
+    rest = values if isinstance(values, Mapping) else {}
     data = rest.get("structured_response")
-    if data is None:
-        content = replace(content, text=content.text or _last_words(added, show_tool_data))
-        if not agent.takes_messages:
-            data = {key: value for key, value in rest.items() if key != "messages"} or None
+    if data is None and not (content.text or content.files):
+        content = replace(content, text=_last_words(added, show_tool_data))
+    if data is None and not agent.takes_messages:
+        data = {key: value for key, value in rest.items() if key != "messages"} or None
     if data is None:
         return _or_placeholder(content)
     described = from_value(data)
@@ -114,6 +112,14 @@ def from_value(value: Any) -> Content:
 def _hands_back(message: BaseMessage) -> bool:
     """Whether it is the "Transferring back" that langgraph-supervisor adds for a worker."""
     return bool(message.response_metadata.get("__is_handoff_back"))
+
+
+def _from_results(graph: Any, values: Any, results: Results) -> Content:
+    if not results.keys or not isinstance(values, Mapping):
+        return from_value(values)
+    text = _as_text(results.values(values), shape.has_output_schema(graph), results.last_keys)
+    data = jsonable(values)
+    return Content(text or json_block(data), [data])
 
 
 def _with_results(content: Content, graph: Any, values: Any, results: Results) -> Content:

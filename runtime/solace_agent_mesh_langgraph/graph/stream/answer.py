@@ -79,24 +79,23 @@ class AnswerStream(BaseCallbackHandler):
 
     def step_ended(self, values: Any) -> None:
         """A message that the graph worded by itself need not wait: it is not a model's draft."""
-        self._values = values
+        self._values, has_shown = values, self._text.has_shown
         self._text.end_step()
-        if (last := self._last_message()) and _is_speech(last):
-            waiting = (c for c in self._ended if c.text and not self._text.has_shown(c.text))
-            if not (self._text.has_shown(text_of(last)) or any(c.may_answer for c in waiting)):
-                self._catch_up()
+        last = self._last_message()
+        is_new = last and _is_speech(last) and not has_shown(text_of(last))
+        if is_new and all(has_shown(call.text) for call in self._candidates()):
+            self._catch_up()
 
     def finish(self, answer: str, *, is_paused: bool) -> None:
         """Shows what was said before the `answer`, and notes which calls the user was to see."""
         said = self._catch_up(answer)
         hits: dict[Site, bool] = {}
-        for call in self._ended:
-            if call.may_answer and call.text:
-                # A draft may pass at the first try. In a loop, only a question proves a turn.
-                is_proven = call.position != Position.LOOPING or is_paused
-                is_said = any(each.startswith(call.text) for each in (answer.lstrip(), *said))
-                is_said |= f"\n\n{call.text}" in answer
-                hits[call.site] = hits.get(call.site, True) and is_said and is_proven
+        for call in self._candidates():
+            # A draft may pass at the first try. In a loop, only a question proves a turn.
+            is_proven = call.position != Position.LOOPING or is_paused
+            is_said = any(each.startswith(call.text) for each in (answer.lstrip(), *said))
+            is_said |= f"\n\n{call.text}" in answer
+            hits[call.site] = hits.get(call.site, True) and is_said and is_proven
         for site, was_answer in hits.items():
             self._policy.learn(site, was_answer=was_answer)
 
@@ -146,10 +145,8 @@ class AnswerStream(BaseCallbackHandler):
         call = _Call(site, task, place, is_silenced, not (tool or is_structured or is_silenced))
         if not policy.is_auto:
             is_named = policy.nodes & {*path} and (not tool or path[0] in policy.nodes)
-            call.is_live, call.opening = (
-                bool(policy.shows_all or is_named) and not is_silenced,
-                None,
-            )
+            call.is_live = bool(policy.shows_all or is_named) and not is_silenced
+            call.opening = None
         elif call.may_answer:
             call.is_live = policy.expects_answer(site, place, is_answered=self._is_answered())
         self._running[run_id] = call
@@ -194,8 +191,12 @@ class AnswerStream(BaseCallbackHandler):
         may_be_closing = bool(drafts) and len(opening) <= closing_length(drafts[-1])
         return may_be_closing or bool(_TOO_EARLY_TO_TELL.fullmatch(opening))
 
+    def _candidates(self) -> list[_Call]:
+        """The calls so far whose text could be for the user."""
+        return [call for call in self._ended if call.text and call.may_answer]
+
     def _is_answered(self) -> bool:
-        spoken = [call for call in self._ended if call.text and call.may_answer]
+        spoken = self._candidates()
         last = self._last_message() if spoken else None
         return any(self._text.has_shown(call.text) or _wrote(call, last) for call in spoken)
 

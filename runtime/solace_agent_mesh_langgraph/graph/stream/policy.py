@@ -17,9 +17,7 @@ class Site(NamedTuple):
 
     path: tuple[str, ...]  # the subgraphs, and then the node
     has_tools: bool
-    examines: (
-        bool  # whether the prompt is about the user's message, as a router's or a summary's is
-    )
+    examines: bool  # whether the prompt is about the user's message, as a router's is
     order: int = 0  # among such calls in one run of the node
 
 
@@ -28,7 +26,6 @@ class StreamPolicy:
 
     def __init__(self, agent: Agent, setting: str) -> None:
         self.is_auto, self.shows_all = setting == "auto", setting == "all"
-        self.shows_none = setting == "none"
         self.nodes = frozenset() if setting in ("auto", "all", "none") else {*setting.split(",")}
         outputs = agent.graph.output_channels
         # Whether the answer is a message, and not data or whatever a mapper makes of it.
