@@ -143,6 +143,11 @@ async def test_keys_rotate_and_a_request_waits_for_its_card(served):
         gateway.announce(new)
         gateway.key = old
         assert (await gateway.ask("echo old")).error["message"] == REFUSED
+        # The wait is for the key, so the rest of a backlog that it signed holds up nobody.
+        stale = await gateway.send("echo old")
+        gateway.key = new
+        await gateway.ask("echo new")
+        assert stale.replies
 
 
 async def test_the_cards_scopes_are_demanded_and_a_sender_can_only_narrow_them(gateway):

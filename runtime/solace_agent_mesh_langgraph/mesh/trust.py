@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 MAX_QUEUE_SECONDS = 86_400  # by which a queued request can outlive its token
 QUIET_SECONDS = 5  # with no message for so long, and room for one, the queue is empty
 CARD_DELAY_SECONDS = 1.0  # a card can come this much later than its round
+MAX_AWAITED_KEYS = 1000
 _HTTP_USER = re.compile(r"auth:|oidc:[0-9a-f]{8}:")  # how the ids of proven HTTP callers start
 
 
@@ -30,7 +31,8 @@ class Verifier:
         self._keys = GatewayKeys(mesh.auth.trusted_gateways)
         self._required = mesh.agent.required_scopes
         self._is_shared = mesh.settings.queue_type == "shared"
-        self._held: dict[Message, tuple[float, float]] = {}  # since when, and its `_queued_after`
+        self._awaited: dict[str, float] = {}  # since when, by the error that names the key
+        self._held: dict[Message, tuple[float, float]] = {}  # that time, and its `_queued_after`
         self._quiet_since = time.time()
         # Whatever the queue delivers for the first time came to it after this moment.
         self._queued_after = 0.0 if self._is_shared else time.time()
@@ -46,14 +48,16 @@ class Verifier:
         memory = self._mesh.service.memory
         if message in self._held:  # later, or the room would let newer messages pass this one
             asyncio.get_running_loop().call_soon(memory.hold, -len(message.payload))
-        since, queued_after = self._held.pop(message, (now, self._queued_after))
+        since, queued_after = self._held.pop(message, (0, self._queued_after))
         try:
             claims = self._claims(call, message, 0 if message.redelivered else queued_after)
+        except UnknownKey as error:
+            if not self._may_wait(since := since or self._awaited_since(error)):
+                raise Untrusted(str(error)) from None
+            self._held[message] = since, queued_after
+            memory.hold(len(message.payload))
+            raise KeyAwaited from None
         except InvalidToken as error:
-            if isinstance(error, UnknownKey) and self._may_wait(since):
-                self._held[message] = since, queued_after
-                memory.hold(len(message.payload))
-                raise KeyAwaited from None
             raise Untrusted(str(error)) from None
         if type(claims.get("iat")) in (int, float):
             # A queue keeps its order, and this message came to it after its token was signed.
@@ -112,6 +116,12 @@ class Verifier:
         user, name, email = (str(claims.get(key) or "") for key in ("sub", "name", "email"))
         return Identity(user, user, held, names_in(claims.get("roles")), name, email)
 
+    def _awaited_since(self, key: UnknownKey) -> float:
+        """One wait for each key, or the backlog that a retired key signed would hold up all."""
+        if len(self._awaited) >= MAX_AWAITED_KEYS:
+            self._awaited.clear()
+        return self._awaited.setdefault(str(key), time.time())
+
     def _may_wait(self, since: float) -> bool:
         if self._mesh.service.draining and not self._is_shared:  # the queue is about to go
             return False
@@ -134,6 +144,8 @@ class Verifier:
             began = time.time()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(mesh.closing.wait(), CARD_DELAY_SECONDS)
+            if not mesh.connection.connected:  # cards are being missed
+                self._awaited.clear()
             if self._held or mesh.service.full or not is_consuming():
                 self._quiet_since = time.time()
             elif began - self._quiet_since > QUIET_SECONDS:
