@@ -6,9 +6,9 @@ that asks a question has several. A *thread* is one line of checkpoints.
 
 import hashlib
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Self, TypedDict
 from urllib.parse import quote
 
 MAX_ID_LENGTH = 256
@@ -141,6 +141,10 @@ class Request:
         """The same for every delivery of this message."""
         identity = ascii((self.origin, self.conversation, self.task_id, self.message_id))
         return hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+    def without_message(self) -> Self:
+        """For a copy that is kept for long: the memory budget counts only the turn's own."""
+        return replace(self, content=Content(), metadata={})
 
 
 @dataclass(frozen=True)

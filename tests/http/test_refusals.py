@@ -93,6 +93,7 @@ def test_serving_beyond_loopback_takes_a_token_or_an_opt_out(monkeypatch, env, p
         (GET | {"method": "ListTasks", "params": {"pageToken": "x"}}, -32602),
         (GET | {"method": "ListTasks", "params": {"pageSize": 101}}, -32602),
         (GET | {"method": "SubscribeToTask"}, -32001),
+        (GET | {"id": "x" * 257}, -32600),
         (sending("SendMessage", parts=[]), -32602),
         (sending("SendMessage", parts=[{}]), -32602),
         (sending("SendMessage", parts=[{"raw": "not base64!?*"}]), -32602),

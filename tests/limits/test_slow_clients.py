@@ -3,11 +3,14 @@
 import asyncio
 import socket
 from contextlib import suppress
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from langgraph_sdk import Auth
 
 from solace_agent_mesh_langgraph.agent import build_agent
+from solace_agent_mesh_langgraph.auth.handlers import AuthHandlers
 from solace_agent_mesh_langgraph.http import body, stalls
 from solace_agent_mesh_langgraph.http.app import A2AApp
 from solace_agent_mesh_langgraph.http.probes import Probes
@@ -22,9 +25,12 @@ LARGE_REPLY = 20_000_000
 
 
 @pytest.fixture
-async def server():
+async def server(request):
     service = (await Deployment.of(echo.compile(), request_budget_mb=1)).service
     agent = await build_agent(echo.compile(), None, "ns")
+    if authenticate := getattr(request, "param", None):
+        (auth := Auth()).authenticate(authenticate)
+        agent = replace(agent, auth=AuthHandlers(auth, ()))
 
     async def large_reply():
         return bytes(LARGE_REPLY), "text/plain"
@@ -94,6 +100,17 @@ async def test_stalled_uploads_hold_up_only_other_uploads(server, monkeypatch):
     small, _ = await server.client(post(1000, 1000))
     assert b" 200 " in await small.readline()
     assert b" 503 " in await large.readuntil(b"SAM_REQUEST_BUDGET_MB")
+
+
+async def nobody(authorization):
+    raise Auth.exceptions.HTTPException(401)
+
+
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.parametrize("server", [nobody], indirect=True)
+async def test_a_stranger_is_refused_before_their_upload_takes_any_room(server):
+    stranger, _ = await server.client(post(900_000, 100_000))
+    assert b" 401 " in await stranger.readline()
 
 
 async def test_unread_replies_and_silent_connections_are_bounded(server, monkeypatch):

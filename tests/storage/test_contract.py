@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from solace_agent_mesh_langgraph.errors import TaskError
-from solace_agent_mesh_langgraph.storage.contract import LeaseLost
+from solace_agent_mesh_langgraph.storage.contract import PAGE_BYTES, LeaseLost
 from solace_agent_mesh_langgraph.tasks import (
     Content,
     File,
@@ -291,6 +291,15 @@ async def test_awkward_values_come_back_exactly(store):
     assert repr(turn) == repr(TurnRecord(message, ending, 1))
     assert turn.request.content.files == turn.outcome.content.files == files
     assert (await store.tasks(text, text, context_id=text))[1] == 1
+
+
+async def test_a_page_of_tasks_is_bounded_by_all_their_records(store):
+    large = Content("x" * (PAGE_BYTES // 3))
+    for task in "abc":
+        await store.settle(request(task=task, content=large), outcome(text=large.text))
+        await store.accept(request(task=task))
+    pages = [await store.tasks("solace", "ann", offset=offset) for offset in (0, 2)]
+    assert [(len(turns), total) for turns, total in pages] == [(2, 3), (1, 3)]
 
 
 async def test_an_outcome_that_cannot_be_stored_leaves_the_lease_usable(store):

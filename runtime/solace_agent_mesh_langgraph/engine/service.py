@@ -270,17 +270,20 @@ class TaskService:
                     if self._relay:
                         continue
                     event = Notice.CHANGED  # memory forgets a task without a word
-                if event is Notice.CLOSED:
-                    return
                 if event is Notice.CHANGED:
-                    if not (turns := await self.get_current(task_id, requester)):
-                        return
-                    event = turns[-1]
+                    event = await self._last_turn(task_id, requester)
+                if isinstance(event, Notice):
+                    return
                 if not isinstance(event, TurnRecord):
                     yield event
                 elif event.outcome and event.request.turn_id != known:
                     yield event
                     return
+                del event  # a record has its own copy of an upload, and the next wait may be long
+
+    async def _last_turn(self, task_id: str, requester: Requester) -> TurnRecord | Notice:
+        turns = await self.get_current(task_id, requester)
+        return turns[-1] if turns else Notice.CLOSED
 
     def _missed(
         self, task_id: str, known: str | None, turn: ActiveTurn | None

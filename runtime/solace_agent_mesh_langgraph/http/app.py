@@ -18,6 +18,7 @@ from ..engine.service import Busy, Unavailable
 from ..protocol import jsonrpc
 from ..protocol.jsonrpc import Json, RpcCall, RpcError, RpcId, write_result
 from ..protocol.versions import DIALECTS
+from ..tasks import MAX_ID_LENGTH
 from .access import Access
 from .body import BodyTooLarge, BodyTooSlow, read_body
 from .card import security_of, write_card
@@ -102,12 +103,14 @@ class A2AApp:
 
     async def _read(self, request: Request) -> tuple[RpcCall, Access]:
         authenticator, limit = self.transport.authenticator, self._max_bytes
-        identity = await authenticator.check_token(request)
+        identity, access = await authenticator.check_token(request), None
+        if not authenticator.needs_body:  # first, so that a stranger's upload takes no room
+            access = await authenticator.access_for(request, b"", identity)
         # A web page can post any other type to any address without asking the server first.
         if not request.headers.get("content-type", "").partition(";")[0].strip().endswith("json"):
             raise RpcError(jsonrpc.CONTENT_TYPE_NOT_SUPPORTED, f"Send {JSON}.")
         body = await read_body(request, limit, self.transport.service.memory)
-        access = await authenticator.access_for(request, body, identity)
+        access = access or await authenticator.access_for(request, body, identity)
         return jsonrpc.read_call(body, limit), access
 
     async def _dispatch(self, call: RpcCall, request: Request, access: Access) -> Any:
@@ -116,6 +119,9 @@ class A2AApp:
             raise RpcError(jsonrpc.VERSION_NOT_SUPPORTED, reason)
         if not (dialect := _DIALECT_OF.get(call.method)):  # the versions share no method name
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, "Method not found.")
+        if len(str(call.id)) > MAX_ID_LENGTH:  # every event of a stream repeats it
+            reason = f"The request's id is longer than {MAX_ID_LENGTH} characters."
+            raise RpcError(jsonrpc.INVALID_REQUEST, reason)
         headers = request.headers
         trace = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
         before_drain = request.scope.get(BEFORE_DRAIN, False)
@@ -145,6 +151,7 @@ class EventStream(StreamingResponse):
 
     async def _events(self, rpc_id: RpcId, first: Json | None) -> AsyncIterator[bytes]:
         yield _event(write_result(rpc_id, first))
+        del first  # whose history can hold an upload
         try:
             async for result in self.results:
                 yield _event(write_result(rpc_id, result)) if result else b": alive\n\n"

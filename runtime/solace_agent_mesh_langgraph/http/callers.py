@@ -59,7 +59,7 @@ class Authenticator:
         """`identity` is what `check_token` gave."""
         user_id, user = (identity.user_id, User.of(identity)) if identity else (None, None)
         if self._handlers:
-            arguments = _arguments(request, body if self._wants_body else b"", user)
+            arguments = _arguments(request, body, user)
             try:
                 user = await self._handlers.authenticate(arguments)
             except AccessDenied:
@@ -76,7 +76,7 @@ class Authenticator:
         return Access(user_id or self._settings.user, identity, user, self._handlers)
 
     @property
-    def _wants_body(self) -> bool:
+    def needs_body(self) -> bool:
         return bool(self._handlers and {"body", "request"} & {*self._handlers.parameters})
 
 

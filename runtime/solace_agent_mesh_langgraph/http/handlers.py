@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 from ..engine.events import Began, Delta, Status
@@ -13,7 +14,7 @@ from ..protocol import jsonrpc, methods
 from ..protocol.dialect import Dialect
 from ..protocol.jsonrpc import Json, RpcError
 from ..protocol.methods import Method, SendMessage
-from ..tasks import Requester, Route, TurnRecord
+from ..tasks import Content, Requester, Route, TurnRecord
 from .access import Access, Action
 from .inbound import ORIGIN, first_request, next_request
 from .transport import HttpTransport
@@ -67,6 +68,11 @@ class Handler:
 
     async def _accept(self, send: SendMessage) -> tuple[Turns, ActiveTurn | None]:
         """Gives the task as it stands, and the turn that the message has begun, if any."""
+        turns, turn = await self._submit(send)
+        send.content, send.metadata = Content(), {}  # or each retry would wait with its own copy
+        return turns if send.history_length else _without_messages(turns), turn
+
+    async def _submit(self, send: SendMessage) -> tuple[Turns, ActiveTurn | None]:
         route = Route(streams=send.streaming or not send.blocking, trace=self._trace)
         webhooks = self._transport.webhooks
         if send.webhook:
@@ -118,7 +124,7 @@ class Handler:
 
     async def _subscribe(self, task_id: str) -> Stream:
         async with _in_time():
-            turns = await self._get(task_id)
+            turns = _without_messages(await self._get(task_id))
         last = turns[-1]
         if last.ends_task and self._dialect.subscribes_ahead:
             reason = f"The task has ended as {last.state}. Get it."
@@ -214,6 +220,10 @@ class Handler:
 
     def _task_event(self, turns: Turns, history_length: int | None) -> Json:
         return self._dialect.event("task", self._dialect.task(turns, history_length or 0))
+
+
+def _without_messages(turns: Turns) -> Turns:
+    return [replace(turn, request=turn.request.without_message()) for turn in turns]
 
 
 @asynccontextmanager

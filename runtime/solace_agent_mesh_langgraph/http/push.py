@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import time
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
+from typing import Any
 
 import httpx
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential
@@ -14,19 +16,22 @@ from ..background import BackgroundTasks
 from ..engine.service import TaskService
 from ..protocol.jsonrpc import PUSH_NOT_SUPPORTED, RpcError, require
 from ..protocol.versions import DIALECTS
-from ..tasks import MAX_ID_LENGTH, PushConfig, Request, Requester, TurnRecord
+from ..tasks import MAX_ID_LENGTH, PushConfig, Request, Requester
 
 log = logging.getLogger(__name__)
 
 MAX_WEBHOOKS = 10  # for one task
 MAX_FIELD_LENGTH = 8000
 CLOSE_SECONDS = 2
+SETTLE_SECONDS = 2  # a healthy webhook has taken its notification by then
+_BYTES_PER_POST = 20_000  # beside its body
 
 
 class Webhooks:
     def __init__(self, service: TaskService, hosts: tuple[str, ...]) -> None:
         self._service, self._hosts = service, hosts
         self._posting = BackgroundTasks()
+        self._unsent: dict[asyncio.Task[Any], tuple[float, int]] = {}  # since when, and its bytes
 
     def check_enabled(self) -> None:
         if not self._hosts:
@@ -51,15 +56,38 @@ class Webhooks:
 
     def notify(self, ended: Request) -> None:
         if self._hosts:
-            self._posting.start(self._notify(ended))
+            self._posting.start(self._notify(ended.without_message()))
 
     async def _notify(self, ended: Request) -> None:
         configs = await self._service.push_configs(ended)
         if webhooks := [each for each in configs.values() if self._allows(each.url)]:
-            turns = await self._service.get(ended.task_id, Requester(ended.origin, ended.user_id))
-            ids = [turn.request.turn_id for turn in turns]
-            del turns[ids.index(ended.turn_id) + 1 :]  # the next turn may have begun by now
-            await asyncio.gather(*(self._post(webhook, turns) for webhook in webhooks))
+            bodies = await self._bodies(ended, {each.version for each in webhooks})
+            self._make_room(sum(map(len, bodies.values())) + _BYTES_PER_POST * len(webhooks))
+            await asyncio.gather(*(self._post(each, bodies[each.version]) for each in webhooks))
+
+    async def _bodies(self, ended: Request, versions: set[str]) -> dict[str, bytes]:
+        turns = await self._service.get(ended.task_id, Requester(ended.origin, ended.user_id))
+        ids = [turn.request.turn_id for turn in turns]
+        del turns[ids.index(ended.turn_id) + 1 :]  # the next turn may have begun by now
+        return {
+            version: jsontext.encode(dialect.event("task", dialect.task(turns, 0)))
+            for version, dialect in DIALECTS.items()
+            if version in versions
+        }
+
+    def _make_room(self, size: int) -> None:
+        """Counts the calling task's bytes, and gives up the oldest notifications past a budget."""
+        task, now = asyncio.current_task(), time.monotonic()
+        assert task
+        self._unsent[task] = now, size
+        task.add_done_callback(self._unsent.pop)
+        excess = sum(held for _, held in self._unsent.values()) - self._service.memory.limit
+        for other, (since, held) in self._unsent.items():
+            if excess <= 0 or now - since <= SETTLE_SECONDS:
+                return
+            excess -= held
+            if not other.cancelling() and other.cancel():
+                log.warning("Gave up on a notification, since too many wait for their webhooks")
 
     async def close(self) -> None:
         await self._posting.close(CLOSE_SECONDS)
@@ -71,9 +99,7 @@ class Webhooks:
         """It follows no redirect, which could lead away from the allowed hosts."""
         return httpx.AsyncClient(timeout=10, follow_redirects=False)
 
-    async def _post(self, webhook: PushConfig, turns: list[TurnRecord]) -> None:
-        dialect = DIALECTS[webhook.version]
-        body = jsontext.encode(dialect.event("task", dialect.task(turns, 0)))
+    async def _post(self, webhook: PushConfig, body: bytes) -> None:
         headers = {"Content-Type": "application/json"}
         if webhook.token:
             headers["X-A2A-Notification-Token"] = webhook.token

@@ -132,7 +132,8 @@ class MeshChannel(ReplyChannel):
             if await self._confirmed(self._status_topic, update):
                 await self._end(outcome)
                 return
-        self._mesh.background.start(self._watch_form(outcome))
+        lasting = MeshChannel(self._mesh, self._request.without_message(), self._message)
+        self._mesh.background.start(lasting._watch_form(outcome))
 
     async def _watch_form(self, outcome: Outcome) -> None:
         """Ends the task as a plain question if the form expires or the chat moves on."""

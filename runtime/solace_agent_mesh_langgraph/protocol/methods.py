@@ -11,7 +11,7 @@ from .parts import read_parts
 MAX_PAGE_SIZE = 100
 
 
-@dataclass(frozen=True)
+@dataclass
 class SendMessage:
     message_id: str
     context_id: str

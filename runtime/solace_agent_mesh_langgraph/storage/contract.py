@@ -10,6 +10,8 @@ from langgraph.store.base import BaseStore
 
 from ..tasks import CancelOrder, Outcome, PeerContext, PushConfig, Request, TurnRecord
 
+PAGE_BYTES = 10_000_000
+
 
 class LeaseLost(Exception):
     """Another replica has taken the thread over, so this one may write no more."""
@@ -164,7 +166,7 @@ class TaskStorage(Protocol):
 
         A turn with no outcome is "submitted" while its `attempts` are 0, then "working". A turn
         changed at its outcome's `ended_at`, or else at its request's `sent_at`; `changed_after`
-        includes its own moment.
+        includes its own moment. A page ends early once its tasks' records reach `PAGE_BYTES`.
         """
 
     def reader(self, conversation: str) -> tuple[BaseCheckpointSaver[Any], str]:

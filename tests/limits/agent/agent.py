@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import interrupt
 
 from solace_agent_mesh_langgraph import ask_agent, current_task
 
@@ -46,6 +47,10 @@ async def wait(state):
     return await weigh(state)
 
 
+async def ask(state):
+    return say(interrupt("Go on?"))
+
+
 def hang():
     note()
     while not (FOLDER / "gate").exists():
@@ -68,7 +73,7 @@ async def cycle(state):
 
 
 builder = StateGraph(MessagesState)
-for node in (weigh, recall, wait, fan, relay, cycle):
+for node in (weigh, recall, wait, ask, fan, relay, cycle):
     builder.add_node(node)
 builder.add_conditional_edges(START, lambda _: current_task().text.split()[0])
 graph = builder.compile()

@@ -8,7 +8,7 @@ from itertools import islice
 from ...settings.service import StorageSettings
 from ...tasks import Outcome, PeerContext, PushConfig, Request, TurnRecord, conversation_key
 from ..codec import decode_request, encode_outcome
-from ..contract import Lease, LeaseLost
+from ..contract import PAGE_BYTES, Lease, LeaseLost
 from ..retention import start_retention
 from ..store import Config
 from .records import Record, Records, Thread
@@ -137,7 +137,13 @@ class MemoryStorage:
             and (changed_after is None or record.changed_at >= changed_after)
         ]
         matches.sort(key=lambda record: (record.changed_at, record.number), reverse=True)
-        return [record.turn() for record in matches[offset : offset + limit]], len(matches)
+        page, size = [], 0
+        for record in matches[offset : offset + limit]:
+            page.append(record.turn())
+            size += sum(each.size() for each in self._records.by_task[record.task_id].values())
+            if size >= PAGE_BYTES:
+                break
+        return page, len(matches)
 
     def reader(self, conversation: str) -> tuple[MemorySaver, str]:
         found = self._records.conversations.get(conversation)

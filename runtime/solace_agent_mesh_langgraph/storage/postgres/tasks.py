@@ -29,7 +29,7 @@ from ..codec import (
     encode_outcome,
     encode_request,
 )
-from ..contract import Lease, LeaseLost
+from ..contract import PAGE_BYTES, Lease, LeaseLost
 from ..retention import start_retention
 from ..store import Config
 from .database import Database, Rows
@@ -72,19 +72,24 @@ _COUNT_PAUSED = """SELECT count(*) FROM sam_turns t WHERE paused AND agent = $1
     AND NOT EXISTS (SELECT FROM sam_turns WHERE thread_id = t.thread_id AND outcome IS NULL)"""
 _TASKS = """
     WITH last AS (
-        SELECT DISTINCT ON (conversation, task) turn, number, changed_at,
+        SELECT DISTINCT ON (conversation, task) turn, task, number, changed_at,
             coalesce(state, CASE attempts WHEN 0 THEN 'submitted' ELSE 'working' END) AS state
         FROM sam_turns WHERE caller = $1 AND ($2::text IS NULL OR conversation = $2)
         ORDER BY conversation, task, number DESC
     ), matches AS (
         SELECT * FROM last
         WHERE ($3::text IS NULL OR state = $3) AND ($4::float8 IS NULL OR changed_at >= $4)
+    ), sized AS (
+        SELECT *, sum(size) OVER (ORDER BY changed_at DESC, number DESC) - size AS before
+        FROM (SELECT * FROM matches ORDER BY changed_at DESC, number DESC OFFSET $5 LIMIT $6) m,
+        LATERAL (
+            SELECT sum(length(request) + coalesce(length(outcome), 0)) AS size
+            FROM sam_turns WHERE task = m.task
+        ) measured
     )
     SELECT total, request, outcome, attempts
     FROM (SELECT count(*) AS total FROM matches) counted
-    LEFT JOIN (
-        SELECT * FROM matches ORDER BY changed_at DESC, number DESC OFFSET $5 LIMIT $6
-    ) page ON true
+    LEFT JOIN sized page ON before < $7
     LEFT JOIN sam_turns USING (turn)
     ORDER BY page.changed_at DESC, page.number DESC"""
 
@@ -225,6 +230,7 @@ class PostgresStorage:
             changed_after,
             min(offset, _MAX_BIGINT),
             min(limit, _MAX_BIGINT),
+            PAGE_BYTES,
         )
         return [decode_turn(*turn) for _, *turn in rows if turn[0]], rows[0][0]
 
