@@ -14,13 +14,14 @@ SECRET = "s3cr3tV4lue0123456789"
     "name",
     """password db_passwd clientSecret X-API-Key APIKey apikey AWS_SECRET_ACCESS_KEY refresh_token
     Authorization Set-Cookie privateKey connection_string credentials auth_uri
-    code_verifier""".split(),
+    code_verifier PGPASSWORD refreshtoken""".split(),
 )
 def test_a_value_is_masked_by_its_name(name):
     value = {"rows": [{name: "1234", "host": "db"}]}
     before = copy.deepcopy(value)
     assert mask(value, 1000) == {"rows": [{name: MASK, "host": "db"}]}
     assert value == before
+    assert mask({"name": name, "value": "1234"}, 1000) == {"name": name, "value": MASK}
     for form in ("{}={}", "{}: {}", '"{}": "a {}"', "'{}': '{}'", '\\"{}\\": \\"{}\\"', "--{}={}"):
         assert SECRET not in mask_text("see " + form.format(name, SECRET), 1000)
 
@@ -34,6 +35,9 @@ def test_a_value_is_masked_by_its_name(name):
         "https://maps.example/api?key={}",
         "curl -H 'Authorization: Token {}'",
         "use Bearer {} for it",
+        "deploy --api-key {} --yes",
+        "Settings(password=b'{}')",
+        "Settings(token=Secret('{}'))",
         "Cookie: theme=dark; sid={}",
         "eyJhbGciOiJFUzI1NiJ9.eyJzdWIiOiJhIn0.{}",
         "-----BEGIN RSA PRIVATE KEY-----\n{}\n-----END RSA PRIVATE KEY-----",
@@ -59,6 +63,8 @@ def test_what_is_no_credential_stays():
         "author": "Ada Lovelace",
         "key": "2024/report.csv",
         "password": None,
+        "variable": {"name": "HOST", "value": "db.example"},
+        "command": "login --token --verbose, with the token that you have",
         "text": "Basic arithmetic, a bearer instrument, task-0123456789abcdef0123 and a@b.example.",
         "json": '{"input_tokens":5}',
     }
@@ -72,7 +78,7 @@ def test_a_cut_leaves_no_part_of_a_secret():
 
 
 @pytest.mark.parametrize(
-    "piece", ["a", "eyJ-", "://a:", "sk-", "token=", 'token="\\', "Bearer ", "["]
+    "piece", ["a", "eyJ-", "://a:", "sk-", "token=", 'token="\\', "Bearer ", "[", "--token "]
 )
 def test_text_that_nearly_matches_everywhere_is_got_through(piece):
     assert mask_text(piece * 200_000, 200_000)

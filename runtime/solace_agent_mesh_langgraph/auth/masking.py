@@ -11,10 +11,10 @@ MASK = "<REDACTED>"
 MIN_LENGTH = 8  # of a text that is taken for a credential by its place alone
 
 _SECRET_WORDS = frozenset(
-    """password passwords passwd pwd passphrase secret secrets token auth authorization cookie
-    cookies signature sig credential credentials apikey accesskey privatekey secretkey authtoken
-    accesstoken clientsecret connectionstring jwt bearer dsn""".split()
+    """passwords pwd passphrase secrets auth authorization cookie cookies signature sig credential
+    credentials accesskey privatekey secretkey connectionstring jwt bearer dsn""".split()
 )
+_SECRET_ENDINGS = ("password", "passwd", "secret", "token", "apikey")  # as in PGPASSWORD
 _SECRET_PAIRS = frozenset(
     [(kind, "key") for kind in "api private access account signing encryption master".split()]
     + [("subscription", "key"), ("api", "keys"), ("connection", "string"), ("code", "verifier")]
@@ -49,14 +49,22 @@ _AFTER_A_PREFIX = re.compile(
     | (?P<parameter>[?&](?:key|code)=) [^\s&"']{8,}+""",
     re.VERBOSE | re.ASCII,
 )
-_NAME = re.compile(r"""(?<![\w-])([\w-]{3,64}+)\\?["']?[ \t]{0,8}[:=][ \t]{0,8}""", re.ASCII)
+_NAME = re.compile(
+    r"""(?<![\w-]) (?P<name>(?P<option>--)?[\w-]{3,64}+)
+    (?: \\?["']?[ \t]{0,8}[:=][ \t]{0,8} | (?(option)\ (?!-)|(?!)) )
+    (?: (?:b|\w{1,20}\() (?=["']) )?  # as Python writes bytes or an object""",
+    re.VERBOSE | re.ASCII,
+)
 _VALUE = re.compile(r"""\\"[^"]*+"?|"(?:[^"\\]|\\.)*+"?|'[^']*+'?|[^\s&;,"'{\[(]++""")
 
 
 def mask(value: Any, max_length: int, *, is_secret: bool = False) -> Any:
     """A copy of a JSON value. Each text in it is cut as by `mask_text`."""
     if isinstance(value, dict):
-        return {key: _mask_member(key, each, max_length, is_secret) for key, each in value.items()}
+        return {
+            key: _mask_member(_name_of(key, value), each, max_length, is_secret)
+            for key, each in value.items()
+        }
     if isinstance(value, list):
         return [mask(each, max_length, is_secret=is_secret) for each in value]
     if not isinstance(value, str):
@@ -77,6 +85,14 @@ def mask_text(text: str, max_length: int) -> str:
     return text[:max_length] + "…" if is_cut or len(text) > max_length else text
 
 
+def _name_of(key: str, holder: dict[str, Any]) -> str:
+    """Headers, variables and tags are often listed as {"name": ..., "value": ...}."""
+    if key in ("value", "Value"):
+        names = (holder.get(label) for label in ("name", "Name", "key", "Key"))
+        return next((name for name in names if isinstance(name, str)), key)
+    return key
+
+
 def _mask_member(key: str, value: Any, max_length: int, is_secret: bool) -> Any:
     if not _names_a_secret(key[:200]):
         return mask(value, max_length, is_secret=is_secret)
@@ -88,7 +104,7 @@ def _mask_member(key: str, value: Any, max_length: int, is_secret: bool) -> Any:
 def _mask_pairs(text: str) -> str:
     pieces, done = [], 0
     for name in _NAME.finditer(text):
-        if name.start() >= done and _names_a_secret(name[1]):
+        if name.start() >= done and _names_a_secret(name["name"]):
             value = _VALUE.match(text, name.end())
             if value and value[0].strip("\\\"'")[:20].lower() not in _HARMLESS:
                 quote = value[0][0] if value[0][0] in "\"'" else ""
@@ -102,4 +118,5 @@ def _names_a_secret(name: str) -> bool:
     words = [word.lower() for word in _WORD.findall(name)]
     if not words or words[-1] in _DESCRIBING:
         return words in _SIGN_IN_LINKS
-    return not (_SECRET_WORDS.isdisjoint(words) and _SECRET_PAIRS.isdisjoint(pairwise(words)))
+    has_word = any(word in _SECRET_WORDS or word.endswith(_SECRET_ENDINGS) for word in words)
+    return has_word or not _SECRET_PAIRS.isdisjoint(pairwise(words))
