@@ -84,6 +84,7 @@ async def test_users_stay_apart_and_no_token_is_kept_or_exported(
     places = {"log": "".join(each.log for each in replicas), "database": everything_in(database)}
     for name, path in [("spans", "/v1/traces"), ("LangSmith", "/runs/multipart")]:
         places[name] = repr([each.body for each in traces.uploads if each.path == path])
+    assert "langgraph_auth_user_id" in places["database"]  # so a token there would show
     for name, text in places.items():
         assert on_mesh.task_id in text or "call Two who" in text, name
         assert not re.search(r"eyJ[\w-]+\.eyJ", text), name
