@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import signal
+import subprocess
 import sys
 import uuid
 
@@ -12,7 +13,7 @@ import pytest
 from pydantic import SecretStr
 
 from solace_agent_mesh_langgraph.settings.secrets import read_secret
-from solace_agent_mesh_langgraph.storage.postgres import replica
+from solace_agent_mesh_langgraph.storage.postgres import replica, standby_process
 from tests.storage.tools import chain, note, query, request, run_turn, until
 from tests.support.postgres import RotatingLogin
 
@@ -111,3 +112,10 @@ async def test_with_no_connection_left_the_heartbeat_borrows_the_pools(url, open
 
     assert await asyncio.wait_for(lease.stopped, 30) == "canceled"  # which only a beat finds out
     assert store.ready
+
+
+def test_a_standby_whose_replica_died_at_once_ends_in_silence():
+    done = subprocess.run(
+        [sys.executable, standby_process.__file__], input=b"", capture_output=True
+    )
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -11,7 +11,10 @@ NOTE_BYTES = 20
 
 def main() -> None:
     pipe = sys.stdin.buffer.raw  # type: ignore[union-attr]
-    parent, sys.path, until, url, url_file, timeout, replica, lease_seconds = marshal.load(pipe)
+    try:
+        parent, sys.path, until, url, url_file, timeout, replica, lease_seconds = marshal.load(pipe)
+    except EOFError:  # the replica died as it started us
+        return
     while os.getppid() == parent:
         if select.select([pipe], [], [], lease_seconds / 5)[0]:
             if not (notes := pipe.read(200 * NOTE_BYTES)):
