@@ -15,10 +15,16 @@ async def test_nothing_is_lost_or_doubled_under_every_kind_of_fault():
 
 
 async def test_the_fault_test_notices_requests_that_are_acknowledged_early():
-    """What arrives while the database is away exists only on the queue."""
-    kills = [Fault(2.5, "kill", replica, 0) for replica in range(REPLICAS)]
-    faults = [Fault(0, "database", 1, 3), *kills]
-    found = await run_trial(60, faults, step_seconds=0, patience=4, acknowledge_early=True)
+    """What waits for a slot exists only on the queue."""
+    kills = [Fault(1, "kill", replica, 0) for replica in range(REPLICAS)]
+    found = await run_trial(
+        180,
+        kills,
+        step_seconds=0.4,
+        patience=4,
+        acknowledge_early=True,
+        SAM_MAX_CONCURRENT_REQUESTS=1,
+    )
     # Slow replicas could look the same, but these have never recorded the request.
     lost = [problem.split("(")[1][:-1] for problem in found.problems if problem.startswith("lost")]
     assert any(all(task_id not in log for log in found.logs) for task_id in lost)

@@ -52,7 +52,9 @@ async def fewer_than(limit, tasks, patience):
         await asyncio.wait(unfinished, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
 
 
-async def run_trial(requests, faults, *, step_seconds=0.5, patience=60, acknowledge_early=False):
+async def run_trial(
+    requests, faults, *, step_seconds=0.5, patience=60, acknowledge_early=False, **settings
+):
     """A request is lost once the faults are over and no reply has come for `patience` seconds."""
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -63,7 +65,7 @@ async def run_trial(requests, faults, *, step_seconds=0.5, patience=60, acknowle
             site,
             broker,
             postgres,
-            {"FOLDER": folder, "STEP_SECONDS": step_seconds},
+            {"FOLDER": folder, "STEP_SECONDS": step_seconds} | settings,
             acknowledge_early=acknowledge_early,
         ) as fleet,
     ):
