@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from solace_agent_mesh_langgraph.cli import main
 
 GRAPH = "import re\nWORD = re.compile('a')\ninner = a.compile()\napp = b.compile(name='x')\n"
+LOCK = 'name = "langgraph"\nversion = "%s"\n\nname = "langgraph-sdk"\nversion = "0.3"\n'
 
 
 def listing(**keys):
@@ -38,8 +39,19 @@ def test_a_project_gets_no_second_agent_and_its_secrets_stay_out(init):
     assert "Add the line" not in output
 
 
-def test_the_graph_of_a_project_with_no_langgraph_json_is_found(init, tmp_path):
-    _, added = init(dict.fromkeys(["src/notes/graph.py", "tests/a.py", ".venv/b.py"], GRAPH))
+@pytest.mark.parametrize(
+    "source",
+    [
+        GRAPH,
+        "app: Graph = (\n    StateGraph(State)\n    .compile()\n)\nWORD = re.compile('a')",
+        "async def app(config):\n    made = b.compile()\n    return made",
+        "def app(size=1):\n    return create_agent(m)\ndef main():\n    print(b.compile())",
+        "app = b.compile()\ndef other():\n    return b.compile()",
+    ],
+)
+def test_the_graph_of_a_project_with_no_langgraph_json_is_found(init, tmp_path, source):
+    others = {"helper.py": "def worker(model):\n    return create_agent(model)", "old.py": "a b"}
+    _, added = init(dict.fromkeys(["src/notes/graph.py", "tests/a.py", ".v/b.py"], source) | others)
     assert "agent.py" not in added
     graphs = json.loads(added["langgraph.json"])["graphs"]
     assert graphs == {tmp_path.name: "./src/notes/graph.py:app"}
@@ -50,6 +62,8 @@ def test_the_graph_of_a_project_with_no_langgraph_json_is_found(init, tmp_path):
     [
         ({"pyproject.toml": "[tool.ruff]"}, {}, "# RUN pip install -r"),
         ({"pyproject.toml": "[project]"}, {}, "uv pip install -r ./pyproject.toml"),
+        ({"uv.lock": LOCK % "1.0.9", "setup.py": ""}, {}, "uv sync --frozen"),
+        ({"uv.lock": LOCK % "0.6.6", "setup.py": ""}, {}, "than 1.0.\nRUN pip install .\n"),
         ({"a b/setup.py": ""}, {"dependencies": ["./a b/"]}, "\nRUN pip install './a b'\n"),
         ({}, {"dependencies": ["rich>=13", "httpx"]}, "\nRUN pip install 'rich>=13' httpx\n"),
         ({}, {"dependencies": ["../shared"]}, "# ../shared is outside"),

@@ -1,6 +1,7 @@
 """Writes the Dockerfile and the .dockerignore that fit a project."""
 
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from ..agent.project import Project
 IMAGE = "solace-agent-mesh-langgraph"
 
 _COPY = "COPY --chown=10001:10001 . /agent/"
+_OLD_LANGGRAPH = re.compile(rb'(?m)^name = "langgraph"\s+version = "0\.')
 _IGNORED = """\
 # Secrets stay out of the image. Give them to the container: docker run --env-file .env
 **/.env
@@ -63,19 +65,24 @@ def _install_folder(directory: Path, relative: str) -> list[str]:
     path = "." if relative == "." else shlex.quote(f"./{relative}")
     if relative.startswith(".."):
         return [f"# {relative} is outside this folder, so the build cannot reach it."]
-    if (folder / "uv.lock").is_file():
+    lines, lock = [], _read(folder / "uv.lock")
+    if _OLD_LANGGRAPH.search(lock):  # as in projects whose own build never reads the lock
+        lines.append("# uv.lock is not used, because its LangGraph is older than 1.0.")
+    elif lock:
         where = "" if relative == "." else f" --project {path}"
         return [_with_uv(f"sync --frozen --inexact --no-dev{where}")]
-    lines = []
     if (folder / "requirements.txt").is_file():
         lines.append(f"RUN pip install -r {path}/requirements.txt")
-    manifest = folder / "pyproject.toml"
-    tables = manifest.read_bytes() if manifest.is_file() else b""
+    tables = _read(folder / "pyproject.toml")
     if b"[build-system]" in tables or (folder / "setup.py").is_file():
         lines.append(f"RUN pip install {path}")
     elif b"[project]" in tables:  # an application, which has dependencies but is no package
         lines.append(_with_uv(f"pip install -r {path}/pyproject.toml"))
     return lines
+
+
+def _read(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""
 
 
 def _with_uv(arguments: str) -> str:

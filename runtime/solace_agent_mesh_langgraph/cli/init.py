@@ -1,5 +1,6 @@
 """The `init` command."""
 
+import ast
 import json
 import os
 import re
@@ -39,8 +40,7 @@ SOLACE_BROKER_PASSWORD=default
 SAM_NAMESPACE=sam-demo
 """
 
-# A top-level `graph = builder.compile(...)` or `agent = create_agent(...)`.
-_GRAPH = re.compile(r"(?m)^(\w+)(?::.*?)? = (?!re\.)(?:.*\.compile|create_\w*agent)\(")
+_BUILDS_GRAPH = re.compile(r"(?<!\bre)\.compile\(|\bcreate_\w*agent\(")
 _NOT_THE_AGENT = {"build", "node_modules", "site-packages", "test", "tests"}
 
 
@@ -90,11 +90,31 @@ def _find_graphs(directory: Path) -> list[str]:
     for folder, inner, names in os.walk(directory):
         inner[:] = sorted(name for name in inner if name[0] != "." and name not in _NOT_THE_AGENT)
         for path in (Path(folder, name) for name in sorted(names) if name.endswith(".py")):
-            source = path.read_text("utf-8-sig", "replace") if path.is_file() else ""
-            # The last one in a file is built from those before it.
-            for variable in _GRAPH.findall(source)[-1:]:
-                found.append(f"{path.relative_to(directory).as_posix()}:{variable}")
+            if name := _graph_in(path):
+                found.append(f"{path.relative_to(directory).as_posix()}:{name}")
     return found
+
+
+def _graph_in(path: Path) -> str | None:
+    """The last graph in a file is built from those before it. With none, a factory will do."""
+    try:
+        statements = ast.parse(path.read_bytes()).body
+    except (OSError, SyntaxError, ValueError):
+        return None
+    variable = factory = None
+    for statement in (each for each in statements if _BUILDS_GRAPH.search(ast.unparse(each))):
+        match statement:
+            case ast.Assign(targets=[ast.Name(name)]) | ast.AnnAssign(target=ast.Name(name)):
+                variable = name
+            case ast.FunctionDef() | ast.AsyncFunctionDef() if _is_factory(statement):
+                factory = statement.name
+    return variable or factory
+
+
+def _is_factory(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    names = [each.arg for each in function.args.args]
+    required = names[: len(names) - len(function.args.defaults)]
+    return isinstance(function.body[-1], ast.Return) and set(required) <= {"config", "runtime"}
 
 
 def _image_files(project: Project) -> dict[str, str]:
