@@ -102,7 +102,10 @@ def test_a_project_in_src_installs_although_root_owns_the_copy(tmp_path):
 
 
 def test_a_lock_file_decides_the_versions(tmp_path):
-    src_project(tmp_path, ["click", "six"])
+    # The runtime needs that third package too, and this release of it forbids protobuf 7.
+    src_project(tmp_path, ["click", "six", "googleapis-common-protos==1.72.0"])
+    with (tmp_path / "pyproject.toml").open("a") as file:
+        file.write('[tool.uv]\noverride-dependencies = ["protobuf==7.35.1"]\n')
     (tmp_path / ".python-version").write_text("3.12\n")
     older = ["--upgrade-package=click==8.1.8", "--upgrade-package=six==1.16.0"]
     subprocess.run([UV, "lock", f"--python={sys.executable}", *older], cwd=tmp_path, check=True)
