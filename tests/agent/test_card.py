@@ -9,6 +9,7 @@ from a2a.compat.v0_3.types import AgentCard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain.agents import create_agent
+from langchain.agents.middleware import TodoListMiddleware
 from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 from langchain_core.language_models import GenericFakeChatModel
 from langgraph.func import entrypoint
@@ -226,7 +227,7 @@ async def test_with_no_card_the_tools_are_the_skills():
             city: Where.
         """
 
-    graph = create_agent(MODEL, [forecast])
+    graph = create_agent(MODEL, [forecast], middleware=[TodoListMiddleware()])
     assert (await completed(None, graph))["skills"] == [
         {"id": "forecast", "name": "forecast", "description": "Tells the weather.", "tags": []}
     ]

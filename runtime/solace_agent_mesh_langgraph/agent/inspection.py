@@ -53,7 +53,13 @@ def response_schema(graph: Graph) -> Schema:
 
 def tools(graph: Graph) -> dict[str, str]:
     """The description of each tool in a `ToolNode`, by name."""
-    return {tool.name: tool.description for tool in tools_in(graph)}
+    return {tool.name: tool.description for tool in tools_in(graph) if not _is_built_in(tool)}
+
+
+def _is_built_in(tool: Any) -> bool:
+    """A Deep Agent's `ls` or `execute` is how it keeps its notes, and no offer to a caller."""
+    module = getattr(getattr(tool, "func", None), "__module__", None) or ""
+    return module.startswith(("deepagents.", "langchain.agents.middleware.todo"))
 
 
 def tools_in(graph: Graph) -> Iterator[Any]:
