@@ -60,6 +60,14 @@ def keys(items):
     return sorted(item.key for item in items)
 
 
+async def test_a_value_need_not_be_an_object(either_url, open_memory):
+    store = await open_memory(either_url)
+    for value in ("Be brief.", "", ["ab", "cd"], 7):
+        await store.aput(ANN, "style", value)
+        assert (await store.aget(ANN, "style")).value == value
+        assert [item.value for item in await asyncio.to_thread(store.search, ANN)] == [value]
+
+
 async def test_items_are_put_found_listed_and_deleted(either_url, open_memory):
     store = await open_memory(either_url)
     await store.aput(ANN, "tea", {"kind": "drink", "since": date(2020, 1, 2), "tags": ["a"]})

@@ -13,6 +13,7 @@ from typing import Any, cast
 
 from langchain_core.embeddings import Embeddings
 from langgraph.store.base import (
+    Item,
     Op,
     PutOp,
     Result,
@@ -26,6 +27,8 @@ from pydantic_core import to_jsonable_python
 from .namespaces import EscapingStore, escape, map_op, map_result, unescape
 
 Config = Mapping[str, Any]  # "store" in langgraph.json, with a file's `embed` imported
+# Graphs also store bare text and lists, which LangGraph's Postgres store cannot read back.
+_BARE = "__value__"
 
 
 @dataclass
@@ -65,12 +68,12 @@ class AgentStore(EscapingStore):
                 vectors = self.embeddings.embed_documents(texts) if texts else []
                 vectors = [*vectors, *map(self.embeddings.embed_query, queries)]
                 self._keep(batch, texts + queries, vectors)
-        return [map_result(result, unescape) for result in self._apply(batch)]
+        return [_unwrapped(map_result(result, unescape)) for result in self._apply(batch)]
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
         batch = Batch([_as_json(map_op(op, escape)) for op in ops])
         await self._aembed(batch)
-        return [map_result(result, unescape) for result in await self._aapply(batch)]
+        return [_unwrapped(map_result(result, unescape)) for result in await self._aapply(batch)]
 
     @cached_property
     def embeddings(self) -> Embeddings:
@@ -114,8 +117,16 @@ class AgentStore(EscapingStore):
 def _as_json(op: Op) -> Op:
     """Postgres keeps JSON, so memory does too. Models, dates and the like are converted."""
     if isinstance(op, PutOp) and op.value is not None:
-        return op._replace(value=to_jsonable_python(dict(op.value), inf_nan_mode="null"))
+        value = dict(op.value) if isinstance(op.value, Mapping) else {_BARE: op.value}
+        return op._replace(value=to_jsonable_python(value, inf_nan_mode="null"))
     return op
+
+
+def _unwrapped(result: Any) -> Any:
+    for item in result if isinstance(result, list) else [result]:
+        if isinstance(item, Item) and item.value.keys() == {_BARE}:
+            item.value = item.value[_BARE]
+    return result
 
 
 def _runs(loop: asyncio.AbstractEventLoop) -> bool:
