@@ -226,6 +226,19 @@ async def test_a_call_that_looked_like_the_answer_is_hidden_once_it_was_not():
     assert second.heard == third.heard == ANSWER and third.came_in_tokens
 
 
+async def test_the_sections_of_a_report_are_shown_once():
+    class Report(TypedDict):
+        topic: str
+        report: str
+
+    async def write(state):
+        ending, opening = [(await says(part).ainvoke("Write.")).text for part in ("Fin.", ANSWER)]
+        return {"report": f"{opening}\n\n{ending}"}
+
+    for watcher in await watch(chain(write, state=Report)):
+        assert watcher.heard == f"{ANSWER}\n\nFin."
+
+
 async def test_a_chat_that_loops_through_a_question_learns_to_stream():
     def listen(state):
         return {"messages": [HumanMessage(interrupt("And?"))]}

@@ -94,7 +94,7 @@ class AnswerStream(BaseCallbackHandler):
             # A draft may pass at the first try. In a loop, only a question proves a turn.
             is_proven = call.position != Position.LOOPING or is_paused
             is_said = any(each.startswith(call.text) for each in (answer.lstrip(), *said))
-            is_said |= f"\n\n{call.text}" in answer
+            is_said = is_said or self._follows_a_message(call.text, answer)
             hits[call.site] = hits.get(call.site, True) and is_said and is_proven
         for site, was_answer in hits.items():
             self._policy.learn(site, was_answer=was_answer)
@@ -194,6 +194,11 @@ class AnswerStream(BaseCallbackHandler):
     def _candidates(self) -> list[_Call]:
         """The calls so far whose text could be for the user."""
         return [call for call in self._ended if call.text and call.may_answer]
+
+    def _follows_a_message(self, text: str, answer: str) -> bool:
+        """Then it can stream in its turn. A later section of a report would be shown twice."""
+        before, found, _ = answer.partition(f"\n\n{text}")
+        return bool(found) and before in map(text_of, self._added(self._values))
 
     def _is_answered(self) -> bool:
         spoken = self._candidates()
