@@ -162,6 +162,16 @@ async def test_an_answer_of_the_wrong_shape_leaves_the_question_open(read, bad, 
     assert (await deployment.ask(good)).content.text == "booked for 4"
 
 
+@pytest.mark.parametrize("read", [by_key, by_method, by_position])
+async def test_the_user_is_told_which_key_the_node_reads(read):
+    def book(state):
+        return say(read(interrupt("How many?")))
+
+    deployment = await Deployment.of(chain(book))
+    await deployment.ask("book")
+    assert 'such as {"guests": ...}' in (await deployment.ask("four")).content.text
+
+
 async def test_a_bad_answer_in_a_subgraph_keeps_the_earlier_answers(storage):
     def book(state):
         return say(f"{interrupt('Where?')} for {interrupt('How many?')['guests']}")

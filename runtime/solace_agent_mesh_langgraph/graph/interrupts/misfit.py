@@ -18,6 +18,7 @@ _BAD_VALUE = (ValueError, InvalidOperation)
 _SHAPE_ERRORS = (TypeError, AttributeError, LookupError, AssertionError, *_BAD_VALUE)
 _SHAPE_CHECK = re.compile(r"\s*(if|elif|assert) .*\b(isinstance\(|type\(|len\(|not in )")
 _VARIABLE = re.compile(r"""(?<![\w."'])\w+""")  # not an attribute, nor a quoted key
+_KEY_READ = re.compile(rb"""\w+(?:\.get\(|\[)["'](\w+)["'].""")
 _JSON_HINT = 'To give several values, type them as JSON, such as {"name": "Ada", "guests": 4}.'
 
 
@@ -37,9 +38,19 @@ def explain_misfit(error: BaseException, answers: list[Any]) -> str | None:
     if isinstance(error, json.JSONDecodeError):
         return f"It is not JSON: {error}. {_JSON_HINT}" if is_answer(error.doc) else None
     if isinstance(error, _SHAPE_ERRORS) and any(map(is_answer, _operands(error, answers[0]))):
-        hint = "" if isinstance(error, _BAD_VALUE) else f" {_JSON_HINT}"
+        hint = "" if isinstance(error, _BAD_VALUE) else f" {_json_hint(error)}"
         return f"{type(error).__name__}: {str(error)[:300].rstrip('.')}.{hint}"
     return explain_misfit(error.__cause__, answers) if error.__cause__ else None
+
+
+def _json_hint(error: BaseException) -> str:
+    """Names the key that the node tried to read, which its question seldom does."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    line = linecache.getline(place.filename, place.lineno or 1).encode()
+    read = _KEY_READ.match(line, place.colno or 0)
+    if read and read.end() >= (place.end_colno or 0):
+        return f'Type it as JSON, such as {{"{read[1].decode()}": ...}}.'
+    return _JSON_HINT
 
 
 def _operands(error: BaseException, answer: Any) -> list[Any]:
