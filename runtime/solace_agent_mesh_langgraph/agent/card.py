@@ -37,7 +37,8 @@ def make_up_card(*sources: Mapping[str, Any]) -> Card:
     name = safe_name(known.get("name", "")) or UNNAMED
     if known.get("name", name) != name:
         known["displayName"] = known["name"]
-    return read_card({"description": f"The {_display_name(name)} agent.", **known, "name": name})
+    words = _display_name(name).removesuffix(" Agent")
+    return read_card({"description": f"The {words} agent.", **known, "name": name})
 
 
 def complete_card(
