@@ -7,6 +7,7 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import TodoListMiddleware
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
 
@@ -183,3 +184,14 @@ async def test_the_files_of_a_deep_agent_go_out_with_the_turn_that_wrote_them():
     ]
     assert [(f.name, f.content) for f in second.files] == [("b_chart.png", b"1\n2")]
     assert (third.text, third.files) == ("Done.", [])
+
+
+async def test_a_message_that_is_returned_as_a_dict_is_shown_as_its_text():
+    reply = {"role": "assistant", "content": "Noted."}
+
+    @entrypoint()
+    async def note(text: str):
+        return reply
+
+    [content] = await replies(note, "I like tea.")
+    assert (content.text, content.data) == ("Noted.", [reply])

@@ -105,6 +105,9 @@ def from_value(value: Any) -> Content:
     if value is None or isinstance(value, str):
         return Content(NO_ANSWER if value in (None, "") else str(value))
     data = jsonable(value)
+    match data:
+        case {"role": "assistant" | "ai", "content": str(said)} if said.strip():
+            return Content(without_thoughts(said), [data])
     text = _as_text(data, is_declared=True) if isinstance(data, dict) else ""
     return Content(text or json_block(data), [data])
 
