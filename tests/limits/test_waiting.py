@@ -13,7 +13,7 @@ from tests.limits.tools import AGENT, memory_mb, upload
 from tests.support.deployment import Deployment, request
 from tests.support.exchange import until
 from tests.support.fixtures import Site
-from tests.support.http import HttpCaller
+from tests.support.http import HttpAgent, HttpCaller
 
 FILES, COPIES = upload(2_000_000), 16
 
@@ -69,3 +69,23 @@ async def test_the_oldest_notifications_are_given_up(silent_webhook, monkeypatch
         await asyncio.sleep(0)
     assert caplog.text.count("too many wait for their webhooks") == 2
     await webhooks.close()
+
+
+async def test_a_user_cannot_hold_streams_open_without_limit():
+    fewer = "from solace_agent_mesh_langgraph.http import transport; transport.EXTRA_OPEN_CALLS = 1"
+    command = ["-c", f"{fewer}; from solace_agent_mesh_langgraph.cli import main; main()", "run"]
+    settings = {"AGENT_DIR": AGENT, "SAM_MAX_CONCURRENT_REQUESTS": 2}
+    with HttpAgent("agent.py:graph", directory=AGENT, command=command, **settings) as agent:
+        async with agent.caller() as http:
+            task = await http.send("weigh 60")
+            call = {"jsonrpc": "2.0", "id": 1, "method": "tasks/resubscribe"}
+            call["params"] = {"id": task.task_id}
+            subscribe = http.http.build_request("POST", "/", json=call)
+            streams = [await http.http.send(subscribe, stream=True) for _ in range(3)]
+            assert [stream.status_code for stream in streams] == [200, 200, 503]
+
+            await streams[0].aclose()
+            async with asyncio.timeout(10):
+                while (await http.http.send(subscribe, stream=True)).status_code == 503:
+                    await asyncio.sleep(0.05)
+            await http.cancel(task.task_id)

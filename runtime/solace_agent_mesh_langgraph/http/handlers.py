@@ -47,10 +47,13 @@ class Handler:
             raise Unavailable(
                 "The agent is starting, or its database is away. Send the request again."
             )
-        if isinstance(method, SendMessage):
-            return self._send_and_stream(method) if method.streaming else await self._send(method)
         if isinstance(method, methods.SubscribeToTask):
-            return self._subscribe(method.task_id)
+            return self._counted(self._subscribe(method.task_id))
+        if isinstance(method, SendMessage):
+            if method.streaming:
+                return self._counted(self._send_and_stream(method))
+            with self._transport.open_call(self._user_id):
+                return await self._send(method)
         async with _in_time():
             if isinstance(method, methods.ListTasks):
                 return await self._list(method)
@@ -59,6 +62,15 @@ class Handler:
             if isinstance(method, methods.CancelTask):
                 return self._dialect.task(await self._cancel(method.task_id), 0)
             return await self._webhook(method)
+
+    async def _counted(self, stream: Stream) -> Stream:
+        with self._transport.open_call(self._user_id):
+            async with aclosing(stream):
+                while True:  # `async for` would keep the first event, whose history can be large
+                    try:
+                        yield await anext(stream)
+                    except StopAsyncIteration:
+                        return
 
     async def _get(self, task_id: str, action: Action | None = "read") -> Turns:
         turns = await self._service.get_current(task_id, self._requester)

@@ -1,9 +1,12 @@
 """Starts and stops the HTTP transport, and passes outcomes to subscribers and webhooks."""
 
 import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ..agent.definition import Agent
-from ..engine.service import TaskService
+from ..engine.service import Busy, TaskService
 from ..engine.subscriptions import SubscriberChannel
 from ..errors import SetupError
 from ..settings.http import HttpSettings
@@ -13,6 +16,8 @@ from .inbound import ORIGIN
 from .push import Webhooks
 
 log = logging.getLogger(__name__)
+
+EXTRA_OPEN_CALLS = 2000  # for each user, beyond one for each slot
 
 
 class HttpTransport:
@@ -25,10 +30,25 @@ class HttpTransport:
         self.service, self.settings = service, settings
         self.webhooks = Webhooks(service, settings.push_hosts)
         self._open = False
+        self._open_calls = Counter[str]()
 
     @property
     def ready(self) -> bool:
         return self._open and self.service.ready
+
+    @contextmanager
+    def open_call(self, user_id: str) -> Iterator[None]:
+        """Counts a stream or a blocking send, which can wait on its task for any length of time."""
+        calls, slots = self._open_calls, self.service.capacity
+        if slots and calls[user_id] >= slots + EXTRA_OPEN_CALLS:
+            raise Busy("You have too many calls open. Close some, and send the request again.")
+        calls[user_id] += 1
+        try:
+            yield
+        finally:
+            calls[user_id] -= 1
+            if not calls[user_id]:
+                del calls[user_id]
 
     async def start(self) -> None:
         self.service.add_origin(ORIGIN, lambda request: HttpChannel(self, request))
