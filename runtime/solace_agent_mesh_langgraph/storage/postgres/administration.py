@@ -16,7 +16,8 @@ from ...settings.service import StorageSettings
 from ...tasks import PeerContext, key_segment
 from ..codec import decode_fields, decode_request
 from ..namespaces import escape, unescape
-from .database import Database, Rows, describe
+from .connection import Rows
+from .database import Database, describe
 from .schema import migrate
 from .store import root_label
 from .tasks import PostgresStorage

@@ -9,7 +9,6 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any, TypeVar
 
 import psycopg
@@ -18,12 +17,12 @@ from psycopg.conninfo import conninfo_to_dict
 
 from ...errors import SetupError
 from ...settings.secrets import latest
+from .connection import Connection, Rows
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Rows = list[tuple[Any, ...]]
-Work = Callable[[psycopg.AsyncConnection], Awaitable[T]]
+Work = Callable[[Connection], Awaitable[T]]
 
 _SLOWEST_BYTES_PER_SECOND = 1_000_000
 _GROW_AGAIN_SECONDS = 5
@@ -81,8 +80,8 @@ class Database:
         self._timeout = timeout
         self._slots = asyncio.Semaphore(size)
         self._connecting = asyncio.Lock()  # one at a time, so that each counts the others
-        self._idle: list[psycopg.AsyncConnection] = []
-        self._busy: set[psycopg.AsyncConnection] = set()
+        self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closed = False
         self._is_refused = False  # whether it has no connection, and the last try for one failed
@@ -100,10 +99,12 @@ class Database:
     async def run(self, statement: str, *parameters: Any) -> Rows:
         """The statement must be safe to repeat: a failed try may have been committed."""
         size = sum(len(value) for value in parameters if isinstance(value, bytes))
-        return await self.use(partial(_fetch, statement, parameters), size)
+        return await self.use(lambda connection: connection.fetch(statement, parameters), size)
 
     async def run_once(self, statement: str, *parameters: Any, timeout: float) -> Rows:
-        return await self._use_once(partial(_fetch, statement, parameters), timeout)
+        return await self._use_once(
+            lambda connection: connection.fetch(statement, parameters), timeout
+        )
 
     async def use(self, work: Work[T], size: int = 0) -> T:
         """Lends a connection to `work`, which sends `size` bytes and must be safe to repeat."""
@@ -144,12 +145,12 @@ class Database:
                 raise Closed from None
             raise
 
-    async def spare_connection(self) -> psycopg.AsyncConnection:
+    async def spare_connection(self) -> Connection:
         """A connection for the caller to keep, if no heartbeat is likely to need its place."""
         connection = await self._connect()
         timer = asyncio.get_running_loop().call_later(self._timeout, _sever, connection)
         try:
-            [(spare,)] = await _fetch("SELECT sam_spare_connections()", (), connection)
+            [(spare,)] = await connection.fetch("SELECT sam_spare_connections()")
             if spare < 0 and not await is_pooled(connection):
                 raise NoSpareConnection("it allows no more connections")
         except BaseException:
@@ -197,7 +198,7 @@ class Database:
         self._idle.append(connection)
         return result
 
-    async def _grow(self) -> psycopg.AsyncConnection:
+    async def _grow(self) -> Connection:
         async with self._connecting:
             if self._idle:
                 return self._idle.pop()
@@ -210,7 +211,7 @@ class Database:
                     raise NoSpareConnection(describe(error)) from None
                 raise
 
-    async def _connect_first(self) -> psycopg.AsyncConnection:
+    async def _connect_first(self) -> Connection:
         try:
             connection = await self._connect()
         except psycopg.OperationalError as error:
@@ -221,33 +222,21 @@ class Database:
         self._is_refused = False
         return connection
 
-    async def _connect(self) -> psycopg.AsyncConnection:
+    async def _connect(self) -> Connection:
         options = connection_options(latest(self._url, connection_options)) | self._options
-        return await psycopg.AsyncConnection.connect(
-            autocommit=True, prepare_threshold=None, **options
-        )
+        return await Connection.connect(autocommit=True, prepare_threshold=None, **options)
 
     async def _drop_idle(self) -> None:
         while self._idle:
             await self._idle.pop().close()
 
 
-async def is_pooled(connection: psycopg.AsyncConnection) -> bool:
+async def is_pooled(connection: Connection) -> bool:
     """A pooler makes up the process id that a client is told at login."""
-    return await _fetch("SELECT pg_backend_pid()", (), connection) != [
-        (connection.info.backend_pid,)
-    ]
+    return await connection.fetch("SELECT pg_backend_pid()") != [(connection.info.backend_pid,)]
 
 
-async def _fetch(
-    statement: str, parameters: tuple[Any, ...], connection: psycopg.AsyncConnection
-) -> Rows:
-    cursor = psycopg.AsyncRawCursor(connection)
-    await cursor.execute(statement, parameters or None, binary=bool(parameters))
-    return await cursor.fetchall() if cursor.rownumber is not None else []
-
-
-def _sever(connection: psycopg.AsyncConnection) -> None:
+def _sever(connection: Connection) -> None:
     """Fails the statement at once. Cancelling it would wait on the same silent server."""
     with (
         suppress(OSError, psycopg.Error),

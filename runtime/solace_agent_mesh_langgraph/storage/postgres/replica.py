@@ -11,7 +11,8 @@ from typing import Any
 
 import psycopg
 
-from .database import Database, Rows, describe, is_full
+from .connection import Rows
+from .database import Database, describe, is_full
 from .standby import Standby
 
 logger = logging.getLogger(__name__)

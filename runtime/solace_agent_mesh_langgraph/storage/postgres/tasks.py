@@ -32,7 +32,8 @@ from ..codec import (
 from ..contract import PAGE_BYTES, Lease, LeaseLost
 from ..retention import start_retention
 from ..store import Config
-from .database import Database, Rows
+from .connection import Rows
+from .database import Database
 from .lease import PostgresLease
 from .mailbox import PostgresMailbox
 from .replica import Replica
