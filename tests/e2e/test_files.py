@@ -36,7 +36,9 @@ async def test_an_answer_too_large_for_a_message_becomes_a_file(sam, shared_site
 
 
 async def test_without_a_store_the_failure_names_the_setting(site, mesh):
-    site.start()
+    agent = site.start()
+    assert (await mesh.ask("file")).files
+    assert "Web UI cannot open" in agent.log
     upload = [("a.txt", "text/plain", "artifact://Tester/ada/chat/a.txt?version=0")]
     for asked in (
         await mesh.ask("inspect", files=upload),

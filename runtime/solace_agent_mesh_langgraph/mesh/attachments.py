@@ -1,5 +1,6 @@
 """Moves a request's files out of SAM's store, and a reply's into it."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,8 @@ from ..errors import TaskError
 from ..files import NO_STORE, Artifacts
 from ..tasks import Content, File, Outcome, Request
 from .outbound import is_stored
+
+log = logging.getLogger(__name__)
 
 # SAM takes 10,000,000 bytes; the rest is for the envelope.
 MAX_REPLY_BYTES = 9_900_000
@@ -42,6 +45,11 @@ class Attachments:
         content = outcome.content
         if self.artifacts and content.files:
             content = replace(content, files=[await self.save(file) for file in content.files])
+        elif any(file.content is not None for file in content.files):
+            log.warning(
+                "The answer has a file, which SAM 1.28's Web UI cannot open unless the agent puts "
+                "it in SAM's artifact store. Set SAM_ARTIFACT_DIR or SAM_ARTIFACT_BUCKET."
+            )
         if _size(content, outcome) > MAX_REPLY_BYTES:
             content = await self._as_files(content)
             if _size(content, outcome) > MAX_REPLY_BYTES:
