@@ -2,11 +2,11 @@
 
 from html import escape
 
-LEFT, PER_UNIT, PITCH = 250, 190, 30
+LEFT, PER_UNIT, PITCH = 290, 200, 30
 
 
 def draw(rows):
-    rows = [row for row in rows if row.name.endswith("against the bare graph")]
+    rows = [row for row in rows if row.target and row.name.endswith("against the bare graph")]
     height = PITCH * len(rows) + 60
     shapes = [f'<rect width="720" height="{height}" fill="#fff"/>']
     for index, row in enumerate(rows):
@@ -15,7 +15,7 @@ def draw(rows):
         shapes += [
             f'<text x="{LEFT - 10}" y="{y + 14}" text-anchor="end">{name}</text>',
             f'<rect x="{LEFT}" y="{y}" width="{end - LEFT:.0f}" height="20" fill="#00806a"/>',
-            f'<text x="{LEFT + 6}" y="{y + 14}" fill="#fff">{row.ratio:.2f}</text>',
+            f'<text x="710" y="{y + 14}" text-anchor="end">{row.ratio:.2f}</text>',
             f'<path d="M{LEFT + PER_UNIT * row.target:.0f} {y}v20" stroke="red" stroke-width="3"/>',
         ]
     bare, bottom = LEFT + PER_UNIT, height - 40
