@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.messages import (
     AIMessage,
     BaseMessage,
     ChatMessage,
+    HumanMessage,
     ToolMessage,
     convert_to_messages,
     convert_to_openai_messages,
@@ -17,6 +18,7 @@ from langgraph.channels import BinaryOperatorAggregate
 from . import shape
 from .checkpointer import ThreadSaver
 
+_USUAL_TYPES = {AIMessage, HumanMessage, ToolMessage}
 _TEXT_FILE = re.compile(r'<file name=".*</file>', re.DOTALL)  # as `inputs` writes one
 # Open models put their reasoning before the answer, in the same text.
 _THOUGHTS = re.compile(r"\s*<(think|thinking)>.*?</\1>\s*", re.DOTALL)
@@ -42,6 +44,8 @@ def messages_in(state: Any) -> list[BaseMessage]:
 
 
 def as_message(stored: Any) -> BaseMessage:
+    if type(stored) in _USUAL_TYPES:  # converting each costs a sixth of a long chat's turn
+        return cast(BaseMessage, stored)
     try:
         [message] = convert_to_messages([stored])
     except (ValueError, NotImplementedError):  # a graph may keep records of its own there
