@@ -10,10 +10,17 @@ import click
 import psutil
 
 from tests.support.broker import BrokerProcess
-from tests.support.fixtures import Site
+from tests.support.fixtures import AGENTS, Site
 from tests.support.postgres import PostgresServer
 
 MEMORY_LIMIT_MB = 0.5  # small enough to be reached during the warm-up
+# The same for the cache of history, which would take longer than the test to fill.
+WITH_SMALL_CACHE = f"""
+from solace_agent_mesh_langgraph.cli import main
+from solace_agent_mesh_langgraph.storage.postgres import tasks
+tasks._CACHE_BYTES = {int(MEMORY_LIMIT_MB * 2**20)}
+main()
+"""
 # How much each may grow from the second fifth of the run to the last.
 ALLOWED = {"MB": 3, "threads": 2, "descriptors": 2}
 MESSAGES_EACH = 9
@@ -72,6 +79,7 @@ async def soak_both(seconds, rate):
     with BrokerProcess() as broker, PostgresServer() as postgres:
         memory = {"SAM_MEMORY_LIMIT_MB": MEMORY_LIMIT_MB}
         durable = {"SAM_DATABASE_URL": postgres.url(), "SAM_QUEUE_TYPE": "shared"}
+        durable["command"] = ["-c", WITH_SMALL_CACHE, "run", str(AGENTS)]
         found = await asyncio.gather(
             soak("memory", broker.url, seconds, rate, forgets=True, **memory),
             soak("postgres", broker.url, seconds, rate, forgets=False, **durable),
