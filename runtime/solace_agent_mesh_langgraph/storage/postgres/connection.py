@@ -10,7 +10,7 @@ from psycopg.adapt import PyFormat, Transformer
 Rows = list[tuple[Any, ...]]
 
 
-class Connection(psycopg.AsyncConnection[tuple[Any, ...]]):
+class DatabaseConnection(psycopg.AsyncConnection[tuple[Any, ...]]):
     """For one caller at a time, with `autocommit`."""
 
     async def fetch(self, statement: str, parameters: tuple[Any, ...] = ()) -> Rows:

@@ -17,12 +17,12 @@ from psycopg.conninfo import conninfo_to_dict
 
 from ...errors import SetupError
 from ...settings.secrets import latest
-from .connection import Connection, Rows
+from .connection import DatabaseConnection, Rows
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Work = Callable[[Connection], Awaitable[T]]
+Work = Callable[[DatabaseConnection], Awaitable[T]]
 
 _SLOWEST_BYTES_PER_SECOND = 1_000_000
 _GROW_AGAIN_SECONDS = 5
@@ -80,8 +80,8 @@ class Database:
         self._timeout = timeout
         self._slots = asyncio.Semaphore(size)
         self._connecting = asyncio.Lock()  # one at a time, so that each counts the others
-        self._idle: list[Connection] = []
-        self._busy: set[Connection] = set()
+        self._idle: list[DatabaseConnection] = []
+        self._busy: set[DatabaseConnection] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closed = False
         self._is_refused = False  # whether it has no connection, and the last try for one failed
@@ -145,7 +145,7 @@ class Database:
                 raise Closed from None
             raise
 
-    async def spare_connection(self) -> Connection:
+    async def spare_connection(self) -> DatabaseConnection:
         """A connection for the caller to keep, if no heartbeat is likely to need its place."""
         connection = await self._connect()
         timer = asyncio.get_running_loop().call_later(self._timeout, _sever, connection)
@@ -198,7 +198,7 @@ class Database:
         self._idle.append(connection)
         return result
 
-    async def _grow(self) -> Connection:
+    async def _grow(self) -> DatabaseConnection:
         async with self._connecting:
             if self._idle:
                 return self._idle.pop()
@@ -211,7 +211,7 @@ class Database:
                     raise NoSpareConnection(describe(error)) from None
                 raise
 
-    async def _connect_first(self) -> Connection:
+    async def _connect_first(self) -> DatabaseConnection:
         try:
             connection = await self._connect()
         except psycopg.OperationalError as error:
@@ -222,21 +222,21 @@ class Database:
         self._is_refused = False
         return connection
 
-    async def _connect(self) -> Connection:
+    async def _connect(self) -> DatabaseConnection:
         options = connection_options(latest(self._url, connection_options)) | self._options
-        return await Connection.connect(autocommit=True, prepare_threshold=None, **options)
+        return await DatabaseConnection.connect(autocommit=True, prepare_threshold=None, **options)
 
     async def _drop_idle(self) -> None:
         while self._idle:
             await self._idle.pop().close()
 
 
-async def is_pooled(connection: Connection) -> bool:
+async def is_pooled(connection: DatabaseConnection) -> bool:
     """A pooler makes up the process id that a client is told at login."""
     return await connection.fetch("SELECT pg_backend_pid()") != [(connection.info.backend_pid,)]
 
 
-def _sever(connection: Connection) -> None:
+def _sever(connection: DatabaseConnection) -> None:
     """Fails the statement at once. Cancelling it would wait on the same silent server."""
     with (
         suppress(OSError, psycopg.Error),
