@@ -353,5 +353,6 @@ async def test_deleting_a_chat_deletes_its_copies_at_the_peers(caller):
     assert "a secret" in copy["text"]
     await caller.session_event("deleted", session_id=context, user_id="ada")
     caller.agent = "Tester"
-    while await reply_to(caller, "history", context=copy["context_id"]) != []:
+    # The deletion cancels a request that it meets.
+    while (await caller.ask("history", context=copy["context_id"])).text != "[]":
         await asyncio.sleep(0.05)
