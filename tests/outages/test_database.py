@@ -23,7 +23,7 @@ async def test_a_replica_that_gets_no_connection_leaves_all_work_to_others(
         held = [await mesh.send("hold") for _ in range(2)]
         assert {step.replica for step in await cluster.holding(2)} == {"a", "b"}
         heartbeat = f"usename = '{login.role}' AND query LIKE '%sam_watches_on%'"
-        await until(lambda: login.execute(f"SELECT FROM pg_stat_activity WHERE {heartbeat}"))
+        await until(lambda: login.execute(f"SELECT 1 FROM pg_stat_activity WHERE {heartbeat}"))
         login.execute(f"ALTER ROLE {login.role} NOLOGIN")
         login.disconnect(sparing=heartbeat)
         cluster.open_gate("b")
