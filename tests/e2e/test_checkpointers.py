@@ -22,4 +22,4 @@ async def test_history_and_questions_outlive_the_process(site, mesh, tmp_path, r
     history = aside
     while history.text != "[]":
         history = await (await mesh.delegate("history", context=context)).ended()
-        assert history.state == "completed"
+        assert history.state in ("completed", "canceled")  # by the deletion, if it meets it
