@@ -19,7 +19,4 @@ async def test_history_and_questions_outlive_the_process(site, mesh, tmp_path, r
     aside = await (await mesh.delegate("history", context=context)).ended()
     assert aside.text.startswith('["one", "echo: one", "ask"')
     await mesh.session_event("deleted", session_id=context, user_id="ada")
-    history = aside
-    while history.text != "[]":
-        history = await (await mesh.delegate("history", context=context)).ended()
-        assert history.state in ("completed", "canceled")  # by the deletion, if it meets it
+    assert (await (await mesh.delegate("history", context=context)).ended()).text == "[]"

@@ -136,9 +136,20 @@ async def test_a_deleted_chat_is_erased_and_its_task_canceled(sam):
     running = await (await sam.send("sleep 60", context=first.context_id)).reached("sleeping")
     await sam.session_event("deleted", session_id=first.context_id, user_id="ada")
     assert (await running.ended()).state == "canceled"
-    while "error" not in (await sam.get(first.task_id)).replies[0]:
-        pass
     assert (await sam.ask("history", context=first.context_id)).text == "[]"
+    assert (await sam.get(first.task_id)).error
+
+
+async def test_a_message_just_behind_a_deletion_begins_a_new_conversation(sam):
+    context = new_id()
+    for _ in range(10):
+        await sam.ask("secret", context=context)
+        _, behind = await asyncio.gather(
+            sam.session_event("deleted", session_id=context, user_id="ada"),
+            sam.ask("history", context=context),
+        )
+        assert behind.text == "[]"
+        assert (await sam.get(behind.task_id)).state == "completed"
 
 
 async def test_a_request_to_compact_is_declined_at_once(sam):

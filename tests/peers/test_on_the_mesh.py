@@ -351,8 +351,9 @@ async def test_deleting_a_chat_deletes_its_copies_at_the_peers(caller):
     await reply_to(caller, order("a secret"), context=context)
     copy = await reply_to(caller, order("history"), context=context)
     assert "a secret" in copy["text"]
-    await caller.session_event("deleted", session_id=context, user_id="ada")
     caller.agent = "Tester"
-    # The deletion cancels a request that it meets.
-    while (await caller.ask("history", context=copy["context_id"])).text != "[]":
+    assert (await caller.get(copy["task_id"])).state == "completed"
+    await caller.session_event("deleted", session_id=context, user_id="ada")
+    while "error" not in (await caller.get(copy["task_id"])).replies[0]:
         await asyncio.sleep(0.05)
+    assert await reply_to(caller, "history", context=copy["context_id"]) == []

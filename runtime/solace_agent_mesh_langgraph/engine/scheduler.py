@@ -4,8 +4,8 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable, Iterator
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager
 from contextvars import Context
 from dataclasses import replace
 from typing import Any
@@ -77,7 +77,21 @@ class Scheduler:
                 turn.duplicates.append(channel)
                 self._memory.hold(turn.size)  # the channel has its own copy
                 return turn
-        return self._start(request, channel, lambda turn: self._decide(turn, refusal))
+        turn = self._start(request, channel, lambda turn: self._decide(turn, refusal))
+        turn.is_arriving = True
+        return turn
+
+    @asynccontextmanager
+    async def cleared(self, conversation: str) -> AsyncIterator[None]:
+        """Cancels the conversation's turns so far. Later ones wait until the block has ended."""
+        async with self.slots.thread(f"arriving {conversation}"):
+            turns = [
+                t for t in self if t.request.conversation == conversation and not t.is_arriving
+            ]
+            for turn in turns:
+                turn.stop("canceled")
+            await wait_for(turns)
+            yield
 
     def tell_early(self, turn: ActiveTurn, outcome: Outcome) -> None:
         """Delivers an outcome that cannot be stored yet. The turn stays until it has been."""
@@ -205,11 +219,11 @@ class Scheduler:
     async def _address(self, turn: ActiveTurn) -> Outcome | None:
         """Finds the turn's thread. Gives a refusal if the turn must leave that thread alone."""
         request = turn.request
-        if request.delegator is not None:
+        # One at a time, so that a conversation's requests and its deletion keep their order.
+        async with self.slots.thread(f"arriving {request.conversation}"):
+            turn.is_arriving = False
             try:
-                # One at a time, so that the requests of a conversation keep their order.
-                async with self.slots.thread(f"addressing {request.conversation}"):
-                    turn.request = await answers.with_branch(self._storage, request)
+                turn.request = await answers.with_branch(self._storage, request)
             except TaskError as error:
                 turn.request = replace(request, branch=request.turn_id)
                 return outcomes.rejected(str(error))

@@ -22,7 +22,7 @@ from .execution import Executor
 from .memory import MemoryBudget, size_of
 from .outage import OutageWatch
 from .relay import Relay
-from .scheduler import Observer, Scheduler, wait_for
+from .scheduler import Observer, Scheduler
 from .subscriptions import Notice, SubscriberChannel, Subscriptions, TaskEvent
 from .turn import ActiveTurn
 from .worker import Worker
@@ -330,15 +330,12 @@ class TaskService:
 
     async def erase(self, conversation: str) -> list[PeerContext]:
         """Gives the copies of the conversation that peers have, for the transport to tell them."""
-        turns = [turn for turn in self._scheduler if turn.request.conversation == conversation]
-        for turn in turns:
-            turn.stop("canceled")
-        await wait_for(turns)
-        branches = [turn.request.thread for turn in await self._storage.paused(conversation)]
-        peers = await self._storage.erase(conversation)
-        self.subscriptions.note_change(conversation)
-        for thread in {conversation, *branches}:
-            await self._executor.delete_thread(thread)
+        async with self._scheduler.cleared(conversation):
+            branches = [turn.request.thread for turn in await self._storage.paused(conversation)]
+            peers = await self._storage.erase(conversation)
+            self.subscriptions.note_change(conversation)
+            for thread in {conversation, *branches}:
+                await self._executor.delete_thread(thread)
         return peers
 
     # Push settings. `task` is any request to the task.

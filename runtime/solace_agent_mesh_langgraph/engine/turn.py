@@ -47,6 +47,7 @@ class ActiveTurn:
         self.overdue: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.repeated = False  # whether the outcome came from storage
         self.repeats_reply = True  # whether such an outcome is sent again
+        self.is_arriving = False  # whether it waits for earlier messages of its conversation
         self.attempt = 0
         self.executing = False
         self.stop_reason: StopReason | None = None
