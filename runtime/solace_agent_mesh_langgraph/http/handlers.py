@@ -47,13 +47,10 @@ class Handler:
             raise Unavailable(
                 "The agent is starting, or its database is away. Send the request again."
             )
-        if isinstance(method, methods.SubscribeToTask):
-            return self._counted(self._subscribe(method.task_id))
         if isinstance(method, SendMessage):
-            if method.streaming:
-                return self._counted(self._send_and_stream(method))
-            with self._transport.open_call(self._user_id):
-                return await self._send(method)
+            return self._send_and_stream(method) if method.streaming else await self._send(method)
+        if isinstance(method, methods.SubscribeToTask):
+            return self._subscribe(method.task_id)
         async with _in_time():
             if isinstance(method, methods.ListTasks):
                 return await self._list(method)
@@ -62,15 +59,6 @@ class Handler:
             if isinstance(method, methods.CancelTask):
                 return self._dialect.task(await self._cancel(method.task_id), 0)
             return await self._webhook(method)
-
-    async def _counted(self, stream: Stream) -> Stream:
-        with self._transport.open_call(self._user_id):
-            async with aclosing(stream):
-                while True:  # `async for` would keep the first event, whose history can be large
-                    try:
-                        yield await anext(stream)
-                    except StopAsyncIteration:
-                        return
 
     async def _get(self, task_id: str, action: Action | None = "read") -> Turns:
         turns = await self._service.get_current(task_id, self._requester)
@@ -108,46 +96,51 @@ class Handler:
         return [*turns, TurnRecord(turn.request)], turn
 
     async def _send(self, send: SendMessage) -> Json:
-        turns, turn = await self._accept(send)
-        if send.blocking and turn:
-            await asyncio.wait([turn.finished, turn.overdue], return_when=asyncio.FIRST_COMPLETED)
-            if not turn.finished.done():
-                raise Unavailable(DATABASE_AWAY)
-            turns[-1] = turn.record
-        elif send.blocking and not turns[-1].outcome:
-            async with aclosing(self._service.subscribe(turns[-1])) as events:
-                async for event in events:
-                    if isinstance(event, TurnRecord):
-                        turns[-1] = event
-        if turn and turn.repeated and self._transport.ready:  # it may have had turns since
-            async with _in_time():
-                turns = await self._get(turn.request.task_id, None)
-        return self._task_event(turns, send.history_length)
+        with self._transport.open_call(self._user_id):
+            turns, turn = await self._accept(send)
+            if send.blocking and turn:
+                await asyncio.wait(
+                    [turn.finished, turn.overdue], return_when=asyncio.FIRST_COMPLETED
+                )
+                if not turn.finished.done():
+                    raise Unavailable(DATABASE_AWAY)
+                turns[-1] = turn.record
+            elif send.blocking and not turns[-1].outcome:
+                async with aclosing(self._service.subscribe(turns[-1])) as events:
+                    async for event in events:
+                        if isinstance(event, TurnRecord):
+                            turns[-1] = event
+            if turn and turn.repeated and self._transport.ready:  # it may have had turns since
+                async with _in_time():
+                    turns = await self._get(turn.request.task_id, None)
+            return self._task_event(turns, send.history_length)
 
     async def _send_and_stream(self, send: SendMessage) -> Stream:
-        turns, turn = await self._accept(send)
-        yield self._task_event(turns, send.history_length)
-        if turns[-1].outcome:
-            yield self._dialect.final_status(turns[-1])
-            return
-        async with aclosing(self._updates(turns[-1], turn, from_sam=send.from_sam)) as updates:
-            async for update in updates:
-                yield update
+        with self._transport.open_call(self._user_id):
+            turns, turn = await self._accept(send)
+            yield self._task_event(turns, send.history_length)
+            if turns[-1].outcome:
+                yield self._dialect.final_status(turns[-1])
+                return
+            async with aclosing(self._updates(turns[-1], turn, from_sam=send.from_sam)) as updates:
+                async for update in updates:
+                    yield update
 
     async def _subscribe(self, task_id: str) -> Stream:
-        async with _in_time():
-            turns = _without_messages(await self._get(task_id))
-        last = turns[-1]
-        if last.ends_task and self._dialect.subscribes_ahead:
-            reason = f"The task has ended as {last.state}. Get it."
-            raise RpcError(jsonrpc.UNSUPPORTED_OPERATION, reason)
-        yield self._task_event(turns, 0)
-        if last.outcome and not self._dialect.subscribes_ahead:
-            yield self._dialect.final_status(last)
-            return
-        async with aclosing(self._updates(last, None)) as updates:
-            async for update in updates:
-                yield update
+        with self._transport.open_call(self._user_id):
+            async with _in_time():
+                turns = _without_messages(await self._get(task_id))
+            last = turns[-1]
+            if last.ends_task and self._dialect.subscribes_ahead:
+                reason = f"The task has ended as {last.state}. Get it."
+                raise RpcError(jsonrpc.UNSUPPORTED_OPERATION, reason)
+            yield self._task_event(turns, 0)
+            if last.outcome and not self._dialect.subscribes_ahead:
+                yield self._dialect.final_status(last)
+                return
+            async with aclosing(self._updates(last, None)) as updates:
+                async for update in updates:
+                    yield update
 
     async def _updates(
         self, last: TurnRecord, turn: ActiveTurn | None, *, from_sam: bool = False
