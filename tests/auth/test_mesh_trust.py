@@ -177,10 +177,9 @@ async def test_a_task_and_its_conversation_are_only_their_users(gateway):
     ids = {"task_id": task.task_id, "context": task.context_id}
     for properties in as_eve(gateway, task.task_id):
         got = await caller.call("tasks/get", {"id": task.task_id}, None, properties)
-        repeated = await caller.send("history", properties=properties, **ids)
-        for each in (got, repeated):
-            assert "private" not in json.dumps((await each.ended()).replies)
-        assert got.error
+        assert (await got.ended()).error  # before she has a task of her own with that id
+        repeated = await caller.ask("history", properties=properties, **ids)
+        assert "private" not in json.dumps([got.replies, repeated.replies])
     await caller.session_event("deleted", session_id=task.context_id, user_id="eve")
     own = await caller.call("tasks/get", {"id": task.task_id}, None, gateway.proof(task.task_id))
     assert (await own.ended()).text == "private"
