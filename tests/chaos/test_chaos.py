@@ -11,7 +11,7 @@ async def test_nothing_is_lost_or_doubled_under_every_kind_of_fault():
     assert found.problems == []
     assert found.messages == 333
     assert found.mix == {"approvals": 100, "cancels": 25, "files": 25, "chats": 1}
-    assert found.repeated_steps or found.repeated_replies, "the faults interrupted nothing"
+    assert found.repeated_steps > 0, "the faults interrupted nothing"
 
 
 async def test_the_fault_test_notices_requests_that_are_acknowledged_early():
