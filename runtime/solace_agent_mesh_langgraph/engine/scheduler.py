@@ -5,7 +5,13 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+)
 from contextvars import Context
 from dataclasses import replace
 from typing import Any
@@ -84,7 +90,7 @@ class Scheduler:
     @asynccontextmanager
     async def cleared(self, conversation: str) -> AsyncIterator[None]:
         """Cancels the conversation's turns so far. Later ones wait until the block has ended."""
-        async with self.slots.thread(f"arriving {conversation}"):
+        async with self._in_order(conversation):
             turns = [
                 t for t in self if t.request.conversation == conversation and not t.is_arriving
             ]
@@ -216,11 +222,14 @@ class Scheduler:
     async def _settle(self, turn: ActiveTurn, outcome: Outcome) -> bool:
         return await self._storage.settle(turn.request, turn.end_with(outcome))
 
+    def _in_order(self, conversation: str) -> AbstractAsyncContextManager[None]:
+        """One at a time, so that a conversation's requests and its deletion keep their order."""
+        return self.slots.thread(f"arriving {conversation}")
+
     async def _address(self, turn: ActiveTurn) -> Outcome | None:
         """Finds the turn's thread. Gives a refusal if the turn must leave that thread alone."""
         request = turn.request
-        # One at a time, so that a conversation's requests and its deletion keep their order.
-        async with self.slots.thread(f"arriving {request.conversation}"):
+        async with self._in_order(request.conversation):
             turn.is_arriving = False
             try:
                 turn.request = await answers.with_branch(self._storage, request)
