@@ -1,5 +1,7 @@
 """Errors whose text is written for the person who has to act on it."""
 
+import re
+
 
 class SetupError(RuntimeError):
     """The agent cannot start or go on. Each problem names its cause and its fix."""
@@ -15,6 +17,11 @@ class Unreachable(SetupError):
 
 class TaskError(Exception):
     """A task cannot be done. The text is safe to show to the caller."""
+
+
+def without_numbers(error: Exception) -> str:
+    """Tells a repeated failure from a new one. Each attempt has its own session and local port."""
+    return re.sub(r"\d+", "", str(error))
 
 
 def install_command(extra: str) -> str:

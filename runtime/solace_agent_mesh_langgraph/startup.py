@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
-from .errors import Unreachable
+from .errors import Unreachable, without_numbers
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +21,6 @@ async def keep_trying(connect: Callable[[], Awaitable[None]], seconds: float) ->
         except Unreachable as error:
             if (left := deadline - time.monotonic()) <= 0:
                 raise
-            if last_problem != (last_problem := str(error)):
-                log.warning("%s Trying again for up to %.0f s.", last_problem, left)
+            if last_problem != (last_problem := without_numbers(error)):
+                log.warning("%s Trying again for up to %.0f s.", error, left)
         await asyncio.sleep(PAUSE_SECONDS)

@@ -79,6 +79,13 @@ async def test_the_wait_ends_with_its_cause(nowhere, caplog):
     assert caplog.text.count("Trying again") <= 1
 
 
+async def test_a_name_that_does_not_resolve_is_logged_once(monkeypatch, caplog):
+    monkeypatch.setenv("SOLACE_BROKER_URL", "tcp://no..name")  # malformed, so no server is asked
+    with pytest.raises(SetupError, match="UNRESOLVED_HOST"):
+        await serve(SAM_STARTUP_WAIT_SECONDS="1.4")
+    assert caplog.text.count("Trying again") <= 1
+
+
 async def test_a_stop_ends_the_wait(nowhere, caplog):
     serving = asyncio.create_task(serve(stop := asyncio.Event(), **nowhere))
     await until(lambda: "Trying again" in caplog.text)

@@ -8,6 +8,7 @@ import pytest
 from solace_agent_mesh_langgraph.devbroker.codes import Capability
 from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.mesh.solace import QueueSpec, login
+from solace_agent_mesh_langgraph.mesh.solace import connection as connecting
 from solace_agent_mesh_langgraph.settings.broker import broker_properties_from_env
 from tests.support.broker import BrokerProcess, Relay, free_port
 from tests.support.certificates import Certificates
@@ -265,6 +266,20 @@ async def test_a_token_server_that_is_down_is_named(refusal):
     url = f"http://127.0.0.1:{free_port()}"
     problem = await refusal(AUTH_TOKEN_URL=url, AUTH_CLIENT_ID="a", AUTH_CLIENT_SECRET="b")
     assert "SOLACE_BROKER_AUTH_TOKEN_URL" in problem
+
+
+async def test_a_handshake_that_keeps_failing_is_not_logged_each_time(
+    log_in, secure, broker, until, monkeypatch, caplog
+):
+    monkeypatch.setattr(connecting, "RETRY_SECONDS", 0.01)
+    with Relay(secure.port, "tcps") as relay:
+        connection = await log_in({"transport.reconnection-attempts": 0}, URL=relay.url)
+        relay.target_port = broker.port  # which speaks no TLS
+        relay.cut()
+        await until(lambda: relay.connections > 10)
+        await connection.close(0)
+    # The client cuts its text at a fixed length, so a longer number in it changes the end.
+    assert 1 <= caplog.text.count("Trying again") <= 3
 
 
 async def test_a_temporary_queue_outlives_a_new_session(log_in, secure, topic, inbox, until):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from ...errors import SetupError, Unreachable
+from ...errors import SetupError, Unreachable, without_numbers
 from ...startup import keep_trying
 from .consumer import ByteLimit, Consumer, QueueSpec
 from .login import ACCESS_TOKEN, Login
@@ -261,8 +261,8 @@ class Connection:
             try:
                 return await self._connect()
             except SetupError as error:
-                if last_problem != (last_problem := str(error)):
-                    log.warning("%s Trying again.", last_problem)
+                if last_problem != (last_problem := without_numbers(error)):
+                    log.warning("%s Trying again.", error)
 
     async def _restore(self, receiver: Consumer | Subscriber) -> None:
         began, pause, outages = time.monotonic(), 0.05, self._outages
