@@ -57,11 +57,8 @@ class ServedAgent:
         *,
         hosted: bool,
     ) -> None:
-        if storage.durable and not agent.is_named:
-            raise SetupError(
-                "With SAM_DATABASE_URL the agent needs a name, or it would share conversations "
-                "with other unnamed agents. Give it a card, or use compile(name=...)."
-            )
+        if storage.durable:
+            agent.require_name()
         self.agent, self.storage, namespace = agent, storage, config.mesh.namespace
         runner = GraphRunner(agent, storage, config.engine, namespace)
         self.service = TaskService(storage, runner, config.engine, memory)

@@ -53,6 +53,14 @@ def test_check_reports_every_problem_at_once(tmp_path):
     assert "click" not in done.stderr
 
 
+def test_check_refuses_a_database_for_an_agent_with_the_default_name(tmp_path):
+    (tmp_path / "main.py").write_text("def graph(text: str): return text")
+    (tmp_path / "langgraph.json").write_text('{"graphs": {"agent": "./main.py:graph"}}')
+    done = command("check", tmp_path, SAM_DATABASE_URL="postgresql://127.0.0.1/none")
+
+    assert done.returncode == 1 and "needs a name of its own" in done.stderr
+
+
 @pytest.fixture
 def probe():
     class Handler(BaseHTTPRequestHandler):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from langgraph.pregel import Pregel
 
+from ..errors import SetupError
 from ..settings.context import ContextSettings
 from .project import Project
 
@@ -38,3 +39,11 @@ class Agent:
     @property
     def name(self) -> str:
         return str(self.card["name"])
+
+    def require_name(self) -> None:
+        if not self.is_named:
+            raise SetupError(
+                "With SAM_DATABASE_URL the agent needs a name of its own, or it would share "
+                f"conversations with every other that is called {self.name!r} by default. "
+                "Give it a card, or use compile(name=...)."
+            )

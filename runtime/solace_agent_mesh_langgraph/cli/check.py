@@ -51,6 +51,8 @@ async def _summary(directory: Path | None) -> str:
             await agent.resources.aclose()
             if "solace" in config.process.transports:
                 config.mesh.queue_for(agent.name)
+            if config.storage.database_url:
+                agent.require_name()
     except SetupError as error:
         problems += error.problems
     for read in (
