@@ -1,8 +1,10 @@
 """The manual agrees with the code, its links lead somewhere, and its examples run."""
 
+import json
 import os
 import pkgutil
 import re
+import shutil
 import subprocess
 import sys
 from importlib import import_module
@@ -96,6 +98,20 @@ def test_the_walkthroughs_examples(tmp_path):
         env = {"OPENAI_BASE_URL": model.base_url, "OPENAI_API_KEY": "key", "LLM_MODEL_NAME": "m"}
         assert shell("echo Bonjour | sam-langgraph dev greeter", tmp_path, **env).strip()
     assert model.requests[0]["messages"][-1]["content"] == "Bonjour"
+
+
+def test_the_first_example_of_what_a_graph_can_do(tmp_path):
+    (tmp_path / "agent.py").write_text(*blocks("docs/graphs.md", "python"))
+    chat = shell(r"printf 'A room\nLyon\n' | sam-langgraph dev", tmp_path)
+    assert "Which city?" in chat and "Booked a room in Lyon." in chat
+
+
+def test_the_first_example_of_calling_a_peer(tmp_path):
+    (tmp_path / "front.py").write_text(*blocks("docs/calling-agents.md", "python"))
+    shutil.copy(ROOT / "examples/calculator/agent.py", tmp_path / "calculator.py")
+    graphs = {"Front": "./front.py:graph", "Calculator": "./calculator.py:graph"}
+    (tmp_path / "langgraph.json").write_text(json.dumps({"graphs": graphs}))
+    assert shell("echo '6 * 7' | sam-langgraph dev", tmp_path, AGENT_GRAPH="*").strip() == "42"
 
 
 def test_the_way_in_for_an_existing_project(tmp_path):
