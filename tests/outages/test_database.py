@@ -2,7 +2,10 @@
 
 import asyncio
 
+import pytest
+
 from tests.replicas.cluster import Cluster
+from tests.storage.conftest import open_store  # noqa: F401
 from tests.support.broker import Relay
 from tests.support.exchange import until
 from tests.support.http import HttpAgent
@@ -41,6 +44,33 @@ async def test_a_replica_that_gets_no_connection_leaves_all_work_to_others(
                 pass
         assert len(cluster.steps("first", "hi")) == 8
         assert [len(each.replies) for each in sent] == [1] * 8
+
+
+@pytest.mark.parametrize("was_used", [False, True])
+async def test_a_store_that_gets_no_connection_makes_the_replica_unready(
+    was_used,
+    open_store,  # noqa: F811
+    postgres_server,
+    tmp_path,
+):
+    login, stores = RotatingLogin(postgres_server.new_database(), tmp_path / "url"), []
+    storage = await open_store(
+        login.file.read_text(), prepare=lambda storage: stores.append(storage.make_store({}))
+    )
+    sessions = f"FROM pg_stat_activity WHERE usename = '{login.role}'"
+    await until(lambda: login.execute(f"SELECT 1 {sessions} AND query LIKE '%sam_watches_on%'"))
+    others = [pid for (pid,) in login.execute(f"SELECT pid {sessions}")]
+    if was_used:
+        await stores[0].aput(("notes",), "first", {})
+    login.execute(f"ALTER ROLE {login.role} NOLOGIN")
+    login.disconnect(sparing=f"pid = ANY(ARRAY{others})")
+    assert storage.ready
+
+    writing = asyncio.create_task(stores[0].aput(("notes",), "second", {}))
+    await until(lambda: not storage.ready)
+    login.execute(f"ALTER ROLE {login.role} LOGIN")
+    await writing
+    assert storage.ready and await stores[0].aget(("notes",), "second")
 
 
 async def test_timeouts_and_cancels_do_not_wait_for_the_database(site, mesh, postgres_server):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from ..errors import SetupError
+from ..event_loop import new_event_loop
 
 if TYPE_CHECKING:
     from ..storage.postgres.administration import Administration
@@ -51,7 +52,8 @@ def administer(
         async with administration.connected(writes=writes):
             return await work(administration)
 
-    return asyncio.run(connected())
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        return runner.run(connected())
 
 
 def echo_json(value: object) -> None:

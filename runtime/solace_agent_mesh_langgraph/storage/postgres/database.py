@@ -7,8 +7,8 @@ stand between, and a frozen replica holds no lock.
 import asyncio
 import logging
 import socket
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import psycopg
@@ -85,7 +85,7 @@ class Database:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closed = False
         self._is_refused = False  # whether it has no connection, and the last try for one failed
-        self._callers = 0  # of `use`, which go on trying
+        self._callers = 0  # that are `waiting`
 
     @property
     def is_cut_off(self) -> bool:
@@ -108,9 +108,15 @@ class Database:
 
     async def use(self, work: Work[T], size: int = 0) -> T:
         """Lends a connection to `work`, which sends `size` bytes and must be safe to repeat."""
+        with self.waiting():
+            return await self._keep_trying(work, self._timeout + size / _SLOWEST_BYTES_PER_SECOND)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Marks a caller that goes on trying until the database answers."""
         self._callers += 1
         try:
-            return await self._keep_trying(work, self._timeout + size / _SLOWEST_BYTES_PER_SECOND)
+            yield
         finally:
             self._callers -= 1
 

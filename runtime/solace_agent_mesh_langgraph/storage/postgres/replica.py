@@ -76,7 +76,7 @@ class Replica:
         self._pool = pool
         self.connected = True
         self._loop_seen_at = time.monotonic()
-        loop = asyncio.new_event_loop()
+        loop = asyncio.SelectorEventLoop()  # as psycopg needs on Windows
         beating = loop.create_task(self._beat(asyncio.get_running_loop()))
         self._halt = lambda: loop.call_soon_threadsafe(beating.cancel)
         self._thread = threading.Thread(

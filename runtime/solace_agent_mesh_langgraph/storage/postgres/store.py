@@ -47,6 +47,10 @@ class PostgresStore(AgentStore):
         self._idle: list[Any] = []
         self._closed = False
 
+    @property
+    def is_cut_off(self) -> bool:
+        return self._database.is_cut_off
+
     async def open(self) -> None:
         """Sets up a store that langgraph.json asks for, so that a problem stops the start."""
         if self.index_config or self.ttl_config:
@@ -72,14 +76,15 @@ class PostgresStore(AgentStore):
                 work.close()
                 raise Closed
             if self._own_loop is None:
-                loop = self._own_loop = asyncio.new_event_loop()
+                loop = self._own_loop = asyncio.SelectorEventLoop()  # as psycopg needs on Windows
                 threading.Thread(target=_serve, args=[loop], name="store", daemon=True).start()
             return asyncio.run_coroutine_threadsafe(work, self._own_loop)
 
     async def _prepare(self) -> None:
         async with self._preparing:
             if self._sweeper is None:
-                await prepare_store(self._database, with_vectors=bool(self.index_config))
+                with self._database.waiting():
+                    await prepare_store(self._database, with_vectors=bool(self.index_config))
                 self._sweeper = asyncio.create_task(self._sweep())
 
     async def _close(self) -> None:

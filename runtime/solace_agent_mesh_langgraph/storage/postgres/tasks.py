@@ -117,7 +117,8 @@ class PostgresStorage:
 
     @property
     def ready(self) -> bool:
-        return self._replica.connected and not self._database.is_cut_off
+        is_cut_off = self._database.is_cut_off or (self._store and self._store.is_cut_off)
+        return self._replica.connected and not is_cut_off
 
     @property
     def connections(self) -> dict[str, int]:
