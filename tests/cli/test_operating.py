@@ -229,6 +229,33 @@ async def test_erase_leaves_what_may_be_another_users(url, cli, open_store, no_r
     assert (await erased("gone", "--agent", "Agent"))[0] == [["notes", "gone", "k"]]
 
 
+async def test_erase_does_not_take_a_numbered_item_for_a_numbered_users(
+    url, cli, open_store, no_replicas
+):
+    shelves = []
+    store = await open_store(url, prepare=lambda s: shelves.append(s.make_store({})))
+    await finish(store, request(user_id="42"))
+    theirs = [["Users", "42"], ["notes", "42", "1"], ["notes", "42", "42"]]
+    others = [["catalog", "42"], ["user_notes", "7", "42"]]
+    for *namespace, key in theirs + others:
+        await shelves[0].aput(tuple(namespace), key, {})
+
+    report = await cli("erase", "--user", "42", "--yes", "--json")
+
+    assert sorted(report["removed"]["store_items"]) == theirs
+    for *namespace, key in others:
+        assert await shelves[0].aget(tuple(namespace), key)
+        assert repr([*namespace, key]) in " ".join(report["not_reached"])
+
+
+async def test_erase_names_the_agents_that_it_was_told_to_leave_out(
+    url, cli, open_store, no_replicas
+):
+    await finish(await open_store(url), request(user_id="ann"))
+    assert "'Agent' keeps" in await cli("erase", "--user", "ann", "--agent", "agnet", "--yes")
+    assert "'Agent' keeps" not in await cli("erase", "--user", "ann", "--agent", "Agent", "--yes")
+
+
 @pytest.mark.newer_langgraph
 async def test_the_commands_work_beside_the_first_release(
     url, cli, site, mesh, first_release, tmp_path, monkeypatch

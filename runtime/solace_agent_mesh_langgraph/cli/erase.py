@@ -1,6 +1,7 @@
 """The `erase` command."""
 
 import asyncio
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -83,7 +84,7 @@ class Eraser:
             await self._erase_records(admin, agent, agents)
         await self._erase_store(admin, agents, users)
         await self._erase_files(artifacts)
-        self._note_namesakes(admin, users)
+        self._note_namesakes(admin, agents, users)
         self.not_reached = [*dict.fromkeys(self.not_reached), *OUT_OF_REACH]
 
     async def _erase_records(self, admin: "Administration", agent: str, agents: list[str]) -> None:
@@ -114,7 +115,8 @@ class Eraser:
         theirs: list[StoreItem] = []
         for item in await admin.store_items(_graph_names(self.user)):
             path = [*item.namespace, item.key]
-            if item.root in roots and others.isdisjoint(map(as_stored, path)):
+            is_certain = others.isdisjoint(map(as_stored, path)) and not self._is_coincidence(item)
+            if item.root in roots and is_certain:
                 theirs.append(item)
                 self.found.store_items.append(path)
             elif item.root in roots:
@@ -126,6 +128,14 @@ class Eraser:
                 )
         if not self.dry_run:
             await admin.delete_store_items(theirs)
+
+    def _is_coincidence(self, item: "StoreItem") -> bool:
+        """Items are often numbered, so the key "42" alone does not make one the user 42's."""
+        return (
+            item.key.isdecimal()
+            and _graph_names(self.user).isdisjoint(item.namespace)
+            and not re.search("user|profile", item.namespace[-1], re.IGNORECASE)
+        )
 
     async def _erase_files(self, artifacts: "Artifacts | None") -> None:
         from ..files.names import is_level
@@ -141,11 +151,20 @@ class Eraser:
                 self.failure = error
                 self.not_reached.append("Some files, since the artifact store failed.")
 
-    def _note_namesakes(self, admin: "Administration", users: list["StoredUser"]) -> None:
-        for namespace, _, user_id in users:
+    def _note_namesakes(
+        self, admin: "Administration", agents: list[str], users: list["StoredUser"]
+    ) -> None:
+        from ..storage.postgres.administration import as_stored
+
+        for namespace, agent, user_id in users:
             if not admin.is_ours(namespace):
-                if user_id == self.user:
+                if user_id == as_stored(self.user):
                     self.not_reached.append(f"The user of this id in the namespace {namespace!r}.")
+            elif user_id == as_stored(self.user) and agent not in {
+                *agents,
+                *map(as_stored, agents),
+            }:
+                self.not_reached.append(f"What the agent {agent!r} keeps, which --agent left out.")
             elif user_id.endswith(f":{self.user}"):
                 self.not_reached.append(f"The user {user_id!r}, who may be the same person.")
 
