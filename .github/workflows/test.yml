@@ -95,6 +95,8 @@ jobs:
     timeout-minutes: 15
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0  # uv cannot install from a shallow clone
       - uses: mamba-org/setup-micromamba@v2
       - run: make test-deploy
 
