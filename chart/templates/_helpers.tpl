@@ -57,7 +57,7 @@ the other, and Kubernetes would first scale the single pod up to the new count.
 
 {{/* For each variable that names a file, the name and the key of its Secret. */}}
 {{- define "agent.secretFiles" -}}
-{{- $files := deepCopy .Values.secretFiles }}
+{{- $files := deepCopy (.Values.secretFiles | default dict) }}
 {{- with .Values.broker }}
   {{- if .existingSecret }}
     {{- $_ := set $files "SOLACE_BROKER_PASSWORD_FILE" (dict "name" .existingSecret "key" .passwordKey) }}

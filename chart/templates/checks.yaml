@@ -1,6 +1,12 @@
 {{- /* Renders nothing. Refuses values that would not run, or would lose or repeat requests. */}}
 {{- $problems := list }}
 {{- with .Values }}
+{{- /* Helm drops a key that has no entries, as when the last one is commented out. */}}
+{{- $env := .env | default dict }}
+
+{{- if contains "." (include "agent.name" $) }}
+  {{- $problems = append $problems "The release's name is also its Service's, which cannot have a dot. Choose another, or set fullnameOverride." }}
+{{- end }}
 
 {{- if not .image.repository }}
   {{- $problems = append $problems "Set image.repository to your agent's image." }}
@@ -39,7 +45,7 @@
   {{- end }}
 {{- end }}
 
-{{- if and .queue.name (regexMatch "[*,]" (toString .env.AGENT_GRAPH)) }}
+{{- if and .queue.name (regexMatch "[*,]" (toString $env.AGENT_GRAPH)) }}
   {{- $problems = append $problems "queue.name is for one agent, and env.AGENT_GRAPH names several. Unset it, or install each agent as a release of its own." }}
 {{- end }}
 
@@ -63,7 +69,7 @@
   {{- $problems = append $problems "The alerts read what the ServiceMonitor collects. Set metrics.serviceMonitor.enabled=true." }}
 {{- end }}
 
-{{- with .env.SAM_ARTIFACT_DIR }}
+{{- with $env.SAM_ARTIFACT_DIR }}
   {{- $folder := printf "%s/" (clean (toString .)) }}
   {{- $mounted := false }}
   {{- range $.Values.extraVolumeMounts }}
@@ -89,9 +95,15 @@
   "SOLACE_BROKER_URL" "broker.url"
   "SOLACE_BROKER_VPN" "broker.vpn"
 }}
-{{- range $name := concat (keys .env) (keys .secretFiles) | sortAlpha }}
+{{- range $name := keys $env (.secretFiles | default dict) | sortAlpha }}
   {{- with get $owners (trimSuffix "_FILE" $name) }}
     {{- $problems = append $problems (printf "The chart sets %s itself. Use %s." $name .) }}
+  {{- end }}
+{{- end }}
+
+{{- range $name, $_ := include "agent.secretFiles" $ | fromJson }}
+  {{- if get $env (trimSuffix "_FILE" $name) }}
+    {{- $problems = append $problems (printf "env.%s is set, and a Secret gives it too. Keep one." (trimSuffix "_FILE" $name)) }}
   {{- end }}
 {{- end }}
 

@@ -12,8 +12,9 @@ have the same OS, so the rule holds for the whole cluster, and until a stopping 
 {{- if $replicated }}{{ $_ := set $rivals "app.kubernetes.io/component" "single" }}{{ end }}
 {{- $apart := dict "topologyKey" "kubernetes.io/os" "labelSelector" (dict "matchLabels" $rivals) }}
 {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
-{{- $rules := append (dig "podAntiAffinity" $required list .Values.affinity) $apart }}
-{{- $affinity := mergeOverwrite (deepCopy .Values.affinity) (dict "podAntiAffinity" (dict $required $rules)) -}}
+{{- $own := .Values.affinity | default dict }}
+{{- $rules := append (dig "podAntiAffinity" $required list $own) $apart }}
+{{- $affinity := mergeOverwrite (deepCopy $own) (dict "podAntiAffinity" (dict $required $rules)) -}}
 
 apiVersion: apps/v1
 kind: Deployment
@@ -39,7 +40,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- merge (dict) $selector .Values.podLabels | toYaml | nindent 8 }}
+        {{- merge (dict) $selector (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       {{- with .Values.podAnnotations }}
       annotations:
         {{- toYaml . | nindent 8 }}
@@ -81,6 +82,8 @@ spec:
             - name: {{ quote $name }}
               value: {{ kindIs "string" $value | ternary $value (toRawJson $value) | replace "$" "$$" | toJson }}
             {{- end }}
+          # `kubectl describe pod` then shows why the agent exited.
+          terminationMessagePolicy: FallbackToLogsOnError
           ports:
             - name: http
               containerPort: 10000

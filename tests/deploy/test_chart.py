@@ -54,6 +54,8 @@ def test_an_image_and_a_broker_are_enough():
         ([EVERYTHING, "--set=http.enabled=false"], "An Ingress needs"),
         ([EVERYTHING, "--set-json=networkPolicy.from=[]"], "Name them in networkPolicy.from"),
         ([LEAST, "--set=metrics.prometheusRule.enabled=true"], "Set metrics.serviceMonitor"),
+        ([EVERYTHING, "--set=env.SOLACE_BROKER_PASSWORD=x"], "a Secret gives it too"),
+        ([LEAST, "--name-template=my.agent"], "set fullnameOverride"),
         # The schema's refusals.
         ([LEAST, "--set=replicas=3"], "'replicas' not allowed"),
         ([LEAST, "--set=queue.type=durable"], "/queue/type"),
@@ -66,6 +68,22 @@ def test_unsafe_values_are_refused_with_their_fix(flags, advice):
     result = helm("template", CHART, *flags)
     assert result.returncode != 0
     assert advice in result.stderr
+
+
+def test_a_map_or_list_with_its_entries_commented_out_is_an_empty_one(tmp_path):
+    def emptied(values):
+        return {
+            name: emptied(value) if value else None
+            for name, value in values.items()
+            if isinstance(value, dict) or value == []
+        }
+
+    defaults = yaml.safe_load((CHART / "values.yaml").read_text())
+    on = [LEAST, DATABASE, "--set=queue.name=q,networkPolicy.enabled=true"]
+    on += ["--set=autoscaling.enabled=true,autoscaling.semp.url=http://b"]
+    on += ["--set=autoscaling.semp.existingSecret=semp,metrics.dashboard.enabled=true"]
+    (tmp_path / "values.yaml").write_text(yaml.safe_dump(emptied(defaults)))
+    assert chart(*on, f"--values={tmp_path / 'values.yaml'}").resources == chart(*on).resources
 
 
 def test_the_schema_and_the_defaults_name_the_same_values():

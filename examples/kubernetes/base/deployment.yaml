@@ -31,6 +31,8 @@ spec:
             # kubectl create secret generic agent-secrets --from-env-file secrets.env
             - secretRef:
                 name: agent-secrets
+          # `kubectl describe pod` then shows why the agent exited.
+          terminationMessagePolicy: FallbackToLogsOnError
           ports:
             - name: http
               containerPort: 10000
