@@ -12,7 +12,8 @@ from .agent import Agent, build_agent
 from .environment import prepare_environment
 from .errors import SetupError
 from .event_loop import new_event_loop
-from .process import exit_if_a_node_lingers, run_to_end, serve_until_signalled, start_logs
+from .logs import start_logs
+from .process import exit_if_a_node_lingers, run_to_end, serve_until_signalled
 from .runtime import Runtime
 from .settings.config import Config
 from .settings.http import HttpSettings

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 
 from . import jsontext
 from .engine.turn import ActiveTurn
+from .errors import SetupError
 from .settings.service import ProcessSettings
 
 log = logging.getLogger(f"{__package__}.task")
@@ -49,7 +50,11 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(line)
 
 
-def configure_logs(settings: ProcessSettings) -> None:
+def start_logs() -> None:
+    try:
+        settings = ProcessSettings.from_env()
+    except SetupError:  # reported with all the others
+        settings = ProcessSettings.model_construct()
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter() if settings.log_format == "json" else TextFormatter())
     logging.basicConfig(level=settings.log_level, handlers=[handler], force=True)

@@ -17,11 +17,11 @@ from .agent.project import load_environment, read_project
 from .errors import SetupError
 from .event_loop import new_event_loop
 from .garbage import Collector
-from .logs import configure_logs
+from .logs import start_logs
 from .runtime import Runtime
 from .settings.agent import AgentSettings
 from .settings.config import Config
-from .settings.service import MeshSettings, ProcessSettings
+from .settings.service import MeshSettings
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,6 @@ def run_directory(directory: Path | None) -> NoReturn:
         start_logs()
         return await load(directory)
 
-    start_logs()
     try:
         run_to_end(new_event_loop(), serve_until_signalled(load_directory))
     except SetupError as error:
@@ -78,13 +77,6 @@ def run_to_end(loop: asyncio.AbstractEventLoop, main: Awaitable[object]) -> None
         with suppress(SystemExit, KeyboardInterrupt):
             loop.run_until_complete(task)
     task.result()
-
-
-def start_logs() -> None:
-    try:
-        configure_logs(ProcessSettings.from_env())
-    except SetupError:  # reported with all the others
-        configure_logs(ProcessSettings.model_construct())
 
 
 async def serve_until_signalled(loader: Loader) -> None:

@@ -28,6 +28,19 @@ async def test_json_logs_are_one_object_a_line_with_the_tasks_ids(site, mesh):
     assert "outcome" not in error
 
 
+def test_a_warning_from_importing_langgraph_is_json_too(site, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, warnings\n"
+        "def warn(event, details):\n"
+        "    if event == 'import' and details[0] == 'langgraph':\n"
+        "        warnings.warn('going away')\n"
+        "sys.addaudithook(warn)\n"
+    )
+    agent = site.start(LOG_FORMAT="json", PYTHONPATH=tmp_path)
+    assert agent.stop() == 0
+    assert any("going away" in json.loads(line)["message"] for line in agent.log.splitlines())
+
+
 class Unprintable:
     def __str__(self):
         raise RuntimeError

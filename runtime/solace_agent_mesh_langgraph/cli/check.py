@@ -26,7 +26,7 @@ def check(directory: Path | None) -> None:
     It imports the agent in DIR, but connects to no broker or database. Exits 1 on a problem.
     """
     from ..agent import unused_keys
-    from ..process import start_logs
+    from ..logs import start_logs
 
     load_environment(directory)
     start_logs()
