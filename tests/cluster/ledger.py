@@ -16,6 +16,7 @@ class Ledger:
         self.runs = defaultdict(list)  # by the text of their request
         self.killed = set()  # processes
         self.crash_next = False
+        self.crashed = None  # the text of the request that was told to crash
 
     @asynccontextmanager
     async def listening(self, host):
@@ -25,6 +26,9 @@ class Ledger:
 
     def processes(self, pod):
         return {run.process for runs in self.runs.values() for run in runs if run.pod == pod}
+
+    def repeats(self):
+        return sum(len(runs) - len({run.step for run in runs}) for runs in self.runs.values())
 
     def problem(self, text):
         """Each step runs once and in order. Only one that a kill cut short may start again."""
@@ -41,6 +45,6 @@ class Ledger:
                 self.runs[text].append(run := Run(*fields))
                 # In the middle, so that the request has a finished step and one to come.
                 if self.crash_next and run.step == 1:
-                    self.crash_next = False
+                    self.crash_next, self.crashed = False, text
                     self.killed.add(run.process)
                     writer.write(b"crash")

@@ -93,6 +93,7 @@ class Trial:
         await self.load.caught_up()
         self.pods = await self.namespace.settled(REPLICAS)
         assert sum(pod.restarts for pod in self.pods) == 1
+        assert [run.step for run in self.ledger.runs[self.ledger.crashed]] == [0, 1, 1, 2]
 
     async def _publish_secrets(self):
         keys = {"password": self.password, "token": "\n".join(self.tokens)}
@@ -125,10 +126,9 @@ class Trial:
                 if phase in WITHOUT_HTTP_RETRIES:
                     yield f"{phase}: {request.text} had to be sent again: {reason}"
 
-    def summary(self, phase):
+    def summary(self, phase, again):
         requests = [each for each in self.load.requests if each.phase == phase]
         sent = Counter(each.transport for each in requests)
-        again = sum(len(self.ledger.runs[each.text][3:]) for each in requests)
         retries = Counter(
             reason for each in self.load.requests for at, reason in each.retries if at == phase
         )
@@ -152,9 +152,10 @@ async def test_no_request_is_lost_or_run_twice(
             trial.forced_deletion,
             trial.crash,
         ):
-            load.phase = phase.__name__
+            load.phase, repeats = phase.__name__, ledger.repeats()
             await phase()
             await load.caught_up()
             with capsys.disabled():
-                print(f"\n{trial.summary(load.phase)}", end="", flush=True)
+                summary = trial.summary(load.phase, ledger.repeats() - repeats)
+                print(f"\n{summary}", end="", flush=True)
     assert not (problems := "\n".join(trial.problems())), problems
