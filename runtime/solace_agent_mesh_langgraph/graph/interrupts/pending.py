@@ -36,14 +36,14 @@ def pending_questions(graph: Any, state: StateSnapshot) -> list[Question]:
 def _interrupts(state: StateSnapshot) -> Iterator[Interrupt]:
     """A subgraph's own record is the newer one: a crash can come before its parent's is written."""
     for task in state.tasks:
-        # Before LangGraph 1.2.12, a task keeps its interrupt after it has finished.
+        # Before LangGraph 1.3, a task keeps its interrupt after it has finished.
         if task.name in state.next and task.result is None:
             inner = [*_interrupts(task.state)] if isinstance(task.state, StateSnapshot) else []
             yield from inner or task.interrupts
 
 
 def _question(interrupt: Interrupt) -> Question:
-    schema = getattr(interrupt, "response_schema", None)  # which came with LangGraph 1.3
+    schema = getattr(interrupt, "response_schema", None)  # which came with LangGraph 1.2.12
     return Question(interrupt.id, jsonable(interrupt.value), jsonable(schema or {}))
 
 
