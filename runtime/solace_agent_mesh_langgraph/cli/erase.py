@@ -84,7 +84,7 @@ class Eraser:
             await self._erase_records(admin, agent, agents)
         await self._erase_store(admin, agents, users)
         await self._erase_files(artifacts)
-        self._note_namesakes(admin, agents, users)
+        self._note_namesakes(admin, users)
         self.not_reached = [*dict.fromkeys(self.not_reached), *OUT_OF_REACH]
 
     async def _erase_records(self, admin: "Administration", agent: str, agents: list[str]) -> None:
@@ -151,19 +151,15 @@ class Eraser:
                 self.failure = error
                 self.not_reached.append("Some files, since the artifact store failed.")
 
-    def _note_namesakes(
-        self, admin: "Administration", agents: list[str], users: list["StoredUser"]
-    ) -> None:
+    def _note_namesakes(self, admin: "Administration", users: list["StoredUser"]) -> None:
         from ..storage.postgres.administration import as_stored
 
+        user, only_agent = as_stored(self.user), self._only_agent and as_stored(self._only_agent)
         for namespace, agent, user_id in users:
             if not admin.is_ours(namespace):
-                if user_id == as_stored(self.user):
+                if user_id == user:
                     self.not_reached.append(f"The user of this id in the namespace {namespace!r}.")
-            elif user_id == as_stored(self.user) and agent not in {
-                *agents,
-                *map(as_stored, agents),
-            }:
+            elif user_id == user and only_agent and agent != only_agent:
                 self.not_reached.append(f"What the agent {agent!r} keeps, which --agent left out.")
             elif user_id.endswith(f":{self.user}"):
                 self.not_reached.append(f"The user {user_id!r}, who may be the same person.")
