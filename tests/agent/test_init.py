@@ -1,6 +1,7 @@
 """`init` in a project that exists. tests/image builds the Dockerfiles that it writes."""
 
 import json
+import subprocess
 
 import pytest
 from click.testing import CliRunner
@@ -25,7 +26,9 @@ def init(tmp_path):
             (tmp_path / name).write_text(text)
         result = CliRunner().invoke(main, ["init", str(tmp_path)])
         assert result.exit_code == 0, result.output
-        assert {name: (tmp_path / name).read_text() for name in files} == files
+        for name, text in files.items():
+            now = (tmp_path / name).read_text()
+            assert now.startswith(text) if name.endswith("ignore") else now == text
         added = [path for path in tmp_path.iterdir() if path.is_file() and path.name not in files]
         return result.output, {path.name: path.read_text() for path in added}
 
@@ -34,9 +37,23 @@ def init(tmp_path):
 
 def test_a_project_gets_no_second_agent_and_its_secrets_stay_out(init):
     output, added = init({"langgraph.json": listing(env="./config/secrets")})
-    assert set(added) == {"Dockerfile", ".dockerignore", ".env.example"}
+    assert set(added) == {"Dockerfile", ".dockerignore", ".gitignore", ".env.example"}
     assert {"**/.env", "config/secrets", ".venv"} <= set(added[".dockerignore"].splitlines())
     assert "Add the line" not in output
+
+
+@pytest.mark.parametrize("text", [None, "", "build", "build\n", "# **/.sam-langgraph\n"])
+def test_conversations_stay_out_of_git_and_of_images(init, tmp_path, text):
+    names = [".gitignore", ".dockerignore"]
+    if text is not None:
+        names += [".containerignore", "Dockerfile.dockerignore"]
+        init(dict.fromkeys(names, text))
+    for _ in range(2):
+        init({})
+        for name in names:
+            assert (tmp_path / name).read_text().splitlines().count("**/.sam-langgraph") == 1
+    subprocess.run(["git", "init", "--quiet", tmp_path], check=True)
+    subprocess.run(["git", "check-ignore", ".sam-langgraph/agent.db"], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize(
@@ -77,5 +94,5 @@ def test_the_dockerfile_fits_the_project(init, files, keys, lines):
 def test_docker_files_made_for_something_else_are_kept_and_the_risk_is_named(init):
     files = {"langgraph.json": listing(), "Dockerfile": "FROM python", ".dockerignore": ".venv\n"}
     output, added = init(files)
-    assert set(added) == {"Dockerfile.sam", ".env.example"}
+    assert set(added) == {"Dockerfile.sam", ".gitignore", ".env.example"}
     assert "Add the line .env to .dockerignore" in output

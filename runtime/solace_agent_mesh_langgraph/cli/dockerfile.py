@@ -8,15 +8,19 @@ from pathlib import Path
 from ..agent.project import Project
 
 IMAGE = "solace-agent-mesh-langgraph"
+STATE_PATTERN = "**/.sam-langgraph"  # git and Docker read it alike
 
 _COPY = "COPY --chown=10001:10001 . /agent/"
 _OLD_LANGGRAPH = re.compile(rb'(?m)^name = "langgraph"\s+version = "0\.')
-_IGNORED = """\
+_IGNORED = f"""\
 # Secrets stay out of the image. Give them to the container: docker run --env-file .env
 **/.env
 **/.env.*
 **/*.env
-{env}
+{{env}}
+# Users' conversations do too.
+{STATE_PATTERN}
+
 .git
 .langgraph_api
 .venv

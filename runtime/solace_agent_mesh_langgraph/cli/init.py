@@ -12,7 +12,7 @@ import click
 from ..agent.project import DEFAULT_GRAPH, FILE_NAME, Project, read_project
 from ..errors import SetupError
 from . import options
-from .dockerfile import IMAGE, dockerfile, dockerignore
+from .dockerfile import IMAGE, STATE_PATTERN, dockerfile, dockerignore
 
 AGENT = '''\
 """A plain LangGraph graph. The runtime serves `graph`, and remembers each conversation."""
@@ -50,7 +50,8 @@ def init(directory: Path) -> None:
     """Add what DIR lacks to be an agent with an image of its own.
 
     A LangGraph project gets a Dockerfile that installs its packages. A folder with no graph also
-    gets a working agent that needs no key. A file that is already there is left as it is.
+    gets a working agent that needs no key. A file that is already there is left as it is, except
+    that ignore files get a line for the folder that holds the conversations.
     """
     try:
         directory.mkdir(parents=True, exist_ok=True)
@@ -58,6 +59,7 @@ def init(directory: Path) -> None:
             _write(directory, _agent_files(directory))
         project = read_project(directory)
         _write(directory, _image_files(project))
+        _ignore_state(directory)
         ignored = (directory / ".dockerignore").read_text("utf-8-sig", "replace")
     except OSError as error:
         raise SetupError(f"Cannot write in {directory}: {error.strerror}.") from None
@@ -124,7 +126,20 @@ def _image_files(project: Project) -> dict[str, str]:
         ".env.example": ENV,
         "Dockerfile.sam" if is_for_another_image else "Dockerfile": dockerfile(project),
         ".dockerignore": dockerignore(project),
+        ".gitignore": f".env\n{STATE_PATTERN}\n",
     }
+
+
+def _ignore_state(directory: Path) -> None:
+    """Keeps users' conversations out of git, and out of an image that copies the whole folder."""
+    # Podman prefers .containerignore to .dockerignore, and both engines prefer NAME.dockerignore.
+    for name in ".gitignore", "*.dockerignore", "*.containerignore":
+        for path in sorted(directory.glob(name)):
+            text, line = path.read_bytes(), STATE_PATTERN.encode()
+            if line not in text.splitlines():
+                with path.open("ab") as file:
+                    file.write((b"" if text.endswith(b"\n") else b"\n") + line + b"\n")
+                click.echo(f"added   {STATE_PATTERN} to {path}")
 
 
 def _write(directory: Path, files: dict[str, str]) -> None:
