@@ -31,15 +31,29 @@ sam:
   namespace: sam-demo
 
 queue:
-  # `temporary` or `shared`. Empty: shared if there is a database.
+  # `shared` is the durable queue, on which requests wait through a restart. `temporary` ends with
+  # the pod. Empty: durable, but a single pod takes a temporary one if the broker allows no other.
   type: ""
   # Empty: NAMESPACE/q/a2a/AGENT.
   name: ""
 
 database:
-  # The Secret that holds a postgresql:// URL, and its key. Without it, conversations are in memory.
+  # The Secret that holds a postgresql:// URL, and its key.
   existingSecret: ""
   urlKey: url
+
+# Without a database, the conversations are on a volume. Its claim outlives `helm uninstall`.
+persistence:
+  # False: they are lost when the pod is replaced.
+  enabled: true
+  size: 8Gi
+  # Empty: the cluster's default. Choose a disk, and not a network file system.
+  storageClass: ""
+  # A claim of your own, in place of the chart's.
+  existingClaim: ""
+  # With a database, run one pod on the claim, which moves the conversations to the database.
+  # `helm upgrade` finds out by itself when to do that. `helm template` and Argo CD need this.
+  moveToDatabase: false
 
 # A2A over HTTP. Probes and metrics are served either way.
 http:
@@ -166,6 +180,7 @@ readinessProbe:
   timeoutSeconds: 5
 
 # No user is named, so the image's applies, or the one that OpenShift assigns.
+# Elsewhere, a pod with a claim gets fsGroup 10001 unless you name another.
 podSecurityContext:
   runAsNonRoot: true
   seccompProfile: { type: RuntimeDefault }

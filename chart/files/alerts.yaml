@@ -75,3 +75,18 @@ rules:
     annotations:
       summary: Sync nodes run on after their tasks have ended.
       description: At 256 the pod fails its probes. Give the graph's blocking calls a timeout.
+
+  {{- with include "agent.claim" . }}
+  {{- $volume := printf "namespace=%q, persistentvolumeclaim=%q" $.Release.Namespace . }}
+
+  - alert: SamAgentVolumeFilling
+    expr: >-
+      kubelet_volume_stats_available_bytes{ {{- $volume -}} }
+      / kubelet_volume_stats_capacity_bytes{ {{- $volume -}} }
+      < 0.15
+    for: 5m
+    labels: { severity: warning }
+    annotations:
+      summary: The agent's volume is nearly full.
+      description: When it is full, the agent refuses new requests. Enlarge the claim, or set SAM_RETENTION_DAYS.
+  {{- end }}

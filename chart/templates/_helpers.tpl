@@ -33,14 +33,47 @@ annotations:
 {{- end }}
 {{- end }}
 
-{{- define "agent.queueType" -}}
-{{ .Values.queue.type | default (.Values.database.existingSecret | empty | ternary "temporary" "shared") }}
+{{/* The defaults are here too, because `helm upgrade --reuse-values` does not read values.yaml. */}}
+{{- define "agent.persistence" -}}
+{{ mergeOverwrite (dict "enabled" true "size" "8Gi") (.Values.persistence | default dict) | toYaml }}
+{{- end }}
+
+{{/* The ConfigMap that exists for as long as the conversations may be only on the claim. */}}
+{{- define "agent.marker" -}}
+{{ include "agent.name" . }}-on-volume
+{{- end }}
+
+{{/*
+The name of the claim that the pod mounts, or empty. With a database, the pod needs it only to move
+the conversations. `helm template` cannot look up the marker, so there a value has to say so.
+*/}}
+{{- define "agent.claim" -}}
+{{- $persistence := include "agent.persistence" . | fromYaml }}
+{{- $mounts := $persistence.enabled }}
+{{- if .Values.database.existingSecret }}
+  {{- $mounts = or $persistence.moveToDatabase (lookup "v1" "ConfigMap" .Release.Namespace (include "agent.marker" .)) }}
+{{- end }}
+{{- if $mounts }}{{ $persistence.existingClaim | default (printf "%s-state" (include "agent.name" .)) }}{{ end }}
+{{- end }}
+
+{{- define "agent.moveSteps" -}}
+{{- $kubectl := printf "kubectl --namespace %s" .Release.Namespace -}}
+The agent's conversations are on its volume, and one pod must move them to the database before replicas start.
+  1. Upgrade with the database, replicaCount=1 and no autoscaling. With `helm template` or Argo CD, also set persistence.moveToDatabase=true, and prune.
+  2. {{ $kubectl }} rollout status deployment/{{ include "agent.name" . }} && {{ $kubectl }} delete configmap {{ include "agent.marker" . }}
+  3. Upgrade with the replicas that you want, and without persistence.moveToDatabase.
+  To leave the conversations behind instead, only delete that ConfigMap.
 {{- end }}
 
 {{/* "true" if pods can run side by side as one agent, and empty otherwise. */}}
 {{- define "agent.replicated" -}}
-{{- $temporary := and .Values.broker.url (eq (include "agent.queueType" .) "temporary") }}
-{{- if and .Values.database.existingSecret (not $temporary) }}true{{ end }}
+{{- $temporary := and .Values.broker.url (eq .Values.queue.type "temporary") }}
+{{- if and .Values.database.existingSecret (not $temporary) (not (include "agent.claim" .)) }}true{{ end }}
+{{- end }}
+
+{{/* Replicas insist on the durable queue, where a single pod may fall back to a temporary one. */}}
+{{- define "agent.queueType" -}}
+{{ .Values.queue.type | default (and (include "agent.replicated" .) "shared") }}
 {{- end }}
 
 {{/*
@@ -77,6 +110,7 @@ the other, and Kubernetes would first scale the single pod up to the new count.
 {{/* The container's variables, as a JSON object. */}}
 {{- define "agent.env" -}}
 {{- $env := dict
+  "AGENT_STATE_DIR" "/var/lib/agent"
   "LOG_FORMAT" "json"
   "SAM_HTTP_HOST" "0.0.0.0"
   "SAM_HTTP_PORT" 10000

@@ -1,4 +1,4 @@
-{{- /* Renders nothing. Refuses values that would not run, or would lose or repeat requests. */}}
+{{- /* Renders nothing. Refuses values that would not run, or would lose data or repeat requests. */}}
 {{- $problems := list }}
 {{- with .Values }}
 {{- /* Helm drops a key that has no entries, as when the last one is commented out. */}}
@@ -24,10 +24,12 @@
 
 {{- if or .autoscaling.enabled (gt (int .replicaCount) 1) }}
   {{- if and .broker.url (eq .queue.type "temporary") }}
-    {{- $problems = append $problems "On temporary queues, every replica runs every request. For replicas or autoscaling, set queue.type=shared." }}
+    {{- $problems = append $problems "On temporary queues, every replica runs every request. For replicas or autoscaling, unset queue.type." }}
   {{- end }}
   {{- if not .database.existingSecret }}
     {{- $problems = append $problems "Replicas share conversations and tasks only through Postgres. For replicas or autoscaling, set database.existingSecret." }}
+  {{- else if include "agent.claim" $ }}
+    {{- $problems = append $problems (include "agent.moveSteps" $) }}
   {{- end }}
 {{- end }}
 
@@ -82,6 +84,7 @@
 
 {{- /* Set by name, these variables would contradict the values, or get past the checks above. */}}
 {{- $owners := dict
+  "AGENT_STATE_DIR" "persistence"
   "NAMESPACE" "sam.namespace"
   "SAM_DATABASE_URL" "database.existingSecret"
   "SAM_HTTP_ALLOW_ANONYMOUS" "http.allowAnonymous"

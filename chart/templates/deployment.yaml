@@ -1,8 +1,15 @@
 {{- $replicated := include "agent.replicated" . }}
 {{- $component := $replicated | empty | ternary "single" "replica" }}
+{{- $claim := include "agent.claim" . }}
 {{- $secretFiles := include "agent.secretFiles" . | fromJson }}
 {{- $preStop := and .Values.http.enabled .Values.preStopSeconds | default 0 | int }}
 {{- $selector := set (include "agent.selector" . | fromYaml) "app.kubernetes.io/component" $component }}
+
+{{- /* A new volume is root's until an fsGroup opens it. OpenShift assigns one, and refuses others. */}}
+{{- $security := deepCopy (.Values.podSecurityContext | default dict) }}
+{{- if and $claim (not (hasKey $security "fsGroup")) (not (.Capabilities.APIVersions.Has "security.openshift.io/v1")) }}
+  {{- $security = merge $security (dict "fsGroup" 10001 "fsGroupChangePolicy" "OnRootMismatch") }}
+{{- end }}
 
 {{- /*
 A single pod runs beside no other pod of its agent, and a replica only beside replicas. All nodes
@@ -53,7 +60,7 @@ spec:
       # A Service named sam-http would otherwise give the pod a variable SAM_HTTP_PORT.
       enableServiceLinks: false
       securityContext:
-        {{- toYaml .Values.podSecurityContext | nindent 8 }}
+        {{- toYaml $security | nindent 8 }}
       affinity:
         {{- toYaml $affinity | nindent 8 }}
       {{- if and $replicated (not .Values.topologySpreadConstraints) }}
@@ -69,6 +76,22 @@ spec:
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
+      {{- end }}
+      {{- if and .Values.database.existingSecret (not $claim) }}
+      # Fails while the conversations are still on a claim, which `helm template` cannot know.
+      initContainers:
+        - name: check-moved
+          image: {{ include "agent.image" . | quote }}
+          {{- with .Values.image.pullPolicy }}
+          imagePullPolicy: {{ . }}
+          {{- end }}
+          command: [sh, -c, 'printf %s "$STEPS"; test -z "$STEPS"']
+          env:
+            - name: STEPS
+              valueFrom:
+                configMapKeyRef: { name: {{ include "agent.marker" . | quote }}, key: steps, optional: true }
+          terminationMessagePolicy: FallbackToLogsOnError
+          {{- pick .Values "resources" "securityContext" | toYaml | nindent 10 }}
       {{- end }}
       containers:
         - name: agent
@@ -99,6 +122,7 @@ spec:
           {{- end }}
           volumeMounts:
             - { name: tmp, mountPath: /tmp }
+            - { name: agent-state, mountPath: /var/lib/agent }
             {{- if $secretFiles }}
             # With a subPath, a changed Secret would never reach the pod.
             - { name: secrets, mountPath: /run/secrets/agent, readOnly: true }
@@ -112,6 +136,12 @@ spec:
       volumes:
         - name: tmp
           emptyDir: { sizeLimit: {{ quote .Values.tmpSizeLimit }} }
+        - name: agent-state
+          {{- if $claim }}
+          persistentVolumeClaim: { claimName: {{ quote $claim }} }
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
         {{- with $secretFiles }}
         - name: secrets
           projected:

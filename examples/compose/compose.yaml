@@ -12,7 +12,6 @@ services:
     environment:
       SOLACE_BROKER_URL: tcp://broker:55555
       SAM_NAMESPACE: sam-demo
-      SAM_QUEUE_TYPE: shared
       SAM_DATABASE_URL: postgresql://agent:agent@postgres/agent
     depends_on:
       broker: { condition: service_healthy }
@@ -22,6 +21,9 @@ services:
     stop_grace_period: 40s
     read_only: true
     tmpfs: [/tmp]
+    # Without SAM_DATABASE_URL, the conversations are here. With it, they move to Postgres.
+    volumes:
+      - agent:/var/lib/agent
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
 
@@ -62,5 +64,6 @@ services:
       start_period: 60s
 
 volumes:
+  agent:
   broker:
   postgres:

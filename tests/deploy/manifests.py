@@ -82,6 +82,13 @@ class Manifests:
                     files[f"{mount['mountPath']}/{item['path']}"] = name, item["key"]
         return files
 
+    @property
+    def claim(self):
+        """The name of the claim that is mounted where the image keeps its state, if one is."""
+        mounts = {each["mountPath"]: each["name"] for each in self.container["volumeMounts"]}
+        claims = {each["name"]: each.get("persistentVolumeClaim") for each in self.pod["volumes"]}
+        return (claims.get(mounts.get("/var/lib/agent")) or {}).get("claimName")
+
     def waits_for(self, other):
         """Whether the pod starts only when no pod of `other` runs on any node."""
         rules = self.pod["affinity"]["podAntiAffinity"]

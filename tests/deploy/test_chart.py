@@ -24,7 +24,9 @@ def test_helm_lint_accepts_it(values):
 
 def test_an_image_and_a_broker_are_enough():
     least = chart(LEAST)
-    assert {each["kind"] for each in least.resources} == {"Deployment", "Service", "ServiceAccount"}
+    kinds = {"ConfigMap", "Deployment", "PersistentVolumeClaim", "Service", "ServiceAccount"}
+    assert {each["kind"] for each in least.resources} == kinds
+    assert "SAM_QUEUE_TYPE" not in least.env
     assert least.container["image"] == "my-agent:1"
     assert least.env["SOLACE_BROKER_URL"] == "tcp://broker:55555"
 
@@ -37,8 +39,10 @@ def test_an_image_and_a_broker_are_enough():
         ([LEAST, "--set=image.tag=v2"], "ends in a tag"),
         ([LEAST, "--set=replicaCount=2"], "set database.existingSecret"),
         ([LEAST, "--set=replicaCount=2,queue.type=shared"], "set database.existingSecret"),
-        ([LEAST, DATABASE, "--set=replicaCount=2,queue.type=temporary"], "set queue.type=shared"),
-        ([EVERYTHING, "--set=queue.type=temporary"], "set queue.type=shared"),
+        ([LEAST, DATABASE, "--set=replicaCount=2,queue.type=temporary"], "unset queue.type"),
+        ([EVERYTHING, "--set=queue.type=temporary"], "unset queue.type"),
+        ([EVERYTHING, "--set=persistence.moveToDatabase=true"], "one pod must move them"),
+        ([LEAST, "--set=env.AGENT_STATE_DIR=/tmp"], "Use persistence"),
         ([EVERYTHING, "--set=database.existingSecret="], "set database.existingSecret"),
         ([EVERYTHING, "--set=queue.name="], "Set broker.url and queue.name"),
         ([EVERYTHING, "--set=autoscaling.semp.url="], "Set autoscaling.semp.url"),
@@ -58,6 +62,7 @@ def test_an_image_and_a_broker_are_enough():
         ([LEAST, "--name-template=my.agent"], "set fullnameOverride"),
         # The schema's refusals.
         ([LEAST, "--set=replicas=3"], "'replicas' not allowed"),
+        ([LEAST, "--set=persistence.size=8GB"], "/persistence/size"),
         ([LEAST, "--set=queue.type=durable"], "/queue/type"),
         ([LEAST, "--set=broker.url=tcp://user:password@broker"], "/broker/url"),
         ([EVERYTHING, "--set-json=image.tag=1.10"], "/image/tag"),

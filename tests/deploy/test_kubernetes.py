@@ -18,7 +18,8 @@ SETUPS = {
     "least": lambda: chart(LEAST),
     "replicas": lambda: chart(LEAST, DATABASE, "--set=replicaCount=3"),
     "temporary-with-database": lambda: chart(LEAST, DATABASE, "--set=queue.type=temporary"),
-    "shared-in-memory": lambda: chart(LEAST, "--set=queue.type=shared"),
+    "moving": lambda: chart(LEAST, DATABASE, "--set=persistence.moveToDatabase=true"),
+    "no-claim": lambda: chart(LEAST, "--set=persistence.enabled=false"),
     "http-alone": lambda: chart(EVERYTHING, "--set=broker.url=,autoscaling.enabled=false"),
     "everything": lambda: chart(EVERYTHING, "--set=shutdownGraceSeconds=600"),
 }
@@ -60,11 +61,12 @@ def test_the_validation_can_fail(tmp_path):
 
 
 def test_the_pod_meets_the_restricted_profile(manifests):
-    pod, container = manifests.pod["securityContext"], manifests.container["securityContext"]
+    pod = manifests.pod["securityContext"]
     assert pod["runAsNonRoot"] is True
     assert pod["seccompProfile"] == {"type": "RuntimeDefault"}
-    assert container["allowPrivilegeEscalation"] is False
-    assert container["capabilities"] == {"drop": ["ALL"]}
+    for container in manifests.container, *manifests.pod.get("initContainers", ()):
+        assert container["securityContext"]["allowPrivilegeEscalation"] is False
+        assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
     kinds = {kind for volume in manifests.pod["volumes"] for kind in volume} - {"name"}
     assert kinds <= {"configMap", "emptyDir", "persistentVolumeClaim", "projected", "secret"}
 
@@ -105,7 +107,7 @@ def test_the_resources_find_the_pods(manifests):
 def test_pods_run_side_by_side_only_if_they_share_the_queue_and_the_database(manifests):
     env, strategy = manifests.env, manifests.deployment["spec"]["strategy"]
     one_queue = env.get("SAM_QUEUE_TYPE") == "shared" or env.get("SAM_TRANSPORTS") == "http"
-    if one_queue and "SAM_DATABASE_URL_FILE" in env:
+    if one_queue and "SAM_DATABASE_URL_FILE" in env and not manifests.claim:
         assert strategy["rollingUpdate"]["maxUnavailable"] == 0
         assert not manifests.waits_for(manifests)
     else:

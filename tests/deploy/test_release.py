@@ -69,7 +69,7 @@ def test_the_compose_file_joins_replicas_to_its_broker_and_database():
     services = json.loads(config)["services"]
     agent = services["agent"]
     assert Path(agent["build"]["context"], "Dockerfile").is_file()
-    assert agent["environment"]["SAM_QUEUE_TYPE"] == "shared"
+    assert [volume["target"] for volume in agent["volumes"]] == ["/var/lib/agent"]
     for variable, service in ("SOLACE_BROKER_URL", "broker"), ("SAM_DATABASE_URL", "postgres"):
         assert urlsplit(agent["environment"][variable]).hostname == service
         assert agent["depends_on"][service]["condition"] == "service_healthy"

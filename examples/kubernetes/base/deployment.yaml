@@ -3,7 +3,7 @@ kind: Deployment
 metadata:
   name: agent
 spec:
-  # In a rolling update, the old pod and the new one would both answer every request.
+  # In a rolling update, the new pod would wait for the old one's volume, and the old one for it.
   strategy:
     type: Recreate
   template:

@@ -1,5 +1,5 @@
 # Replicas have a Deployment of their own. Were it that of one-replica, a switch would roll from one
-# overlay to the other, and the old pod would run every request a second time.
+# overlay to the other, and the old pod and the new ones would wait for each other.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -29,6 +29,24 @@ spec:
           labelSelector:
             matchLabels:
               app.kubernetes.io/name: my-agent
+      # Fails while the conversations are still on the claim of one-replica, and says how to move them.
+      initContainers:
+        - name: check-moved
+          image: agent # kustomization.yaml copies the agent's
+          command: [sh, -c, 'printf %s "$STEPS"; test -z "$STEPS"']
+          env:
+            - name: STEPS
+              valueFrom:
+                configMapKeyRef: { name: agent-on-volume, key: steps, optional: true }
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests: { cpu: 10m, memory: 32Mi }
+            limits: { memory: 32Mi }
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
       containers:
         - name: agent
           env:
