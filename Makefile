@@ -22,7 +22,7 @@ EXAMPLES := $(patsubst examples/%/Dockerfile,%,$(wildcard examples/*/Dockerfile)
 LOCK     := $(UV) pip compile pyproject.toml --quiet --universal --python-version 3.11 \
             --generate-hashes --no-annotate --custom-compile-command 'make lock' $(LOCK_FLAGS)
 CLUSTER_IMAGE := localhost/sam-langgraph-cluster-test
-FIRST_RELEASE := 1090418
+LAST_RELEASE  := c687e74
 # The files left out test nothing that depends on LangGraph's release, and take long.
 OLDEST_TESTS ?= tests/engine tests/storage --ignore tests/engine/test_answers.py \
                 --ignore tests/storage/test_replicas.py --ignore tests/storage/test_startup.py
@@ -62,7 +62,7 @@ test-deploy: .venv/.dev $(TOOLS)/.ready ## Check the chart, manifests, workflows
 
 test-cluster: .venv/.dev cluster-images ## Put the chart through faults on kubectl's cluster (needs CLUSTER_LOAD)
 	$(if $(CLUSTER_LOAD),,$(error Say how an image gets to the cluster: CLUSTER_LOAD='kind load docker-image'))
-	$(CLUSTER_LOAD) $(CLUSTER_IMAGE):first-release
+	$(CLUSTER_LOAD) $(CLUSTER_IMAGE):last-release
 	$(CLUSTER_LOAD) $(CLUSTER_IMAGE):current
 	$(CLUSTER_EXEC) env CLUSTER_IMAGE=$(CLUSTER_IMAGE) $(PYTEST) tests/cluster
 
@@ -85,13 +85,13 @@ examples: image ## Build every example on the base image
 	  || exit; \
 	done
 
-# The test's agent, on the first release and on this one.
+# The test's agent, on the last release and on this one.
 cluster-images: image
-	rm -rf .cache/first-release && mkdir -p .cache/first-release
-	git archive $(FIRST_RELEASE) | tar -x -C .cache/first-release
-	$(MAKE) -C .cache/first-release image IMAGE=$(CLUSTER_IMAGE):first-base
-	$(ENGINE) build $(BUILD_FLAGS) --build-arg BASE_IMAGE=$(CLUSTER_IMAGE):first-base \
-	  --tag $(CLUSTER_IMAGE):first-release tests/cluster/agent
+	rm -rf .cache/last-release && mkdir -p .cache/last-release
+	git archive $(LAST_RELEASE) | tar -x -C .cache/last-release
+	$(MAKE) -C .cache/last-release image IMAGE=$(CLUSTER_IMAGE):last-base
+	$(ENGINE) build $(BUILD_FLAGS) --build-arg BASE_IMAGE=$(CLUSTER_IMAGE):last-base \
+	  --tag $(CLUSTER_IMAGE):last-release tests/cluster/agent
 	$(ENGINE) build $(BUILD_FLAGS) --build-arg BASE_IMAGE=$(IMAGE) \
 	  --tag $(CLUSTER_IMAGE):current tests/cluster/agent
 

@@ -106,7 +106,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
-          fetch-depth: 0  # it upgrades from the first release
+          fetch-depth: 0  # it upgrades from the last release
       - run: sudo apt-get update && sudo apt-get install --yes postgresql
       - uses: azure/setup-helm@v4
       - uses: helm/kind-action@v1

@@ -15,7 +15,7 @@ from .ledger import Ledger
 
 @pytest.fixture
 def image():
-    """Its tags are `first-release` and `current`."""
+    """Its tags are `last-release` and `current`."""
     if "CLUSTER_IMAGE" not in os.environ:
         pytest.fail("These tests change a cluster, so they run only by `make test-cluster`.")
     return os.environ["CLUSTER_IMAGE"]

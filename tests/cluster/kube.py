@@ -10,6 +10,7 @@ from pathlib import Path
 from tests.support.mesh import new_id
 
 CHART = Path(__file__).parents[2] / "chart"
+LAST_CHART = CHART.parent / ".cache/last-release/chart"  # the Makefile unpacks it
 
 Pod = namedtuple("Pod", "name ready restarts")
 
@@ -31,12 +32,29 @@ class Namespace:
 
     async def __aexit__(self, *_):
         await self.kubectl("delete", "namespace", self.name, "--wait=false")
+        await self.kubectl("delete", "pv", self.name, "--wait=false", "--ignore-not-found")
 
     async def kubectl(self, *arguments, **options):
         return await self._run("kubectl", *arguments, **options)
 
-    async def install(self, values):
-        await self._run("helm", "upgrade", "--install", "agent", CHART, "--values=-", given=values)
+    async def install(self, values, *flags, chart=CHART):
+        arguments = ["upgrade", "--install", "agent", chart, "--values=-", *flags]
+        await self._run("helm", *arguments, given=values)
+
+    async def provide_volume(self, claim, folder):
+        """Without a storage class, the claim gets a folder, and the node must be this machine."""
+        if (await self._get("storageclasses"))["items"]:
+            return
+        folder.mkdir()
+        any_node = {"matchExpressions": [{"key": "kubernetes.io/os", "operator": "Exists"}]}
+        spec = {
+            "local": {"path": str(folder)},  # unlike a hostPath, it follows fsGroup as a disk does
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [any_node]}},
+            "claimRef": {"namespace": self.name, "name": claim},
+            "capacity": {"storage": "8Gi"},
+            "accessModes": ["ReadWriteOnce"],
+        }
+        await self._apply(kind="PersistentVolume", metadata={"name": self.name}, spec=spec)
 
     async def set_secret(self, name, **keys):
         await self._apply(kind="Secret", metadata={"name": name}, stringData=keys)

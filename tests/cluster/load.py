@@ -11,6 +11,7 @@ from tests.support.exchange import Exchange, until
 from tests.support.http import HttpCaller
 
 MESH_CALLERS = 6
+HTTP_CALLERS = list(itertools.product([True, False], repeat=2))  # stream, keep alive
 # A connection into a pod that has vanished gives no error, only silence.
 HTTP_PATIENCE_SECONDS = 20
 
@@ -42,7 +43,8 @@ class Request:
 
 
 class Load:
-    def __init__(self, mesh, url, token):
+    def __init__(self, mesh, url=None, token=None):
+        """With no URL, there are only callers on the mesh."""
         self.phase, self.token = "start", token
         self.requests = []
         self._mesh, self._url = mesh, url
@@ -54,7 +56,7 @@ class Load:
         async with asyncio.TaskGroup() as callers:
             for number in range(MESH_CALLERS):
                 callers.create_task(self._talk_on_the_mesh(f"mesh{number}"))
-            for stream, keep_alive in itertools.product([True, False], repeat=2):
+            for stream, keep_alive in HTTP_CALLERS if self._url else ():
                 name = f"http-{'stream' if stream else 'send'}-{'kept' if keep_alive else 'new'}"
                 callers.create_task(self._talk_over_http(name, stream, keep_alive))
             yield self
@@ -73,6 +75,11 @@ class Load:
         except AssertionError:
             last = {each.conversation: each for each in self.requests}
             raise AssertionError(f"No answer to {[last[name] for name in behind()]}") from None
+
+    def problems(self, ledger):
+        for request in self.requests:
+            if problem := request.problem() or ledger.problem(request.text):
+                yield f"{request.phase}: {problem}"
 
     def _requests(self, transport, conversation):
         for turn in itertools.count():

@@ -10,13 +10,13 @@ from tests.support.exchange import until
 from tests.support.http import HttpCaller
 from tests.support.mesh import new_id
 
+from .kube import CHART, LAST_CHART
 from .load import Load
 
 REPLICAS = 3
 OUTAGE_SECONDS = 25  # longer than a lease, and than the readiness probe takes to drop a pod
 SECRET_SECONDS = 180  # the kubelet refreshes a mounted Secret about once a minute
-# In the other phases a connection breaks, or a pod must answer 503. Those of the first release do
-# so on kept-alive connections while they drain.
+# In the other phases a connection breaks, or a pod must answer 503.
 WITHOUT_HTTP_RETRIES = ("start", "rolling_update", "broker_outage")
 
 
@@ -28,7 +28,7 @@ class Trial:
         self.broker, self.database = broker, database
         self.password, self.tokens = new_id(), [new_id()]
         self.values = {
-            "image": {"repository": image, "tag": "first-release", "pullPolicy": "Never"},
+            "image": {"repository": image, "tag": "last-release", "pullPolicy": "Never"},
             "replicaCount": REPLICAS,
             "broker": {"url": broker.relay.url, "existingSecret": "agent"},
             "database": {"existingSecret": "agent"},
@@ -42,12 +42,12 @@ class Trial:
     async def install(self, mesh):
         await self._publish_secrets()
         self.broker.set_password(self.password)
-        await self._roll_out()
+        await self._roll_out(LAST_CHART)
         self.url = await self.namespace.url()
         await self._answers_with(self.tokens[0])  # the Service lags behind its pods
         self.load = Load(mesh, self.url, self.tokens[0])
 
-    async def upgrade_from_first_release(self):
+    async def upgrade_from_last_release(self):
         self.values["image"]["tag"] = "current"
         await self._roll_out()
 
@@ -99,8 +99,8 @@ class Trial:
         keys = {"password": self.password, "token": "\n".join(self.tokens)}
         await self.namespace.set_secret("agent", url=self.database.url, **keys)
 
-    async def _roll_out(self):
-        await self.namespace.install(self.values)
+    async def _roll_out(self, chart=CHART):
+        await self.namespace.install(self.values, chart=chart)
         self.pods = await self.namespace.settled(REPLICAS, gone=self.pods)
 
     async def _recover(self):
@@ -119,9 +119,8 @@ class Trial:
             waiting -= {run.pod for run in self.ledger.runs[text]}
 
     def problems(self):
+        yield from self.load.problems(self.ledger)
         for request in self.load.requests:
-            if problem := request.problem() or self.ledger.problem(request.text):
-                yield f"{request.phase}: {problem}"
             for phase, reason in request.retries:
                 if phase in WITHOUT_HTTP_RETRIES:
                     yield f"{phase}: {request.text} had to be sent again: {reason}"
@@ -144,7 +143,7 @@ async def test_no_request_is_lost_or_run_twice(
     async with trial.load.running() as load:
         await until(lambda: len(load.requests) > 30)
         for phase in (
-            trial.upgrade_from_first_release,
+            trial.upgrade_from_last_release,
             trial.rolling_update,
             trial.broker_outage,
             trial.database_outage,
