@@ -56,6 +56,7 @@ ENV PATH=/opt/venv/bin:$PATH \
     PIP_NO_CACHE_DIR=1 \
     PIP_DISABLE_PIP_VERSION_CHECK=1 \
     AGENT_DIR=/agent \
+    AGENT_STATE_DIR=/var/lib/agent \
     SAM_HTTP_HOST=0.0.0.0 \
     SAM_HTTP_PORT=10000
 
@@ -65,6 +66,7 @@ RUN groupadd --gid 10001 agent \
  && useradd --no-log-init --create-home --uid 10001 --gid 10001 agent \
  && install -d -o 10001 -g 10001 /agent /home/agent \
  && install -d -o 10001 -g 10001 -m 1777 /home/agent/.cache \
+ && install -d -o 10001 -g 10001 -m 777 /var/lib/agent \
  && python -c 'import a2a.types, cryptography.x509, langgraph.graph, psycopg, uvicorn, zstandard; \
 import solace.messaging.messaging_service'
 
@@ -81,6 +83,8 @@ LABEL org.opencontainers.image.title="solace-agent-mesh-langgraph" \
 # Kubernetes can check runAsNonRoot only against a number.
 USER 10001:10001
 WORKDIR /agent
+# A new volume takes the folder's mode, so any UID can write to it, even with a read-only root.
+VOLUME /var/lib/agent
 EXPOSE 10000
 HEALTHCHECK --interval=15s --timeout=10s --start-period=60s CMD ["sam-langgraph", "health"]
 # -s keeps tini reaping, and quiet, where it is not PID 1, as under `docker run --init`.
