@@ -1,5 +1,7 @@
 """Rules for the whole suite."""
 
+import uuid
+
 import pytest
 
 pytest_plugins = ["tests.support.fixtures"]
@@ -8,6 +10,12 @@ pytest_plugins = ["tests.support.fixtures"]
 def pytest_configure(config):
     config.addinivalue_line("markers", "tools: needs a program such as node or pgbouncer")
     config.addinivalue_line("markers", "newer_langgraph: needs what LangGraph 1.0.0 lacks")
+
+
+@pytest.fixture(autouse=True)
+def _state_folder(tmp_path_factory, monkeypatch):
+    """So that no test finds another's conversations, or leaves its own in the clone."""
+    monkeypatch.setenv("AGENT_STATE_DIR", str(tmp_path_factory.getbasetemp() / uuid.uuid4().hex))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -110,11 +110,6 @@ def factory_annotations() -> dict[str, Any]:
     return {"ServerRuntime": ServerRuntime, "RunnableConfig": dict}
 
 
-def tables_of(store: Any) -> tuple[Any, Any]:
-    """An `InMemoryStore`'s items and their vectors, each by namespace and then by key."""
-    return store._data, store._vectors
-
-
 def auth_handlers_of(auth: Any) -> tuple[Any, dict[tuple[str, str], Any]]:
     """An `Auth`'s `authenticate`, and its `on` handlers by resource and action, either one "*"."""
     handlers = {("*", "*"): auth._global_handlers} | auth._handlers

@@ -15,6 +15,7 @@ from .engine.service import TaskService
 from .errors import SetupError
 from .files import make_artifacts
 from .graph.runner import GraphRunner
+from .graph.threads import own_checkpointer
 from .logs import log_turn
 from .node_threads import NodeThreads
 from .services import Services
@@ -57,7 +58,7 @@ class ServedAgent:
         *,
         hosted: bool,
     ) -> None:
-        if storage.durable:
+        if storage.shared:
             agent.require_name()
         self.agent, self.storage, namespace = agent, storage, config.mesh.namespace
         runner = GraphRunner(agent, storage, config.engine, namespace)
@@ -73,16 +74,20 @@ class ServedAgent:
 
     @property
     def ready(self) -> bool:
-        return not self.service.draining and self.storage.ready
+        return not self.service.draining and self.storage.ready and not self.storage.is_full
 
 
 class Runtime:
     """Make it on the loop that will run it. If `hosted`, another server listens for its `app`."""
 
-    def __init__(self, agents: Sequence[Agent], config: Config, *, hosted: bool = False) -> None:
+    def __init__(
+        self, agents: Sequence[Agent], config: Config, *, hosted: bool = False, durable: bool = True
+    ) -> None:
+        """Unless it is `durable`, it keeps what it stores only until it stops."""
         self.config, self._hosted = config, hosted
         names = [agent.name for agent in agents]
-        storages = make_storages(config.storage, names, config.mesh.namespace)
+        folder = config.storage.folder(agents[0].project.directory) if durable else None
+        storages = make_storages(config.storage, names, config.mesh.namespace, folder)
         self._memory = MemoryBudget(config.engine)
         self._served = [
             ServedAgent(agent, storage, self._memory, config, hosted=hosted)
@@ -180,9 +185,9 @@ class Runtime:
             first, *others = (start for name, start in starts.items() if name in transports)
             await first()
             for served in self._served:
-                if served.storage.durable:
-                    self._keep_running(served.service.take_up_abandoned())
-                    self._keep_running(served.service.follow_cancel_orders())
+                self._keep_running(served.service.take_up_abandoned())
+                self._keep_running(served.service.follow_cancel_orders())
+                if served.storage.shared:
                     self._keep_running(served.service.watch_database())
             for start in others:
                 await start()
@@ -246,7 +251,7 @@ class Runtime:
             metrics.watch_agent(served.agent.name, served.service)
         if "solace" in self.config.process.transports:
             metrics.watch_broker(lambda: bool(self._connection and self._connection.connected))
-        if self._served[0].storage.durable:
+        if self._served[0].storage.shared:
             metrics.watch_database(self._served[0].storage)
         return Probes(lambda: self.ready, lambda: self._threads.healthy, metrics.scrape)
 
@@ -310,13 +315,7 @@ class Runtime:
                 "Callers over HTTP prove who they are, but a sender on the mesh can name any user "
                 "and read their conversations. Set TRUST_MANAGER_ENABLED, or SAM_TRANSPORTS=http."
             )
-        durable = self.config.storage.database_url is not None
-        if self.config.mesh.queue_type == "shared" and not durable:
-            log.warning(
-                "SAM_QUEUE_TYPE=shared without SAM_DATABASE_URL: replicas do not share "
-                "conversations, and a redelivered request starts again from the beginning."
-            )
-        if durable and agent.graph.checkpointer not in (None, True, False):
+        if self.config.storage.database_url and own_checkpointer(agent.graph):
             log.warning(
                 "The graph has its own checkpointer, so only task records go to SAM_DATABASE_URL. "
                 "Unless all replicas share that checkpointer, compile the graph without it."

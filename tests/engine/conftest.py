@@ -1,10 +1,10 @@
 import pytest
 
-from solace_agent_mesh_langgraph.settings.service import StorageSettings
+from solace_agent_mesh_langgraph.settings.storage import StorageSettings
 from solace_agent_mesh_langgraph.storage import make_storage
 
 
-@pytest.fixture(params=["memory", "postgres"])
+@pytest.fixture(params=["sqlite", "postgres"])
 async def storage(request):
     url = None
     if request.param == "postgres":

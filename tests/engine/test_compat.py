@@ -13,7 +13,6 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, StateGraph
 from langgraph.pregel._loop import AsyncPregelLoop
-from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, Send, interrupt
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -134,14 +133,6 @@ def test_an_answer_against_its_schema_is_told_from_other_errors():
 def test_an_allowed_class_loads_in_strict_mode():
     strict = JsonPlusSerializer(allowed_msgpack_modules=None)
     assert type(strict.loads_typed(strict.dumps_typed([BareNo("No")]))[0]) is BareNo
-
-
-def test_a_memory_stores_tables_are_by_namespace_and_key():
-    store = InMemoryStore(index={"dims": 1, "embed": lambda texts: [[1.0] for _ in texts]})
-    store.put(("a", "b"), "key", {"text": "hi"})
-    items, vectors = compat.tables_of(store)
-    assert items["a", "b"]["key"].value == {"text": "hi"}
-    assert vectors["a", "b"]["key"] == {"$": [1.0]}
 
 
 def private_names(source):

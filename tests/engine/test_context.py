@@ -16,12 +16,13 @@ from pydantic import BaseModel
 
 from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.settings.context import ContextSettings
-from solace_agent_mesh_langgraph.settings.service import StorageSettings
+from solace_agent_mesh_langgraph.settings.storage import StorageSettings
 from solace_agent_mesh_langgraph.storage import make_storage
 from tests.support.deployment import (
     START,
     Deployment,
     MessagesState,
+    OwnSaver,
     StateGraph,
     chain,
     request,
@@ -114,7 +115,7 @@ async def test_a_requests_values_hold_until_its_run_ends(storage):
 
 
 async def test_no_value_reaches_a_checkpoint():
-    saver = InMemorySaver()
+    saver = OwnSaver()
     graph = chain(("inner", chain(tone).compile()), context_schema=Plain).compile(saver)
     deployment = await Deployment.of(graph, context=settings())
     assert await said(deployment, **asking_for(tone="SECRET")) == "SECRET SECRET"

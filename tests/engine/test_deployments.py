@@ -8,12 +8,11 @@ from enum import Enum
 from typing import Annotated, Any
 
 import pytest
-from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Send, interrupt
 from pydantic import BaseModel, create_model
 
-from tests.support.deployment import Deployment, chain, request, say
+from tests.support.deployment import Deployment, OwnSaver, chain, request, say
 
 
 def confirm(state):
@@ -71,8 +70,7 @@ async def test_a_rename_fails_the_running_task_by_name(storage):
             await asyncio.Event().wait()
         return say("done")
 
-    saver = None if storage.durable else InMemorySaver()
-    graphs = [chain(nothing, (name, work)).compile(saver) for name in ("slow", "gather")]
+    graphs = [chain(nothing, (name, work)).compile() for name in ("slow", "gather")]
     old, new = [await Deployment.of(graph, storage) for graph in graphs]
     old.send(sent := request("go"))
     await started.wait()
@@ -154,7 +152,7 @@ async def test_a_value_that_a_new_reducer_refuses_fails_one_task_by_name(storage
 
 
 async def test_a_checkpointer_that_lost_the_question_does_not_pass_the_answer_on(storage):
-    old, new = [await Deployment.of(chain(confirm).compile(InMemorySaver()), storage) for _ in "ab"]
+    old, new = [await Deployment.of(chain(confirm).compile(OwnSaver()), storage) for _ in "ab"]
     await old.ask("tidy up")
     assert "checkpointer" in (await new.ask("yes")).content.text
     assert (await new.ask("tidy up")).state == "input-required"

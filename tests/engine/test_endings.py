@@ -151,7 +151,7 @@ async def on_its_last_attempt(storage, text):
     """A request whose only earlier attempt died with its process."""
     sent = request(text, context=text)
     lease = await storage.claim(sent)
-    lease._record.attempts += 1
+    await storage.database.execute("UPDATE turns SET attempts = 2 WHERE turn = ?", sent.turn_id)
     await lease.release()
     return sent
 

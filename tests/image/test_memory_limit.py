@@ -23,7 +23,6 @@ async def test_a_burst_of_uploads_on_both_transports_fits_in_400_mb():
             "SAM_TRANSPORTS": "solace,http",
             "SAM_HTTP_HOST": "127.0.0.1",
             "SAM_HTTP_PORT": port,
-            "SAM_MEMORY_LIMIT_MB": 16,
         }
         flags = [f"--env={name}={value}" for name, value in settings.items()]
         flags += ["--memory=400m", "--memory-swap=400m", "--network=host"]

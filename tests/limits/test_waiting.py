@@ -21,7 +21,7 @@ FILES, COPIES = upload(2_000_000), 16
 @pytest.fixture(scope="module")
 def site(broker_url):
     with Site(broker_url) as site:
-        settings = {"SAM_TRANSPORTS": "solace,http", "SAM_HTTP_PORT": 0, "SAM_MEMORY_LIMIT_MB": 8}
+        settings = {"SAM_TRANSPORTS": "solace,http", "SAM_HTTP_PORT": 0}
         site.agent = site.start(None, directory=AGENT, SAM_PUSH_ALLOW_LIST="127.0.0.1", **settings)
         site.agent.wait_for_log("speaks A2A at")
         yield site

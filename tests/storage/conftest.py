@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from solace_agent_mesh_langgraph.settings.service import StorageSettings
+from solace_agent_mesh_langgraph.settings.storage import StorageSettings
 from solace_agent_mesh_langgraph.storage import make_storage
 from tests.storage.tools import query
 
@@ -16,12 +16,13 @@ def url(postgres_server):
 
 
 @pytest.fixture
-async def open_store():
-    """Opens a store, in memory if there is no URL, and closes it after the test."""
+async def open_store(tmp_path):
+    """Opens a storage, the embedded one if there is no URL, and closes it after the test."""
     stores = []
 
     async def open_store(url=None, agent="Agent", namespace="acme", prepare=None, **settings):
-        store = make_storage(StorageSettings(database_url=url, **settings), agent, namespace)
+        settings = StorageSettings(database_url=url, **settings)
+        store = make_storage(settings, agent, namespace, tmp_path / "state")
         stores.append(store)
         if prepare:
             prepare(store)
@@ -32,7 +33,7 @@ async def open_store():
     await asyncio.gather(*(store.close() for store in stores))
 
 
-@pytest.fixture(params=["memory", "postgres"])
+@pytest.fixture(params=["sqlite", "postgres"])
 def either_url(request):
     return request.getfixturevalue("url") if request.param == "postgres" else None
 

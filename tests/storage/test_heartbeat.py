@@ -20,7 +20,7 @@ from tests.support.postgres import RotatingLogin
 ALIVE = "SELECT seen_at + lease > now() FROM sam_replicas"
 GREEDY = """
 import asyncio, ctypes, sys
-from solace_agent_mesh_langgraph.settings.service import StorageSettings
+from solace_agent_mesh_langgraph.settings.storage import StorageSettings
 from solace_agent_mesh_langgraph.storage import make_storage
 from solace_agent_mesh_langgraph.storage.postgres import replica
 from tests.storage.tools import request

@@ -33,7 +33,7 @@ from tests.support.postgres import PgBouncer
 # Holds a thread and writes to it without a pause, until it is fenced out.
 WRITER = """
 import asyncio, sys
-from solace_agent_mesh_langgraph.settings.service import StorageSettings
+from solace_agent_mesh_langgraph.settings.storage import StorageSettings
 from solace_agent_mesh_langgraph.storage import make_storage
 from solace_agent_mesh_langgraph.storage.contract import LeaseLost
 from tests.storage.tools import request, write

@@ -1,13 +1,11 @@
-"""LangGraph's long-term store behaves alike in memory and in Postgres."""
+"""LangGraph's long-term store behaves alike in both storages."""
 
 import asyncio
-import gc
 import json
 import shutil
 import stat
 import tempfile
 import threading
-import tracemalloc
 from datetime import date
 from pathlib import Path
 
@@ -15,8 +13,7 @@ import pytest
 from langgraph.store.base import GetOp, InvalidNamespaceError
 
 from solace_agent_mesh_langgraph.errors import SetupError
-from solace_agent_mesh_langgraph.tasks import Content
-from tests.storage.tools import outcome, query, request, until
+from tests.storage.tools import query, until
 from tests.support.http import HttpAgent
 from tests.support.installed import installed
 from tests.support.postgres import PgBouncer, PostgresServer
@@ -49,7 +46,7 @@ def vector_server():
             yield server
 
 
-@pytest.fixture(params=["memory", pytest.param("postgres", marks=pytest.mark.tools)])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.tools)])
 def vector_url(request):
     if request.param == "postgres":
         return request.getfixturevalue("vector_server").new_database()
@@ -105,7 +102,7 @@ async def test_items_expire_unless_they_are_read_or_exempt(either_url, open_memo
     await until(lambda: keys(store.search(ANN)) == ["exempt", "later"])
 
 
-async def test_a_read_renews_an_item_in_memory(open_memory, monkeypatch):
+async def test_a_read_renews_an_item(open_memory, monkeypatch):
     store, now = await open_memory(None, {"ttl": {"default_ttl": 1}}), 0
     monkeypatch.setattr("time.time", lambda: now)
     for key in ("read", "unread"):
@@ -208,30 +205,6 @@ async def test_it_works_through_pgbouncer(url, open_memory):
         found = await asyncio.gather(*(store.aget(ANN, str(n)) for n in range(40)))
         assert [item.value["n"] for item in found] == list(range(40))
         await store.storage.close()
-
-
-async def test_memory_gives_the_store_up_to_half_of_its_limit(open_memory, caplog):
-    store = await open_memory(memory_limit_mb=1)
-    storage, chat = store.storage, request(content=Content("x" * 700_000))
-    await storage.settle(chat, outcome())
-    gc.collect()
-    tracemalloc.start()
-    try:
-        for n in range(1500):
-            store.put(("user", str(n)), "key", {"text": f"{n:500}", "tags": [str(n)] * 3})
-            store.get(("user", "0"), "key")
-            store.get(("absent", str(n)), "key")
-        gc.collect()
-        used, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert 0.3 < used / 2**20 < 0.65
-    assert [bool(store.get(("user", n), "key")) for n in ("0", "1", "1499")] == [True, False, True]
-    assert caplog.text.count("The store is full") == 1
-    await storage.settle(request("other"), outcome())
-    assert await storage.turns(chat.task_id) == []
-    with pytest.raises(ValueError, match="SAM_MEMORY_LIMIT_MB"):
-        store.put(ANN, "key", {"text": "x" * 600_000})
 
 
 AGENT = """

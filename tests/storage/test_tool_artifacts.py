@@ -7,12 +7,11 @@ import pytest
 from langchain.agents import create_agent
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import tool
-from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Send, interrupt
 
 from tests.engine.models import Scripted, call, chain, say
-from tests.support.deployment import Deployment
+from tests.support.deployment import Deployment, OwnSaver
 
 LOCK = threading.Lock()
 LOOP = []
@@ -48,7 +47,7 @@ async def test_the_turn_keeps_it_and_later_turns_get_what_could_be_stored(
     store, artifact, kept, is_own
 ):
     seen = []
-    graph = analyst(artifact, seen, checkpointer=InMemorySaver() if is_own else None)
+    graph = analyst(artifact, seen, checkpointer=OwnSaver() if is_own else None)
     deployment = await Deployment.of(graph, store)
     for _ in range(2):
         assert (await deployment.ask("count")).content.text == "There are 3 rows."

@@ -65,7 +65,7 @@ async def invoke(lease, builder, input, durability="sync"):
 async def run_turn(store, builder, input, message=None):
     message = message or request()
     lease = await until(lambda: store.claim(message))
-    state = await invoke(lease, builder, input, "sync" if store.durable else "exit")
+    state = await invoke(lease, builder, input)
     await lease.finish(outcome("input-required" if "__interrupt__" in state else "completed"))
     return state
 

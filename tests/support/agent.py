@@ -22,7 +22,10 @@ runpy.run_module("solace_agent_mesh_langgraph", run_name="__main__")
 
 
 class AgentProcess:
-    """`sam-langgraph run DIRECTORY`, or another `command`, with `env` as its only settings."""
+    """`sam-langgraph run DIRECTORY`, or another `command`, with `env` as its only settings.
+
+    Each launch has an empty state folder, unless `env` names one.
+    """
 
     def __init__(self, directory, env=None, *, command=None, ready="is on the mesh"):
         self.directory = Path(directory)
@@ -40,6 +43,7 @@ class AgentProcess:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "agent.log")
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OURS)}
+        inherited["AGENT_STATE_DIR"] = self._folder.name
         command = self.command
         if command[:2] == _RUN and _COVERAGE in inherited:
             command = ["-c", _RUN_MEASURED, inherited.pop(_COVERAGE), *command[2:]]

@@ -3,6 +3,7 @@
 import uuid
 
 from langchain_core.messages import AIMessage
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 
 from solace_agent_mesh_langgraph.agent import build_agent
@@ -10,9 +11,16 @@ from solace_agent_mesh_langgraph.engine.channel import ReplyChannel
 from solace_agent_mesh_langgraph.engine.events import Delta
 from solace_agent_mesh_langgraph.engine.service import TaskService
 from solace_agent_mesh_langgraph.graph.runner import GraphRunner
-from solace_agent_mesh_langgraph.settings.service import EngineSettings, StorageSettings
+from solace_agent_mesh_langgraph.settings.service import EngineSettings
+from solace_agent_mesh_langgraph.settings.storage import StorageSettings
 from solace_agent_mesh_langgraph.storage import make_storage
 from solace_agent_mesh_langgraph.tasks import Content, Request
+
+OPENED = []  # the storages that are closed after each test
+
+
+class OwnSaver(InMemorySaver):
+    """A checkpointer that the runtime keeps, as it does any but `InMemorySaver` itself."""
 
 
 class Listener(ReplyChannel):
@@ -42,6 +50,9 @@ class Deployment:
     async def of(cls, graph, storage=None, context=None, **settings):
         self, settings = cls(), EngineSettings(show_errors=True, **settings)
         self.storage = storage or make_storage(StorageSettings(), "A", "ns")
+        if not storage:
+            await self.storage.open()
+            OPENED.append(self.storage)
         agent = await build_agent(graph, {"name": "A", "description": "d"}, "ns", context)
         runner = GraphRunner(agent, self.storage, settings, "ns")
         self.service = TaskService(self.storage, runner, settings)

@@ -1,5 +1,6 @@
 """Fixtures for tests that run real processes."""
 
+import asyncio
 import os
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 from .agent import AgentProcess
 from .broker import BrokerProcess
+from .deployment import OPENED
 from .mesh import MeshCaller, new_id
 from .postgres import PostgresServer
 
@@ -28,6 +30,13 @@ def broker_url():
 def postgres_server():
     with PostgresServer() as server:
         yield server
+
+
+@pytest.fixture(autouse=True)
+def _close_storages():
+    yield
+    while OPENED:
+        asyncio.run(OPENED.pop().database.close())
 
 
 class Site:

@@ -36,7 +36,9 @@ def test_a_warning_from_importing_langgraph_is_json_too(site, tmp_path):
         "        warnings.warn('going away')\n"
         "sys.addaudithook(warn)\n"
     )
-    agent = site.start(LOG_FORMAT="json", PYTHONPATH=tmp_path)
+    # Another command than the usual one, which imports LangGraph first to measure coverage.
+    command = ["-c", "from solace_agent_mesh_langgraph.cli import main; main()", "run"]
+    agent = site.start(command=command, LOG_FORMAT="json", PYTHONPATH=tmp_path)
     assert agent.stop() == 0
     assert any("going away" in json.loads(line)["message"] for line in agent.log.splitlines())
 

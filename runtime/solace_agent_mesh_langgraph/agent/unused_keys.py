@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 # Keys that change how LangGraph's Agent Server behaves, and what happens here instead.
 _SERVER_KEYS = {
-    "checkpointer": "Checkpoints go to SAM_DATABASE_URL or to memory, and expire by this "
+    "checkpointer": "Checkpoints go to SAM_DATABASE_URL or to AGENT_STATE_DIR, and expire by this "
     "runtime's own settings.",
     "encryption": "What the agent stores is not encrypted. Encrypt the database's disk.",
     "http": "Its routes, middleware and CORS rules are not served. To have routes of your own, "

@@ -78,7 +78,9 @@ def _facts(agent: "Agent", config: "Config") -> list[str]:
         "transports": ", ".join(sorted(config.process.transports)),
         "namespace": config.mesh.namespace,
         "queue": config.mesh.queue_type,
-        "storage": "Postgres" if config.storage.database_url else "memory",
+        "storage": "Postgres"
+        if config.storage.database_url
+        else f"SQLite, in {config.storage.folder(agent.project.directory)}",
         "files": config.files.directory or config.files.bucket or "inline, with no store",
     }
     lines = [f"  {name:11} {value}" for name, value in facts.items()]

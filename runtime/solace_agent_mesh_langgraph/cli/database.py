@@ -35,7 +35,8 @@ def administer(
     directory: Path | None, work: Callable[["Administration"], Awaitable[T]], *, writes: bool
 ) -> T:
     from ..agent.project import load_environment
-    from ..settings.service import MeshSettings, StorageSettings
+    from ..settings.service import MeshSettings
+    from ..settings.storage import StorageSettings
     from ..storage.postgres.administration import Administration
 
     logging.basicConfig(level=logging.WARNING, format="%(message)s")

@@ -12,7 +12,8 @@ from ..mesh.solace import Connection
 from ..settings.auth import AuthSettings
 from ..settings.config import Config
 from ..settings.http import HttpSettings
-from ..settings.service import EngineSettings, ProcessSettings, StorageSettings
+from ..settings.service import EngineSettings, ProcessSettings
+from ..settings.storage import StorageSettings
 
 NAME = "sam-langgraph"
 NOBODY = "No agent has announced itself. Check SOLACE_BROKER_URL and SAM_NAMESPACE."

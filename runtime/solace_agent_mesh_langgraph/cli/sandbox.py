@@ -16,7 +16,7 @@ from ..runtime import Runtime
 from ..settings.auth import AuthSettings
 from ..settings.broker import BrokerSettings
 from ..settings.files import FileSettings
-from ..settings.service import StorageSettings
+from ..settings.storage import StorageSettings
 from .mesh import joined
 from .screen import Screen
 
@@ -48,7 +48,7 @@ async def sandbox(
         )
         # The client joins first, so that it hears the agent's first card.
         async with joined(login, config.mesh.namespace) as client:
-            runtime = Runtime(agents, config)
+            runtime = Runtime(agents, config, durable=False)
             await runtime.start()
             try:
                 yield agents[0], client, broker.url

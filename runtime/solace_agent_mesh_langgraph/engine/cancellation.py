@@ -46,9 +46,9 @@ class Cancellation:
 
     async def follow_orders(self) -> None:
         """Carries out operators' cancels. Each is seen several times, which does no harm."""
-        while mailbox := self._storage.mailbox:
+        while True:
             await asyncio.sleep(ORDER_SECONDS)
-            for order in await mailbox.cancel_orders():
+            for order in await self._storage.cancel_orders():
                 if order.task_id is None:
                     _stop([t for t in self._scheduler if order.requester.owns(t.request)])
                 elif order.requester.origin in (None, *self._scheduler.channels):
@@ -78,11 +78,11 @@ class Cancellation:
 async def cancel_from_outside(storage: TaskStorage, order: CancelOrder) -> bool:
     """For a process that is no replica. Gives whether the task has ended, in any way.
 
-    If no replica acts, as when all are down or of the first release, the cancel goes into the
+    If no replica acts, as when all are down, the cancel goes into the
     task's records, for whichever takes it up.
     """
     task_id, requester = order.task_id, order.requester
-    assert storage.mailbox and task_id
+    assert task_id
 
     async def has_ended() -> bool:
         deadline = time.monotonic() + PATIENCE_SECONDS
@@ -92,7 +92,7 @@ async def cancel_from_outside(storage: TaskStorage, order: CancelOrder) -> bool:
             await asyncio.sleep(0.25)
         return False
 
-    async with storage.mailbox.announcing(order):
+    async with storage.announcing(order):
         if await has_ended():
             return True
         stored = await _stored(storage, task_id, requester)
@@ -108,8 +108,7 @@ async def cancel_from_outside(storage: TaskStorage, order: CancelOrder) -> bool:
 
 async def cancel_all_of_user(storage: TaskStorage, user_id: str) -> None:
     """For a process that is no replica. Gives the replicas time to stop what runs or waits."""
-    assert storage.mailbox
-    async with storage.mailbox.announcing(CancelOrder(None, Requester(None, user_id))):
+    async with storage.announcing(CancelOrder(None, Requester(None, user_id))):
         await asyncio.sleep(2 * ORDER_SECONDS)
     await asyncio.sleep(ORDER_SECONDS / 2)  # for the last of them to store its outcome
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from ..errors import TaskError
 from ..settings.service import EngineSettings
-from ..storage.contract import Lease, LeaseLost, TaskStorage
+from ..storage.contract import Lease, LeaseLost, StorageFull, TaskStorage
 from ..tasks import Outcome, Request, TurnRecord
 from . import answers, outcomes
 from .channel import ReplyChannel
@@ -161,6 +161,8 @@ class Scheduler:
                 except asyncio.CancelledError:
                     if turn.stop_reason != "given back":
                         raise
+                except StorageFull as error:  # it has no record, so nothing will run it later
+                    turn.outcome = outcomes.refused("unavailable", str(error))
                 except Exception:
                     log.exception("The runtime failed on a task")
                     turn.outcome = outcomes.failed(outcomes.UNEXPLAINED)

@@ -13,7 +13,7 @@ from typing import Any
 from ..auth.user import User
 from ..background import BackgroundTasks
 from ..settings.service import EngineSettings
-from ..storage.contract import TaskStorage
+from ..storage.contract import StorageFull, TaskStorage
 from ..tasks import MAX_CALL_DEPTH, Outcome, PeerContext, PushConfig, Request, Requester, TurnRecord
 from . import answers, outcomes
 from .cancellation import Cancellation
@@ -32,6 +32,7 @@ CANCEL_SECONDS = 5
 # How many requests beyond its capacity a replica takes in, to find those of other users.
 LOOK_AHEAD = 1000
 OUT_OF_MEMORY = "The agent is at SAM_REQUEST_BUDGET_MB. Send the request again."
+DISK_FULL = f"The agent cannot take the request. {StorageFull()}"
 
 Turns = list[TurnRecord]
 
@@ -76,8 +77,13 @@ class TaskService:
 
     @property
     def durable(self) -> bool:
-        """Whether tasks outlive this process, and other replicas see them."""
+        """Whether tasks survive a restart."""
         return self._storage.durable
+
+    @property
+    def shared(self) -> bool:
+        """Whether several replicas can work on the tasks at once."""
+        return self._storage.shared
 
     @property
     def secret(self) -> bytes:
@@ -181,6 +187,8 @@ class TaskService:
             return turn
         if self._scheduler.drained or (self.draining and not despite_drain):
             raise Unavailable("The agent is shutting down. Send the request again.")
+        if self._storage.is_full:
+            raise Unavailable(DISK_FULL)
         # Replies that wait for a broker which is away must not keep these callers out.
         taken = self.task_count - self._scheduler.delivering + self._accepting
         may_get_ahead = taken < self.capacity + LOOK_AHEAD
@@ -208,6 +216,8 @@ class TaskService:
             channel = self._scheduler.channel_to(request)
             channel.user, channel.was_accepted = user, True
             return self.submit(request, channel)
+        except StorageFull:
+            raise Unavailable(DISK_FULL) from None
         finally:
             self._accepting -= 1
             self.memory.hold(-size)
@@ -245,6 +255,9 @@ class TaskService:
         """The tasks that wait for an answer, on all replicas."""
         return await self._storage.count_paused()
 
+    async def stored_bytes(self) -> int:
+        return await self._storage.stored_bytes()
+
     async def is_open(self, asked: TurnRecord) -> bool:
         """Whether the question with which a turn ended still waits for its answer."""
         return await answers.is_open(self._storage, asked)
@@ -269,7 +282,7 @@ class TaskService:
                     yield None
                     if self._relay:
                         continue
-                    event = Notice.CHANGED  # memory forgets a task without a word
+                    event = Notice.CHANGED  # retention and `erase` remove tasks in silence
                 if event is Notice.CHANGED:
                     event = await self._last_turn(task_id, requester)
                 if isinstance(event, Notice):

@@ -108,7 +108,7 @@ class GraphExecution:
             await thread.check_resumable()
             is_checked = asked.outcome.content.text.startswith(_QUESTION_CHANGED)
             return await self._answer(asked.outcome.questions, pending, content, is_checked)
-        elif pending and thread.in_own_checkpointer:  # which can outlive storage in memory
+        elif pending and thread.in_own_checkpointer:  # which can outlive our records
             await thread.check_resumable()
             return await self._answer(pending, pending, content, is_checked=False)
         elif pending:  # the user's last reply was a failure, not this question
@@ -250,7 +250,7 @@ class GraphExecution:
             with_user(thread.config, self._turn)
             | {"callbacks": callbacks, "run_name": self._agent.name},
             context=thread.context,
-            durability=thread.durability,
+            durability="sync",
             **options,
         )
         values, added = run.values, self._added(run.values)

@@ -6,9 +6,10 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.constants import END
 from langgraph.errors import InvalidUpdateError
-from langgraph.types import Durability, StateSnapshot
+from langgraph.types import StateSnapshot
 from pydantic import ValidationError
 
 from ..agent.definition import Graph
@@ -36,11 +37,7 @@ class Threads:
 
     def __init__(self, graph: Graph, storage: TaskStorage, agent_key: str) -> None:
         self.graph, self.storage, self.fingerprint = graph, storage, fingerprint(graph)
-        self.own = (
-            graph.checkpointer if isinstance(graph.checkpointer, BaseCheckpointSaver) else None
-        )
-        # Nothing resumes from memory after a crash, so one checkpoint a turn is enough there.
-        self.durability: Durability = "sync" if storage.durable or self.own else "exit"
+        self.own = own_checkpointer(graph)
         self.state_keys = _state_keys(graph)
         self._agent_key = agent_key
 
@@ -52,10 +49,10 @@ class Threads:
         return view
 
     def writer(self, thread: str, lease: Lease) -> ThreadSaver:
-        return self._own_saver(thread) or ThreadSaver(lease.checkpointer, lease.thread_id)
+        return self._own_saver(thread) or self._stored(lease.checkpointer, lease.thread_id)
 
     def reader(self, conversation: str) -> ThreadSaver:
-        return self._own_saver(conversation) or ThreadSaver(*self.storage.reader(conversation))
+        return self._own_saver(conversation) or self._stored(*self.storage.reader(conversation))
 
     async def delete(self, thread: str) -> None:
         """Storage deletes the threads that it holds by itself."""
@@ -64,6 +61,18 @@ class Threads:
 
     def _own_saver(self, thread: str) -> ThreadSaver | None:
         return ThreadSaver(self.own, f"{self._agent_key}/{thread}") if self.own else None
+
+    def _stored(self, saver: BaseCheckpointSaver[Any], thread_id: str) -> ThreadSaver:
+        if isinstance(replaced := self.graph.checkpointer, BaseCheckpointSaver):
+            saver.serde = replaced.serde  # which may pickle, or encrypt
+        return ThreadSaver(saver, thread_id)
+
+
+def own_checkpointer(graph: Graph) -> BaseCheckpointSaver[Any] | None:
+    """Storage takes the place of a `MemorySaver`, which would lose its threads at a restart."""
+    saver = graph.checkpointer
+    is_kept = isinstance(saver, BaseCheckpointSaver) and type(saver) is not InMemorySaver
+    return saver if is_kept else None  # type: ignore[return-value]
 
 
 def _state_keys(graph: Graph) -> list[str]:
@@ -76,7 +85,7 @@ class GraphThread:
 
     def __init__(self, threads: Threads, request: Request, lease: Lease) -> None:
         self.saver = threads.writer(request.thread, lease)
-        self.durability, self.in_own_checkpointer = threads.durability, threads.own is not None
+        self.in_own_checkpointer = threads.own is not None
         self.state: StateSnapshot | None = None
         self.marks: Mapping[str, Any] = {}
         # What the graph is run with:

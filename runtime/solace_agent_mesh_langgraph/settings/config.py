@@ -12,7 +12,8 @@ from .context import ContextSettings
 from .files import FileSettings
 from .http import HttpSettings
 from .peers import PeerSettings
-from .service import EngineSettings, MeshSettings, ProcessSettings, StorageSettings
+from .service import EngineSettings, MeshSettings, ProcessSettings
+from .storage import StorageSettings
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, SecretStr, field_validator
+from pydantic import AliasChoices, BeforeValidator, Field, field_validator
 
 from ..errors import SetupError
 from .group import Group
@@ -81,21 +81,6 @@ class EngineSettings(Group):
         if not (nodes := [node.strip() for node in value.split(",") if node.strip()]):
             raise ValueError("give auto, all, none, or the names of nodes with commas between")
         return ",".join(nodes)
-
-
-class StorageSettings(Group):
-    database_url: SecretStr | None = Field(None, validation_alias="SAM_DATABASE_URL")
-    pool_size: int = Field(10, ge=2, validation_alias="SAM_DATABASE_POOL_SIZE")
-    lease_seconds: float = Field(10, ge=1, validation_alias="SAM_LEASE_SECONDS")
-    retention_days: float = Field(30, ge=0, validation_alias="SAM_RETENTION_DAYS")
-    memory_limit_mb: float = Field(128, gt=0, validation_alias="SAM_MEMORY_LIMIT_MB")
-
-    @field_validator("database_url")
-    @classmethod
-    def _is_postgres(cls, url: SecretStr | None) -> SecretStr | None:
-        if url and not url.get_secret_value().startswith(("postgresql://", "postgres://")):
-            raise ValueError("give a URL such as postgresql://user:password@host:5432/database")
-        return url
 
 
 class ProcessSettings(Group):

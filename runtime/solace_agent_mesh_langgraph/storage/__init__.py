@@ -1,36 +1,37 @@
-"""Tasks, thread ownership and checkpoints: in memory or in Postgres."""
+"""Tasks, thread ownership and checkpoints: in an embedded SQLite database, or in Postgres."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
-from ..settings.service import StorageSettings
+from ..settings.storage import StorageSettings
 from ..tasks import agent_key
 from .contract import TaskStorage
-from .memory.tasks import MemoryStorage
-
-
-def make_storage(settings: StorageSettings, agent_name: str, namespace: str) -> TaskStorage:
-    """The store for one agent of one namespace, not yet opened."""
-    agent = agent_key(namespace, agent_name)
-    if settings.database_url is None:
-        return MemoryStorage(settings, agent)
-
-    from .postgres.tasks import PostgresStorage
-
-    return PostgresStorage(settings.database_url.get_secret_value(), settings, agent)
+from .sqlite.files import file_of
+from .sqlite.storage import SqliteStorage
 
 
 def make_storages(
-    settings: StorageSettings, agent_names: Sequence[str], namespace: str
+    settings: StorageSettings, agent_names: Sequence[str], namespace: str, folder: Path | None
 ) -> list[TaskStorage]:
-    """They share one pool, or one memory limit. Open the first one first, and close it last."""
+    """One for each agent. They may share a pool, so open the first one first and close it last.
+
+    `folder` holds the embedded databases. With none, they last only until they are closed.
+    """
+    agents = [agent_key(namespace, name) for name in agent_names]
+    paths = [file_of(agent, folder) if folder else None for agent in agents]
     if settings.database_url is None:
-        limit = settings.memory_limit_mb / len(agent_names)
-        share = settings.model_copy(update={"memory_limit_mb": limit})
-        return [make_storage(share, name, namespace) for name in agent_names]
+        return [SqliteStorage(path, settings, a) for a, path in zip(agents, paths, strict=True)]
 
     from .postgres.tasks import PostgresStorage
 
-    first = make_storage(settings, agent_names[0], namespace)
-    assert isinstance(first, PostgresStorage)
-    others = (first.beside(agent_key(namespace, name), settings) for name in agent_names[1:])
-    return [first, *others]
+    url, storages = settings.database_url.get_secret_value(), list[PostgresStorage]()
+    for agent, path in zip(agents, paths, strict=True):
+        pool = storages[0].database if storages else None
+        storages.append(PostgresStorage(url, settings, agent, pool, embedded=path))
+    return list(storages)
+
+
+def make_storage(
+    settings: StorageSettings, agent_name: str, namespace: str, folder: Path | None = None
+) -> TaskStorage:
+    return make_storages(settings, [agent_name], namespace, folder)[0]

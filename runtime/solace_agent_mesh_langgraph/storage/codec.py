@@ -20,6 +20,7 @@ from ..tasks import (
     PushConfig,
     Question,
     Request,
+    Requester,
     TurnRecord,
     Usage,
 )
@@ -110,6 +111,11 @@ def encode_fields(record: PushConfig | PeerContext | CancelOrder) -> bytes:
 
 def decode_fields(data: bytes) -> Any:
     return json.loads(data.decode("utf-8", "surrogatepass"))
+
+
+def decode_order(data: bytes) -> CancelOrder:
+    fields = decode_fields(data)
+    return CancelOrder(fields["task_id"], Requester(**fields["requester"]))
 
 
 def _encode_json(value: Any) -> bytes:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.store.base import BaseStore
 
+from ..errors import TaskError
 from ..tasks import CancelOrder, Outcome, PeerContext, PushConfig, Request, TurnRecord
 
 PAGE_BYTES = 10_000_000
@@ -15,6 +16,18 @@ PAGE_BYTES = 10_000_000
 
 class LeaseLost(Exception):
     """Another replica has taken the thread over, so this one may write no more."""
+
+
+class Closed(Exception):
+    """Storage was closed while a call waited for the database."""
+
+
+class StorageFull(TaskError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The disk on which it keeps its conversations is full. Its operator has to make room. "
+            "Please send the request again later."
+        )
 
 
 class Lease(Protocol):
@@ -60,7 +73,7 @@ class Mail(NamedTuple):
 
 
 class Mailbox(Protocol):
-    """Carries events and cancels to replicas. Its calls try once, and wait for no database."""
+    """Carries events between replicas. Its calls try once, and wait for no database."""
 
     @property
     def arrived(self) -> asyncio.Event:
@@ -75,19 +88,17 @@ class Mailbox(Protocol):
     async def receive(self, task_ids: Collection[str]) -> dict[str, Mail] | None:
         """Watches just these tasks. None if that failed; all watches are then made anew."""
 
-    def announcing(self, order: CancelOrder) -> AbstractAsyncContextManager[None]:
-        """Shows the order to every replica of the agent meanwhile."""
-
-    async def cancel_orders(self) -> list[CancelOrder]:
-        """Those that are being announced. Empty if they cannot be read."""
-
 
 class TaskStorage(Protocol):
     """While the database is away, calls wait for it; callers set their own deadlines."""
 
     @property
     def durable(self) -> bool:
-        """Whether records outlive the process and other replicas see them."""
+        """Whether records survive a restart."""
+
+    @property
+    def shared(self) -> bool:
+        """Whether several replicas can work on the records at once."""
 
     @property
     def secret(self) -> bytes:
@@ -95,10 +106,19 @@ class TaskStorage(Protocol):
 
     @property
     def mailbox(self) -> Mailbox | None:
-        """None if there are no other replicas."""
+        """None unless storage is `shared`."""
 
     @property
-    def ready(self) -> bool: ...
+    def ready(self) -> bool:
+        """Whether the database answers."""
+
+    @property
+    def is_full(self) -> bool:
+        """Whether its disk is. Work that has begun then waits for room, if it needs any."""
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether `open` waits for another process, which uses the agent's embedded database."""
 
     @property
     def connections(self) -> Mapping[str, int]:
@@ -114,7 +134,10 @@ class TaskStorage(Protocol):
         """The agent's long-term store, from "store" in langgraph.json. Call it before `open`."""
 
     async def accept(self, request: Request) -> None:
-        """Records a request that no queue would deliver again. A repeat changes nothing."""
+        """Records a request that no queue would deliver again. A repeat changes nothing.
+
+        Like `claim`, it raises `StorageFull` for a request that there is no room to record.
+        """
 
     async def claim(self, request: Request) -> Lease | TurnRecord | None:
         """Tries once to begin or resume the turn, recording the request if it is new.
@@ -133,6 +156,12 @@ class TaskStorage(Protocol):
     async def cancel(self, turn: TurnRecord) -> None:
         """Asks that an unfinished turn be stopped, by whoever holds it now or claims it later."""
 
+    def announcing(self, order: CancelOrder) -> AbstractAsyncContextManager[None]:
+        """Shows the order to every replica of the agent meanwhile."""
+
+    async def cancel_orders(self) -> list[CancelOrder]:
+        """Those that are being announced. Empty if they cannot be read."""
+
     async def abandoned(self, limit: int, max_bytes: int = 2**62) -> list[Request]:
         """Unfinished turns that no live replica holds or has accepted, oldest first.
 
@@ -150,6 +179,9 @@ class TaskStorage(Protocol):
 
     async def count_paused(self) -> int:
         """How many threads wait for an answer that has not come."""
+
+    async def stored_bytes(self) -> int:
+        """The size of the agent's file, or of the tables that it shares with other agents."""
 
     async def tasks(
         self,

@@ -1,4 +1,4 @@
-"""LangGraph's long-term store: what is the same in memory and in Postgres.
+"""LangGraph's long-term store: what is the same in both storages.
 
 Texts are embedded before a backend is called, so that no lock or connection waits for a model.
 """
@@ -29,6 +29,10 @@ from .namespaces import EscapingStore, escape, map_op, map_result, unescape
 Config = Mapping[str, Any]  # "store" in langgraph.json, with a file's `embed` imported
 # Graphs also store bare text and lists, which LangGraph's Postgres store cannot read back.
 _BARE = "__value__"
+OTHER_DIMS = (
+    "The store holds vectors of another size than store.index.dims in langgraph.json. "
+    "After a change of model, put the items again."
+)
 
 
 @dataclass
@@ -80,11 +84,17 @@ class AgentStore(EscapingStore):
         """Made on first use, since a provider's package is slow to import."""
         return ensure_embeddings((self.index_config or {}).get("embed"))
 
-    def indexed_texts(self, op: PutOp) -> list[str]:
+    def indexed_texts(self, op: PutOp) -> dict[str, str]:
+        """By the names that LangGraph's store for Postgres gives their vectors."""
         if not self.index_config or op.value is None or op.index is False:
-            return []
+            return {}
         paths = (self.index_config.get("fields") or ["$"]) if op.index is None else op.index
-        return [text for path in paths for text in get_text_at_path(op.value, path)]
+        found = {path: get_text_at_path(op.value, path) for path in paths}
+        return {
+            f"{path}.{n}" if texts[1:] else path: text
+            for path, texts in found.items()
+            for n, text in enumerate(texts)
+        }
 
     @property
     def _embeds_async(self) -> bool:
@@ -99,7 +109,8 @@ class AgentStore(EscapingStore):
             self._keep(batch, texts + queries, vectors)
 
     def _to_embed(self, batch: Batch) -> tuple[list[str], list[str]]:
-        texts = {t for op in batch.ops if isinstance(op, PutOp) for t in self.indexed_texts(op)}
+        puts = (op for op in batch.ops if isinstance(op, PutOp))
+        texts = {text for op in puts for text in self.indexed_texts(op).values()}
         queries = {op.query for op in batch.ops if isinstance(op, SearchOp) and op.query}
         return list(texts), list(queries) if self.index_config else []
 
@@ -115,7 +126,7 @@ class AgentStore(EscapingStore):
 
 
 def _as_json(op: Op) -> Op:
-    """Postgres keeps JSON, so memory does too. Models, dates and the like are converted."""
+    """Postgres keeps JSON, so SQLite does too. Models, dates and the like are converted."""
     if isinstance(op, PutOp) and op.value is not None:
         value = dict(op.value) if isinstance(op.value, Mapping) else {_BARE: op.value}
         return op._replace(value=to_jsonable_python(value, inf_nan_mode="null"))

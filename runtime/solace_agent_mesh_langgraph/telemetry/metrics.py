@@ -65,6 +65,9 @@ class Metrics:
         self._paused = Gauge(
             "sam_tasks_paused", "Tasks that wait for an answer", ["agent"], registry=registry
         )
+        self._stored = Gauge(
+            "sam_stored_bytes", "What the database takes on disk", ["agent"], registry=registry
+        )
         self._services: dict[str, TaskService] = {}
         self._storage: TaskStorage | None = None
         self._counting: asyncio.Task[None] | None = None
@@ -102,9 +105,9 @@ class Metrics:
             self._record(turn)
 
     async def scrape(self) -> tuple[bytes, str]:
-        """If the database is slow, the paused tasks are as last counted."""
+        """If the database is slow, the paused tasks and stored bytes are as last counted."""
         if self._counting is None or self._counting.done():
-            self._counting = asyncio.create_task(self._count_paused())
+            self._counting = asyncio.create_task(self._count_stored())
         await asyncio.wait([self._counting], timeout=COUNT_SECONDS)
         return self.render()
 
@@ -136,11 +139,13 @@ class Metrics:
     def _gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
         Gauge(name, description, registry=self._registry).set_function(read)
 
-    async def _count_paused(self) -> None:
+    async def _count_stored(self) -> None:
         for name, service in self._services.items():
             if service.ready:
                 count = await service.count_paused()
                 self._paused.labels(name).set(count)
+                size = await service.stored_bytes()
+                self._stored.labels(name).set(size)
 
     def _record(self, turn: ActiveTurn) -> None:
         if turn.repeated:  # whichever delivery reached the outcome has counted it

@@ -7,6 +7,7 @@ from .format import Link
 
 T = TypeVar("T")
 
+CACHE_BYTES = 32 * 2**20
 _PER_ENTRY = 400  # what Python spends on objects around the bytes
 
 
@@ -34,6 +35,7 @@ class LruCache(Generic[T]):
 class ChunkCache:
     """Both tables are keyed by content, so neither goes stale. Neither says what is stored."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int | None = None) -> None:
+        limit = limit or CACHE_BYTES
         self.parts = LruCache[list[bytes]](limit * 3 // 4)  # by the chunk's link
         self.links = LruCache[Link](limit // 4)  # by a digest of what the chunk was made from

@@ -33,6 +33,16 @@ def upload_link(kind: int, turn_id: str, start: int, content: bytes) -> Link:
     return Link(_UPLOAD.pack(kind, turn_id.encode(), start, len(content), sha256(content).digest()))
 
 
+def upload_place(link: Link) -> tuple[str, int, int]:
+    """The turn whose request record holds the file, and the file's start and size there."""
+    _, turn_id, start, size, _ = _UPLOAD.unpack(link)
+    return turn_id.decode(), start, size
+
+
+def links_in(chunk: bytes) -> list[bytes]:
+    return [part for part in decode(chunk) if type(part) is Link]
+
+
 def encode(parts: Iterable[Part]) -> bytes:
     encoded: list[Part] = []
     for are_links, group in groupby(parts, lambda part: type(part) is Link):

@@ -29,6 +29,7 @@ SMALLEST_VALUE = 1024  # a smaller one is stored whole
 _SMALLEST_TEXT = 256
 _SMALLEST_CONTAINER = 128
 _GROUP = 400  # the mean size of a run of items
+LARGEST_TEXT = 2**21  # a longer one is cut, so that other tasks can write between its pieces
 _LONG_LIST = 8  # items
 # Python reads about a million values a second. Beyond this many new ones, the rest stays whole.
 _MOST_VALUES = 200_000
@@ -104,7 +105,7 @@ class Splitter:
             parts, end = self._value(data, 0)
         except (LookupError, RecursionError, OverflowError):
             end = -1
-        return parts if end == len(data) else [self._chunk([data])]
+        return parts if end == len(data) else [self._chunk(self._pieces(data))]
 
     def _value(self, data: memoryview, start: int) -> tuple[list[Part], int]:
         kind, body, size = msgpack.header(data, start)
@@ -141,9 +142,15 @@ class Splitter:
             return self._chunk([whole])
         key = sha256(whole).digest()
         if not (link := self._known(key)):
-            link = self._chunk(self._around_upload(whole, body) or [whole])
+            link = self._chunk(self._around_upload(whole, body) or self._pieces(whole))
             self._links.put(key, link)
         return link
+
+    def _pieces(self, whole: memoryview) -> list[Part]:
+        if len(whole) <= LARGEST_TEXT:
+            return [whole]
+        starts = range(0, len(whole), LARGEST_TEXT)
+        return [self._chunk([whole[start : start + LARGEST_TEXT]]) for start in starts]
 
     def _around_upload(self, whole: memoryview, body: int) -> list[Part] | None:
         for upload in self._uploads:

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import psycopg
 
 from ...errors import SetupError
-from ...settings.service import StorageSettings
+from ...settings.storage import StorageSettings
 from ...tasks import PeerContext, key_segment
 from ..codec import decode_fields, decode_request
 from ..namespaces import escape, unescape

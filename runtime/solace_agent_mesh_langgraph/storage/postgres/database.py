@@ -17,6 +17,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from ...errors import SetupError
 from ...settings.secrets import latest
+from ..contract import Closed
 from .connection import DatabaseConnection, Rows
 
 logger = logging.getLogger(__name__)
@@ -27,10 +28,6 @@ Work = Callable[[DatabaseConnection], Awaitable[T]]
 _SLOWEST_BYTES_PER_SECOND = 1_000_000
 _GROW_AGAIN_SECONDS = 5
 _DEFAULTS = {"connect_timeout": 5, "fallback_application_name": "sam-langgraph"}
-
-
-class Closed(Exception):
-    """The store was closed while a call waited for the database."""
 
 
 class NoSpareConnection(psycopg.OperationalError):

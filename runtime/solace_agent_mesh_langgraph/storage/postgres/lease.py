@@ -1,16 +1,19 @@
 """A replica's hold on one thread. The database checks it inside every write."""
 
 import asyncio
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from ...tasks import Outcome, TurnRecord
+from ..checkpoints.saver import ChunkSaver
+from ..checkpoints.tables import ThreadTables
+from ..checkpoints.values import ThreadValues
 from ..codec import encode_outcome
-from ..contract import LeaseLost
-from .database import Closed, Database
+from ..contract import Closed, LeaseLost
+from .checkpoints import PostgresTables
+from .database import Database
 from .replica import Replica
-from .saver import PostgresSaver
-from .values import ThreadValues
 
 
 class PostgresLease:
@@ -21,7 +24,7 @@ class PostgresLease:
         token: int,
         agent: str,
         turn: TurnRecord,
-        values: ThreadValues,
+        values_in: Callable[[ThreadTables], ThreadValues],
         *,
         is_empty: bool,
     ) -> None:
@@ -30,9 +33,8 @@ class PostgresLease:
         self.turn = turn
         self.thread_id = f"{agent}/{turn.request.thread}"
         self.stopped: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self.checkpointer = PostgresSaver(
-            database, self.thread_id, values, self._write, is_empty=is_empty
-        )
+        tables = PostgresTables(database, self.thread_id, self._write)
+        self.checkpointer = ChunkSaver(values_in(tables), is_empty=is_empty)
         replica.watch(token, self.stop)
 
     def stop(self, reason: str) -> None:

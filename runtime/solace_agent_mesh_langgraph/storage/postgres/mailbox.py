@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager, suppress
 
 import psycopg
 
-from ...tasks import CancelOrder, Requester, key_segment
-from ..codec import decode_fields, encode_fields
-from ..contract import Mail, Watch
-from .database import Closed, Database, describe, is_pooled
+from ...tasks import CancelOrder, key_segment
+from ..codec import decode_order, encode_fields
+from ..contract import Closed, Mail, Watch
+from .database import Database, describe, is_pooled
 from .replica import Replica
 
 logger = logging.getLogger(__name__)
@@ -83,8 +83,7 @@ class PostgresMailbox:
         except psycopg.Error as error:
             logger.debug("Could not look for an operator's cancels: %s", describe(error))
             return []
-        orders = (decode_fields(cancel) for (cancel,) in rows)
-        return [CancelOrder(each["task_id"], Requester(**each["requester"])) for each in orders]
+        return [decode_order(cancel) for (cancel,) in rows]
 
     def close(self) -> None:
         self._listen(False)

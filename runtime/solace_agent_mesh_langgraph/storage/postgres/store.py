@@ -22,9 +22,10 @@ from langgraph.store.base import (
     ensure_embeddings,
 )
 
+from ..contract import Closed
 from ..namespaces import map_op, map_result
-from ..store import AgentStore, Batch, Config
-from .database import Closed, Database
+from ..store import OTHER_DIMS, AgentStore, Batch, Config
+from .database import Database
 from .schema import prepare_store
 
 logger = logging.getLogger(__name__)
@@ -102,10 +103,7 @@ class PostgresStore(AgentStore):
         except psycopg.DataError as error:
             if "vector dimensions" not in str(error):
                 raise
-            raise ValueError(
-                "The store holds vectors of another size than store.index.dims in langgraph.json. "
-                "After a change of model, put the items again."
-            ) from None
+            raise ValueError(OTHER_DIMS) from None
         return [_outward(op, result) for op, result in zip(batch.ops, results, strict=True)]
 
     async def _sweep(self) -> None:

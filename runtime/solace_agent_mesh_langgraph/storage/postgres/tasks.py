@@ -5,9 +5,10 @@ import json
 import uuid
 from functools import partial
 from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
-from ...settings.service import StorageSettings
+from ...settings.storage import StorageSettings
 from ...startup import keep_trying
 from ...tasks import (
     Outcome,
@@ -18,8 +19,9 @@ from ...tasks import (
     conversation_key,
     key_segment,
 )
+from ..checkpoints.saver import ChunkSaver
+from ..checkpoints.values import ThreadValues, uploads_in
 from ..chunks.cache import ChunkCache
-from ..chunks.splitter import SMALLEST_VALUE, Upload
 from ..codec import (
     decode_fields,
     decode_request,
@@ -29,23 +31,21 @@ from ..codec import (
     encode_outcome,
     encode_request,
 )
-from ..contract import PAGE_BYTES, Lease, LeaseLost
+from ..contract import PAGE_BYTES, Lease
 from ..retention import start_retention
 from ..store import Config
+from .checkpoints import PostgresTables
 from .connection import Rows
 from .database import Database
 from .lease import PostgresLease
 from .mailbox import PostgresMailbox
+from .moving import Move
 from .replica import Replica
-from .saver import PostgresSaver
 from .schema import prepare
 from .store import PostgresStore
-from .values import ThreadValues
 
 _STARTUP_SECONDS = 10
 _RETENTION_BATCH = 100
-_CACHE_BYTES = 32 * 2**20
-_LINKED_UPLOADS = 64  # of one request; each long text is searched for each of them
 _MAX_BIGINT = 2**63 - 1
 
 _TURNS = "SELECT request, outcome, attempts FROM sam_turns"
@@ -71,6 +71,9 @@ _ABANDONED = """
     ) summed WHERE total - length(request) < $4 ORDER BY number"""
 _COUNT_PAUSED = """SELECT count(*) FROM sam_turns t WHERE paused AND agent = $1
     AND NOT EXISTS (SELECT FROM sam_turns WHERE thread_id = t.thread_id AND outcome IS NULL)"""
+_STORED_BYTES = """SELECT sum(pg_total_relation_size(to_regclass(name))) FROM unnest(array[
+    'sam_turns', 'sam_conversations', 'sam_chunks', 'sam_push_configs', 'sam_peer_contexts',
+    'checkpoints', 'checkpoint_blobs', 'checkpoint_writes', 'store', 'store_vectors']) name"""
 _TASKS = """
     WITH last AS (
         SELECT DISTINCT ON (conversation, task) turn, task, number, changed_at,
@@ -96,47 +99,60 @@ _TASKS = """
 
 
 class PostgresStorage:
-    durable = True
+    durable = shared = True
+    is_full = False
     secret: bytes
 
     def __init__(
-        self, url: str, settings: StorageSettings, agent: str, pool: Database | None = None
+        self,
+        url: str,
+        settings: StorageSettings,
+        agent: str,
+        pool: Database | None = None,
+        embedded: Path | None = None,
     ) -> None:
-        """A `pool` is borrowed, and its owner closes it."""
+        """A `pool` is borrowed. `embedded` is the agent's file, if it ran with no database."""
+        self._move = Move(embedded, agent)
         self._url = url
         self._timeout = settings.lease_seconds
         self._store: PostgresStore | None = None
         self._agent = agent
         self._retention_days = settings.retention_days
         self._retention: asyncio.Task[None] | None = None
-        self._database = pool or Database(url, settings.pool_size, settings.lease_seconds)
+        self.database = pool or Database(url, settings.pool_size, settings.lease_seconds)
         self._owns_pool = pool is None
         self._replica = Replica(url, settings.lease_seconds)
-        self.mailbox = PostgresMailbox(self._database, self._replica, agent, settings.lease_seconds)
-        self._cache = ChunkCache(_CACHE_BYTES)
+        self.mailbox = PostgresMailbox(self.database, self._replica, agent, settings.lease_seconds)
+        self.announcing, self.cancel_orders = self.mailbox.announcing, self.mailbox.cancel_orders
+        self._cache = ChunkCache()
 
     @property
     def ready(self) -> bool:
-        is_cut_off = self._database.is_cut_off or (self._store and self._store.is_cut_off)
+        is_cut_off = self.database.is_cut_off or (self._store and self._store.is_cut_off)
         return self._replica.connected and not is_cut_off
 
     @property
+    def is_waiting(self) -> bool:
+        return self._move.is_waiting
+
+    @property
     def connections(self) -> dict[str, int]:
-        return self._database.connections
+        return self.database.connections
 
     async def open(self, wait: float | None = None) -> None:
         try:
-            attempt = partial(prepare, self._database, self._replica.register)
+            attempt = partial(prepare, self.database, self._replica.register)
             await keep_trying(attempt, _STARTUP_SECONDS if wait is None else wait)
-            [(self.secret,)] = await self._database.run("SELECT secret FROM sam_secret")
             if self._store:
                 await self._store.open()
+            await self._move.run(self.database)
+            [(self.secret,)] = await self.database.run("SELECT secret FROM sam_secret")
         except BaseException:
             if self._store:
                 await self._store.close()
             await self._close_pool()
             raise
-        self._replica.start(self._database)
+        self._replica.start(self.database)
         self._retention = start_retention(self._retention_days, self._expire)
 
     async def close(self) -> None:
@@ -146,17 +162,13 @@ class PostgresStorage:
         try:
             if self._store:
                 await self._store.close()
-            await self._replica.leave(self._database)
+            await self._replica.leave(self.database)
         finally:
             await self._close_pool()
 
-    def beside(self, agent: str, settings: StorageSettings) -> "PostgresStorage":
-        """Another agent's storage, on this one's pool."""
-        return PostgresStorage(self._url, settings, agent, self._database)
-
     async def _close_pool(self) -> None:
         if self._owns_pool:
-            await self._database.close()
+            await self.database.close()
 
     def make_store(self, config: Config) -> PostgresStore:
         self._store = PostgresStore(config, self._url, self._timeout, self._agent)
@@ -164,7 +176,7 @@ class PostgresStorage:
 
     async def accept(self, request: Request) -> None:
         record = self._record(request)
-        await self._database.run("SELECT FROM sam_record($1, $2, $3)", *record, self._replica.id)
+        await self.database.run("SELECT FROM sam_record($1, $2, $3)", *record, self._replica.id)
 
     async def claim(self, request: Request) -> Lease | TurnRecord | None:
         record = self._record(request)
@@ -178,7 +190,7 @@ class PostgresStorage:
                 self._replica.drop(token)
 
     async def settle(self, request: Request, outcome: Outcome) -> bool:
-        [(settled,)] = await self._database.run(
+        [(settled,)] = await self.database.run(
             "SELECT sam_settle($1, $2, $3, $4, $5, $6)",
             *self._record(request),
             encode_outcome(outcome),
@@ -189,7 +201,7 @@ class PostgresStorage:
         return bool(settled)
 
     async def cancel(self, turn: TurnRecord) -> None:
-        holders = await self._database.run(
+        holders = await self.database.run(
             """UPDATE sam_turns t SET canceled = true WHERE turn = $1 AND outcome IS NULL
             RETURNING (SELECT token FROM sam_leases l
                 WHERE l.thread_id = t.thread_id AND l.turn = t.turn AND replica = $2)""",
@@ -200,7 +212,7 @@ class PostgresStorage:
             self._replica.stop_lease(token, "canceled")
 
     async def abandoned(self, limit: int, max_bytes: int = 2**62) -> list[Request]:
-        rows = await self._database.run(_ABANDONED, self._agent, self._replica.id, limit, max_bytes)
+        rows = await self.database.run(_ABANDONED, self._agent, self._replica.id, limit, max_bytes)
         return [decode_request(request) for (request,) in rows]
 
     async def turns(self, task_id: str) -> list[TurnRecord]:
@@ -210,8 +222,12 @@ class PostgresStorage:
         return await self._turns("conversation = $1 AND paused", self._key(conversation))
 
     async def count_paused(self) -> int:
-        [(count,)] = await self._database.run(_COUNT_PAUSED, self._agent)
+        [(count,)] = await self.database.run(_COUNT_PAUSED, self._agent)
         return int(count)
+
+    async def stored_bytes(self) -> int:
+        [(size,)] = await self.database.run(_STORED_BYTES)
+        return int(size)
 
     async def tasks(
         self,
@@ -224,7 +240,7 @@ class PostgresStorage:
         offset: int = 0,
         limit: int = 50,
     ) -> tuple[list[TurnRecord], int]:
-        rows = await self._database.run(
+        rows = await self.database.run(
             _TASKS,
             self._caller(origin, user_id),
             None if context_id is None else self._key(conversation_key(user_id, context_id)),
@@ -236,17 +252,12 @@ class PostgresStorage:
         )
         return [decode_turn(*turn) for _, *turn in rows if turn[0]], rows[0][0]
 
-    def reader(self, conversation: str) -> tuple[PostgresSaver, str]:
-        thread_id = self._key(conversation)
-
-        async def refuse(*_: object) -> None:
-            raise LeaseLost(thread_id)
-
-        values = ThreadValues(self._database, self._cache, thread_id)
-        return PostgresSaver(self._database, thread_id, values, refuse, is_empty=False), thread_id
+    def reader(self, conversation: str) -> tuple[ChunkSaver, str]:
+        tables = PostgresTables(self.database, self._key(conversation))
+        return ChunkSaver(ThreadValues(tables, self._cache)), tables.thread_id
 
     async def push_configs(self, task: Request) -> dict[str, PushConfig]:
-        rows = await self._database.run(
+        rows = await self.database.run(
             """SELECT config FROM sam_push_configs
             WHERE conversation = $1 AND task = sha256($2) ORDER BY number""",
             self._key(task.conversation),
@@ -263,20 +274,20 @@ class PostgresStorage:
 
     async def add_peer_context(self, request: Request, peer: PeerContext) -> None:
         arguments = self._agent, self._key(request.conversation), encode_fields(peer)
-        await self._database.run("SELECT sam_add_peer_context($1, $2, $3)", *arguments)
+        await self.database.run("SELECT sam_add_peer_context($1, $2, $3)", *arguments)
 
     async def erase(self, conversation: str) -> list[PeerContext]:
         key = self._key(conversation)
         while True:
             # Read first: if the erasing statement gave them, they would be lost with its reply.
-            peers = await self._database.run(
+            peers = await self.database.run(
                 "SELECT peer FROM sam_peer_contexts WHERE conversation = $1 ORDER BY number", key
             )
-            if await self._database.run("SELECT sam_erase($1, $2)", key, len(peers)) == [(True,)]:
+            if await self.database.run("SELECT sam_erase($1, $2)", key, len(peers)) == [(True,)]:
                 return [PeerContext(**decode_fields(peer)) for (peer,) in peers]
 
     async def _set_push_config(self, task: Request, config_id: str, config: bytes | None) -> None:
-        await self._database.run(
+        await self.database.run(
             "SELECT sam_set_push_config($1, $2, $3, $4, $5)",
             self._agent,
             self._key(task.conversation),
@@ -296,23 +307,19 @@ class PostgresStorage:
         if not same_request:
             # Read apart: a large reply to a frozen replica would keep the claim's locks held.
             key = key or self._key(request.turn_id)
-            rows = await self._database.run(f"{_TURNS} WHERE turn = $1", key)
+            rows = await self.database.run(f"{_TURNS} WHERE turn = $1", key)
             if not rows:  # erased meanwhile
                 return None
             stored = decode_turn(*rows[0])
             if result == "ended":
                 return stored if stored.outcome else None
             request, stored_request = stored.request, rows[0][0]
-        values = ThreadValues(
-            self._database,
-            self._cache,
-            self._key(request.thread),
-            _uploads(request, stored_request),
-            inherits=self._key(request.conversation) if inherits else None,
-        )
+        main = PostgresTables(self.database, self._key(request.conversation)) if inherits else None
+        uploads = uploads_in(request, stored_request)
+        values = partial(ThreadValues, cache=self._cache, uploads=uploads, inherits=main)
         turn = TurnRecord(request, attempts=attempts)
         lease = PostgresLease(
-            self._database, self._replica, token, self._agent, turn, values, is_empty=is_empty
+            self.database, self._replica, token, self._agent, turn, values, is_empty=is_empty
         )
         if canceled:
             lease.stop("canceled")
@@ -329,7 +336,7 @@ class PostgresStorage:
 
         async def claim(source: str, sent: bytes) -> Rows:
             statement = f"SELECT claim.*, {inherits} FROM {source}"
-            return await self._database.run(statement, keys, sent, *rest)
+            return await self.database.run(statement, keys, sent, *rest)
 
         rows = len(encoded) > _LARGE_REQUEST and await claim(
             _CLAIM_RECORDED, sha256(encoded).digest()
@@ -337,13 +344,13 @@ class PostgresStorage:
         return (rows or await claim(_CLAIM, encoded))[0]
 
     async def _turns(self, condition: str, key: str) -> list[TurnRecord]:
-        rows = await self._database.run(f"{_TURNS} WHERE {condition} ORDER BY number", key)
+        rows = await self.database.run(f"{_TURNS} WHERE {condition} ORDER BY number", key)
         return [decode_turn(*row) for row in rows]
 
     async def _expire(self, seconds: float) -> None:
         arguments = self._agent, seconds, _RETENTION_BATCH
         statement = "SELECT sam_expire_conversations($1, $2, $3)"
-        while await self._database.run(statement, *arguments) != [(0,)]:
+        while await self.database.run(statement, *arguments) != [(0,)]:
             pass
 
     def _record(self, request: Request) -> tuple[str, bytes]:
@@ -363,13 +370,3 @@ class PostgresStorage:
 
     def _key(self, name: str) -> str:
         return f"{self._agent}/{name}"
-
-
-def _uploads(request: Request, record: bytes) -> list[Upload]:
-    """The request's files, largest first, to which checkpoints can link instead of copying."""
-    files = sorted((file.content or b"" for file in request.content.files), key=len, reverse=True)
-    return [
-        Upload(request.turn_id, record.index(content), content)
-        for content in files[:_LINKED_UPLOADS]
-        if len(content) >= SMALLEST_VALUE
-    ]

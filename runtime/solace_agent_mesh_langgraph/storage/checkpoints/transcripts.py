@@ -1,4 +1,4 @@
-"""The entries of LangGraph's `TranscriptChannel`, kept as rows of `checkpoint_blobs`.
+"""The entries of LangGraph's `TranscriptChannel`, kept among the channels' values.
 
 A transcript is a channel of its own there. Each version is an entry's position, and version 0
 says from which transcript it forked, and where.
@@ -9,19 +9,14 @@ from typing import Any
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from ... import compat
-from .database import Database
 from .values import ThreadValues
 
-_PREFIX = "sam_transcript:"
-_READ = """SELECT version::integer, type, blob FROM checkpoint_blobs
-    WHERE thread_id = $1 AND checkpoint_ns = $2 AND channel = $3"""
+TRANSCRIPT_PREFIX = "sam_transcript:"
 
 
 class Transcripts:
-    def __init__(self, database: Database, thread_id: str, values: ThreadValues) -> None:
+    def __init__(self, values: ThreadValues) -> None:
         self._values = values
-        self._database = database
-        self._thread_id = thread_id
         # Each transcript's last position, and the checkpoint that wrote it, under this lease.
         self._heads: dict[tuple[str, str], tuple[int, str]] = {}
 
@@ -39,7 +34,7 @@ class Transcripts:
         values = {entry.seq: [entry.message_id, entry.value] for entry in write.entries}
         if write.parent_transcript_id is not None:
             values[0] = [write.parent_transcript_id, write.fork_seq]
-        channel = _PREFIX + write.transcript_id
+        channel = TRANSCRIPT_PREFIX + write.transcript_id
         return [({"channel": channel, "version": seq}, value) for seq, value in values.items()]
 
     async def read(
@@ -49,11 +44,11 @@ class Transcripts:
         has_later_entries = False
         transcript_id, head = ref
         while True:
-            channel = _PREFIX + transcript_id
-            rows = await self._database.run(_READ, self._thread_id, namespace, channel)
+            channel = TRANSCRIPT_PREFIX + transcript_id
+            rows = await self._values.tables.versions(namespace, channel)
             if transcript_id == ref.transcript_id:
-                has_later_entries = any(seq > head for seq, *_ in rows)
-            stored = {seq: (kind, data) for seq, kind, data in rows if seq <= head}
+                has_later_entries = any(int(seq) > head for seq in rows)
+            stored = {int(seq): value for seq, value in rows.items() if int(seq) <= head}
             loaded = await self._values.read(serde, list(stored.values()))
             values = dict(zip(stored, loaded, strict=True))
             fork = values.pop(0, None)

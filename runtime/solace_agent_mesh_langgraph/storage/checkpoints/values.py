@@ -1,7 +1,6 @@
-"""The serialised values of one thread. A large one is a tree of rows in `sam_chunks`."""
+"""The serialised values of one thread. A large one is a tree of chunks."""
 
 import asyncio
-import json
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from hashlib import sha256
@@ -9,31 +8,27 @@ from typing import Any
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from ...tasks import Request
 from ..chunks.cache import ChunkCache
 from ..chunks.format import CHUNK, TYPE_PREFIX, UPLOAD_AS_BASE64, Link, decode
-from ..chunks.splitter import Splitter, Upload
-from .checkpoint_queries import LATEST
-from .database import Database
-
-Serialised = tuple[str, bytes]
+from ..chunks.splitter import SMALLEST_VALUE, Splitter, Upload
+from .tables import Chunks, Row, Serialised, ThreadTables
 
 _FEW_CHUNKS = 8  # cheaper to send again than to ask about
-_FOLLOW = "SELECT link, sam_follow($1, link) FROM sam_parts($2) link"
-_PRESENT = "SELECT link FROM sam_parts($2) link WHERE sam_follow($1, link) IS NOT NULL"
+_LINKED_UPLOADS = 64  # of one request; each long text is searched for each of them
 
 
 class ThreadValues:
-    """`inherits` names the thread whose history this one, a branch, may share."""
+    """`inherits` is the thread whose history this one, a branch, may share."""
 
     def __init__(
         self,
-        database: Database,
+        tables: ThreadTables,
         cache: ChunkCache,
-        thread_id: str,
         uploads: Sequence[Upload] = (),
-        inherits: str | None = None,
+        inherits: ThreadTables | None = None,
     ) -> None:
-        self._database, self._cache, self._thread_id = database, cache, thread_id
+        self.tables, self._cache = tables, cache
         self._uploads, self._inherits = uploads, inherits
         # Chunks seen in the database under this lease. None is deleted while the lease stands.
         self._stored: set[bytes] = set()
@@ -42,29 +37,27 @@ class ThreadValues:
     async def write(
         self,
         serde: SerializerProtocol,
-        values: Iterable[tuple[dict[str, Any], Any]],
-        send: Callable[..., Awaitable[None]],
+        values: Iterable[tuple[Row, Any]],
+        send: Callable[[list[Row], Chunks], Awaitable[None]],
     ) -> None:
         """`values` pairs a row's other columns with its value. `send` stores them all at once."""
         if self._inherits:
             await self._inherit()
         splitter = Splitter(serde, self._cache, self._stored, self._uploads)
-        rows, blobs = [], []
+        rows: list[Row] = []
         for columns, value in values:
             kind, blob = splitter.dumps_typed(value)
-            rows.append(columns | {"type": kind})
-            blobs.append(blob)
+            rows.append(columns | {"type": kind, "blob": blob})
         if not splitter.chunks:
-            await send(_slices(rows, blobs, 0), b"".join(blobs))
+            await send(rows, {})
             return
         # A step's writes and its checkpoint come together, and hold the same new messages.
         async with self._sending:
             new = {k: chunk for k, chunk in splitter.chunks.items() if k not in self._stored}
             if len(new) > _FEW_CHUNKS:
-                kinds = (row["type"] for row in rows)
-                new = await self._lacking(new, _roots(zip(kinds, blobs, strict=True)).values())
-            chunks = _slices([{}] * len(new), new.values(), sum(map(len, blobs)))
-            await send(_slices(rows, blobs, 0), b"".join([*blobs, *new.values()]), chunks)
+                roots = _roots((row["type"], row["blob"]) for row in rows)
+                new = await self._lacking(new, roots.values())
+            await send(rows, new)
             self._stored.update(new)
         for link, chunk in new.items():
             self._cache.parts.put(link, decode(chunk), len(chunk))
@@ -85,21 +78,18 @@ class ThreadValues:
         """Asks the database, from the top down: earlier turns stored more than this one read."""
         lacking: dict[Link, bytes] = {}
         while level := {p for parts in roots for p in parts if type(p) is Link and p in chunks}:
-            rows = await self._database.run(_PRESENT, self._thread_id, b"".join(level))
-            self._stored.update(link for (link,) in rows)
+            self._stored.update(await self.tables.present(level))
             found = {link: chunks[link] for link in level if link not in self._stored}
             lacking |= found
             roots = map(decode, found.values())
-        return lacking
+        return {link: chunk for link, chunk in chunks.items() if link in lacking}
 
     async def _inherit(self) -> None:
         async with self._sending:
-            if self._inherits:
-                for *_, blobs, writes in await self._database.run(LATEST, self._inherits, ""):
-                    values = [blob[1:] for blob in blobs or ()] + [w[2:4] for w in writes or ()]
-                    roots = _roots([(kind.decode(), blob) for kind, blob in values])
-                    await self._fetch(roots.values(), with_uploads=False)
-                self._inherits = None
+            if self._inherits and (latest := await self._inherits.checkpoint("", None)):
+                values = [*latest.blobs.values(), *((w.type, w.blob) for w in latest.writes)]
+                await self._fetch(_roots(values).values(), with_uploads=False)
+            self._inherits = None
 
     async def _fetch(
         self, roots: Iterable[list[bytes]], *, with_uploads: bool
@@ -133,15 +123,25 @@ class ThreadValues:
         found: dict[bytes, list[bytes]] = {}
         if not links:
             return found
-        for link, data in await self._database.run(_FOLLOW, self._thread_id, b"".join(links)):
+        for link, data in (await self.tables.follow(links)).items():
             if data is None:
-                raise LookupError(f"Part of thread {self._thread_id} has been deleted.")
+                raise LookupError(f"Part of thread {self.tables.thread_id} has been deleted.")
             if link[0] == CHUNK:
                 found[link] = decode(data)
             else:
                 found[link] = [b64encode(data) if link[0] == UPLOAD_AS_BASE64 else data]
             self._cache.parts.put(link, found[link], sum(map(len, found[link])))
         return found
+
+
+def uploads_in(request: Request, record: bytes) -> list[Upload]:
+    """The request's files, largest first, to which checkpoints can link instead of copying."""
+    files = sorted((file.content or b"" for file in request.content.files), key=len, reverse=True)
+    return [
+        Upload(request.turn_id, record.index(content), content)
+        for content in files[:_LINKED_UPLOADS]
+        if len(content) >= SMALLEST_VALUE
+    ]
 
 
 def _roots(values: Iterable[Serialised]) -> dict[int, list[bytes]]:
@@ -159,12 +159,3 @@ def _joined(parts: Sequence[bytes], found: dict[bytes, list[bytes]]) -> bytes:
         else:
             literals.append(part)
     return b"".join(literals)
-
-
-def _slices(rows: Iterable[dict[str, Any]], blobs: Iterable[bytes], start: int) -> str:
-    """Rows as JSON that names their places in one run of bytes, which is cheaper than arrays."""
-    placed = []
-    for row, blob in zip(rows, blobs, strict=True):
-        placed.append(row | {"start": start, "size": len(blob)})
-        start += len(blob)
-    return json.dumps(placed)

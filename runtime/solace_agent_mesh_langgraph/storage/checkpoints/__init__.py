@@ -1,0 +1,1 @@
+"""LangGraph's checkpointer for both storages. Each provides only the rows, as `ThreadTables`."""

@@ -1,0 +1,140 @@
+"""An agent's file in the state folder: its name, its lock and its first contents."""
+
+import asyncio
+import logging
+import os
+import re
+import secrets
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+from importlib.resources import files
+from pathlib import Path
+
+from ...errors import SetupError
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+SUFFIX, MOVED_SUFFIX = ".sqlite", ".moved"
+_LOCK_AGAIN_SECONDS = 0.1
+
+
+def file_of(agent: str, folder: Path) -> Path:
+    """The digest tells apart the names that a file system would take for one."""
+    readable = re.sub(r"(%..|[^\w-])+", "-", agent)[-80:].strip("-")
+    return folder / f"{readable}-{sha256(agent.encode()).hexdigest()[:12]}{SUFFIX}"
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turns a failure to open the file into its cause and its fix."""
+    try:
+        yield
+    except (OSError, sqlite3.OperationalError) as error:
+        user = f"the user {os.getuid()}" if hasattr(os, "getuid") else "this user"
+        raise SetupError(
+            f"AGENT_STATE_DIR: cannot write in {path.parent}, where the agent keeps its "
+            f"conversations ({getattr(error, 'strerror', error)}). Give {user} the right to write "
+            "there, and some free space; in a container, mount a volume there. Or set "
+            "AGENT_STATE_DIR to another folder, or SAM_DATABASE_URL to a Postgres database."
+        ) from None
+    except sqlite3.DatabaseError as error:
+        raise SetupError(
+            f"AGENT_STATE_DIR: {path} is damaged ({error}). Restore it from a backup, or move it "
+            "away to start with no conversations."
+        ) from None
+
+
+def create_privately(path: Path) -> None:
+    """Makes the file if it is missing, and its folder. They hold users' messages."""
+    with suppress(FileExistsError):
+        path.parent.mkdir(0o770, parents=True)
+        (path.parent / ".gitignore").write_text("*\n")
+    # Never opens one that exists: closing any handle of a file drops the process's locks on it.
+    with suppress(FileExistsError):
+        path.touch(0o660, exist_ok=False)
+
+
+class FileLock:
+    """Held by the one process that serves a file. The system frees it if that process dies."""
+
+    def __init__(self, path: Path) -> None:
+        self.is_waiting = False
+        self._path = path
+        self._connection: sqlite3.Connection | None = None
+
+    async def acquire(self) -> None:
+        try:
+            while not self._try():
+                if not self.is_waiting:
+                    log.warning(
+                        "Another copy of this agent is using %s, so this one waits until that one "
+                        "stops. To run several copies at once, set SAM_DATABASE_URL. If the other "
+                        "is a different agent, give each a name of its own.",
+                        self._path,
+                    )
+                self.is_waiting = True
+                await asyncio.sleep(_LOCK_AGAIN_SECONDS)
+        finally:
+            self.is_waiting = False
+
+    def release(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+
+    def _try(self) -> bool:
+        """An empty database serves as the lock, since SQLite can lock on every system."""
+        with explained(self._path):
+            create_privately(lock := self._path.with_suffix(".lock"))
+            connection = sqlite3.connect(lock, timeout=0, check_same_thread=False)
+            try:
+                connection.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+            except sqlite3.Error as error:
+                connection.close()
+                if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+                    return False
+                raise
+        self._connection = connection
+        return True
+
+
+def connect(path: Path | None, *, new_agent: str | None = None) -> sqlite3.Connection:
+    """With no path the database is private, and SQLite deletes it when it is closed.
+
+    Only whoever holds the lock names a `new_agent`, for which a missing file is made.
+    """
+    if path and new_agent:
+        create_privately(path)
+    address = f"{path.as_uri()}?mode=rw" if path else ""
+    db = sqlite3.connect(address, uri=True, isolation_level=None, check_same_thread=False)
+    try:
+        [(version,)] = db.execute("PRAGMA user_version")
+        if version > VERSION:
+            raise SetupError(
+                f"AGENT_STATE_DIR: {path} has schema version {version}, and this release knows "
+                f"only up to {VERSION}. Upgrade the agent, or give it a folder of its own."
+            )
+        if not version and new_agent:
+            _create_tables(db, new_agent)
+        db.executescript(
+            # A commit is on the disk before it counts, so not even a power cut loses it.
+            "PRAGMA synchronous = FULL; PRAGMA secure_delete = FAST; PRAGMA temp_store = MEMORY;"
+            "PRAGMA journal_size_limit = 8000000; PRAGMA busy_timeout = 100"
+        )
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def _create_tables(db: sqlite3.Connection, agent: str) -> None:
+    schema = files(__package__).joinpath("schema.sql").read_text("utf-8")
+    db.executescript(
+        "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;"
+        f"BEGIN; {schema}; PRAGMA user_version = {VERSION}"
+    )
+    db.execute("INSERT INTO agent (key, secret) VALUES (?, ?)", (agent, secrets.token_bytes()))
+    db.commit()

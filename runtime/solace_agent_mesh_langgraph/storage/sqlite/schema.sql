@@ -1,0 +1,119 @@
+-- Schema 1 of an agent's file. docs/storage-format.md describes it.
+
+-- One row. `holder` is a random number that the serving process draws as it starts.
+CREATE TABLE agent (key TEXT NOT NULL, secret BLOB NOT NULL, holder INTEGER);
+
+-- The two sizes tell when it pays to look for chunks that nothing links to.
+CREATE TABLE conversations (
+    conversation TEXT PRIMARY KEY,
+    used_at REAL NOT NULL,
+    swept_bytes INTEGER NOT NULL DEFAULT 0,
+    added_bytes INTEGER NOT NULL DEFAULT 0
+) WITHOUT ROWID;
+
+-- A turn is in the hands of the process `holder`, which runs it if there is a `lease`.
+CREATE TABLE turns (
+    number INTEGER PRIMARY KEY,
+    turn TEXT NOT NULL UNIQUE,
+    origin TEXT NOT NULL,
+    task TEXT NOT NULL,
+    conversation TEXT NOT NULL,
+    thread TEXT NOT NULL,
+    changed_at REAL NOT NULL,
+    state TEXT,
+    attempts INTEGER NOT NULL DEFAULT 0,
+    begun INTEGER NOT NULL DEFAULT 0,
+    canceled INTEGER NOT NULL DEFAULT 0,
+    paused INTEGER NOT NULL DEFAULT 0,
+    holder INTEGER,
+    lease INTEGER
+);
+CREATE INDEX turns_by_task ON turns (task);
+CREATE INDEX turns_by_conversation ON turns (conversation);
+CREATE INDEX open_turns ON turns (conversation) WHERE state IS NULL OR paused;
+
+-- Apart from their turns, since SQLite writes a whole row again to change one column.
+CREATE TABLE requests (number INTEGER PRIMARY KEY, request BLOB NOT NULL);
+CREATE TABLE outcomes (number INTEGER PRIMARY KEY, outcome BLOB NOT NULL);
+
+CREATE TABLE push_configs (
+    number INTEGER PRIMARY KEY,
+    conversation TEXT NOT NULL,
+    task BLOB NOT NULL,
+    id BLOB NOT NULL,
+    config BLOB NOT NULL,
+    UNIQUE (conversation, task, id)
+);
+
+CREATE TABLE peer_contexts (
+    number INTEGER PRIMARY KEY,
+    conversation TEXT NOT NULL,
+    peer BLOB NOT NULL,
+    UNIQUE (conversation, peer)
+);
+
+-- An operator's cancel, for as long as the command waits.
+CREATE TABLE cancels (id TEXT PRIMARY KEY, expires_at REAL NOT NULL, cancel BLOB NOT NULL);
+
+-- `number` orders them. An id holds the time, and a clock can be set back.
+CREATE TABLE checkpoints (
+    number INTEGER PRIMARY KEY,
+    thread TEXT NOT NULL,
+    namespace TEXT NOT NULL,
+    id TEXT NOT NULL,
+    parent_id TEXT,
+    metadata TEXT NOT NULL,
+    checkpoint TEXT NOT NULL,
+    UNIQUE (thread, namespace, id)
+);
+CREATE INDEX checkpoints_in_order ON checkpoints (thread, namespace);
+
+CREATE TABLE blobs (
+    thread TEXT,
+    namespace TEXT,
+    channel TEXT,
+    version TEXT,
+    type TEXT NOT NULL,
+    blob BLOB NOT NULL,
+    PRIMARY KEY (thread, namespace, channel, version)
+);
+
+CREATE TABLE writes (
+    thread TEXT,
+    namespace TEXT,
+    checkpoint_id TEXT,
+    task_path TEXT NOT NULL,
+    task_id TEXT,
+    idx INTEGER,
+    channel TEXT NOT NULL,
+    type TEXT NOT NULL,
+    blob BLOB NOT NULL,
+    PRIMARY KEY (thread, namespace, checkpoint_id, task_id, idx)
+);
+
+-- `links` repeats those of the chunk, so that a sweep reads no text.
+CREATE TABLE chunks (
+    conversation TEXT,
+    link BLOB,
+    links BLOB NOT NULL,
+    chunk BLOB NOT NULL,
+    PRIMARY KEY (conversation, link)
+);
+
+-- LangGraph's store. `prefix` is the namespace, with a period after each label.
+CREATE TABLE items (
+    prefix TEXT,
+    key TEXT,
+    created_at REAL NOT NULL,
+    updated_at REAL NOT NULL,
+    ttl_minutes REAL,
+    expires_at REAL,
+    fields TEXT NOT NULL,
+    vectors BLOB NOT NULL,
+    value TEXT NOT NULL,
+    PRIMARY KEY (prefix, key)
+);
+CREATE INDEX expiring_items ON items (expires_at) WHERE expires_at IS NOT NULL;
+
+-- Written and emptied again, to learn whether a full disk has room.
+CREATE TABLE trials (filling BLOB);

@@ -1,0 +1,381 @@
+"""An agent's tasks and conversations in its own file."""
+
+import asyncio
+import logging
+import secrets
+import sqlite3
+import time
+import uuid
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from itertools import count
+from pathlib import Path
+from sqlite3 import Connection
+from typing import Any
+
+from ...settings.storage import StorageSettings
+from ...tasks import (
+    CancelOrder,
+    Outcome,
+    PeerContext,
+    PushConfig,
+    Request,
+    TurnRecord,
+    conversation_key,
+    key_segment,
+)
+from ..checkpoints.saver import ChunkSaver
+from ..checkpoints.values import ThreadValues, uploads_in
+from ..chunks.cache import ChunkCache
+from ..codec import (
+    decode_fields,
+    decode_order,
+    decode_request,
+    decode_turn,
+    encode_fields,
+    encode_id,
+    encode_outcome,
+    encode_request,
+)
+from ..contract import PAGE_BYTES, Closed, Lease
+from ..retention import start_retention
+from ..store import Config
+from . import files, turns
+from .checkpoints import SqliteTables
+from .database import SqliteDatabase
+from .lease import SqliteLease
+from .store import SqliteStore
+from .turns import OPEN, RECORDS, TurnRow
+
+log = logging.getLogger(__name__)
+
+_TEND_SECONDS = 1
+_FREE_PAGES = 1000  # that may lie unused in the file
+_ANNOUNCE_SECONDS = 60  # for a command that dies before it takes its order back
+_MAX_INTEGER = 2**63 - 1
+
+_ABANDONED = f"""SELECT number FROM {OPEN} WHERE state IS NULL AND holder IS NOT ?1
+    AND thread NOT IN (SELECT thread FROM {OPEN} WHERE state IS NULL AND holder = ?1 AND lease)
+    ORDER BY number LIMIT ?2"""
+_COUNT_PAUSED = f"""SELECT count(*) FROM {OPEN}
+    WHERE paused AND thread NOT IN (SELECT thread FROM {OPEN} WHERE state IS NULL)"""
+_LAST_TURNS = """FROM (
+        SELECT max(number) AS number, task, changed_at,
+            coalesce(state, CASE attempts WHEN 0 THEN 'submitted' ELSE 'working' END) AS state
+        FROM turns WHERE conversation BETWEEN ?1 AND ?2 AND origin = ?3 GROUP BY conversation, task
+    ) WHERE state = coalesce(?4, state) AND changed_at >= coalesce(?5, changed_at)"""
+_TASK_BYTES = """SELECT sum(length(request) + coalesce(length(outcome), 0))
+    FROM turns JOIN requests USING (number) LEFT JOIN outcomes USING (number) WHERE task = ?"""
+_EXPIRED = f"""SELECT conversation FROM conversations c WHERE used_at < ? AND NOT EXISTS (
+    SELECT 1 FROM {OPEN} WHERE conversation = c.conversation AND state IS NULL)"""
+
+
+class SqliteStorage:
+    shared, mailbox, ready = False, None, True
+    connections: Mapping[str, int] = {}
+    secret: bytes
+
+    def __init__(self, path: Path | None, settings: StorageSettings, agent: str) -> None:
+        """With no path, it keeps its records only until it is closed."""
+        self.durable = path is not None
+        self._path, self._agent, self._retention_days = path, agent, settings.retention_days
+        self._lock = files.FileLock(path) if path else None
+        self._database: SqliteDatabase | None = None
+        self._store: SqliteStore | None = None
+        self._cache = ChunkCache()
+        self._holder, self._tokens = secrets.randbelow(_MAX_INTEGER) + 1, count(1)
+        self._leases: dict[int, SqliteLease] = {}  # by token
+        self._chores: list[asyncio.Task[None]] = []
+
+    @property
+    def is_full(self) -> bool:
+        return bool(self._database and self._database.is_full)
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._lock and self._lock.is_waiting)
+
+    @property
+    def database(self) -> SqliteDatabase:
+        if self._database is None:
+            raise Closed
+        return self._database
+
+    async def open(self, wait: float | None = None) -> None:
+        if self._lock:
+            await self._lock.acquire()
+        try:
+            self.attach(serves=True)
+        except BaseException:
+            await self.close()
+            raise
+        retention = start_retention(self._retention_days, self._expire)
+        self._chores = [asyncio.create_task(self._tend()), *filter(None, [retention])]
+
+    def attach(self, *, serves: bool = False) -> None:
+        """All that a command needs, beside the process that `serves` the agent."""
+        with files.explained(self._path or Path()):
+            db = files.connect(self._path, new_agent=self._agent if serves else None)
+            if serves:  # which ends the leases of the process before
+                db.execute("UPDATE agent SET holder = ?", (self._holder,))
+            [(self.secret,)] = db.execute("SELECT secret FROM agent")
+        self._database = SqliteDatabase(db, self._path.parent if self._path else None)
+
+    async def close(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        try:
+            for token, lease in list(self._leases.items()):
+                lease.stop("lost")
+                self._release_soon(token)
+            if self._database:
+                await self._database.close()
+        finally:
+            if self._lock:
+                self._lock.release()
+
+    def make_store(self, config: Config) -> SqliteStore:
+        self._store = SqliteStore(config, lambda: self.database)
+        return self._store
+
+    async def accept(self, request: Request) -> None:
+        record = encode_request(request)
+        await self.database.write(
+            lambda db: turns.find(db, request) or self._add(db, request, record, self._holder)
+        )
+
+    async def claim(self, request: Request) -> Lease | TurnRecord | None:
+        record, token = encode_request(request), next(self._tokens)
+        try:
+            claimed = await self.database.write(lambda db: self._claim(db, request, record, token))
+        except asyncio.CancelledError:
+            self._release_soon(token)
+            raise
+        if claimed is None or isinstance(claimed, TurnRecord):
+            return claimed
+        row, stored, is_empty = claimed
+        request = request if stored == record else decode_request(stored)
+        turn, on_end = (
+            TurnRecord(request, attempts=row.attempts),
+            partial(self._leases.pop, token, None),
+        )
+        lease = self._leases[token] = SqliteLease(self.database, row, turn, on_end)
+        tables = SqliteTables(self.database, self._agent, row.conversation, row.thread, lease.write)
+        main = self._main_thread(row.conversation) if request.branch else None
+        values = ThreadValues(tables, self._cache, uploads_in(request, stored), main)
+        lease.checkpointer, lease.thread_id = (
+            ChunkSaver(values, is_empty=is_empty),
+            tables.thread_id,
+        )
+        if row.canceled:
+            lease.stop("canceled")
+        return lease
+
+    async def settle(self, request: Request, outcome: Outcome) -> bool:
+        record, ending = encode_request(request), encode_outcome(outcome)
+
+        def settle(db: Connection) -> bool:
+            row = turns.find(db, request) or turns.add(db, request, record)
+            if is_new := not (row.state or row.begun):
+                turns.end(db, row, outcome, ending, paused=False)
+            return is_new
+
+        return await self.database.write(settle)
+
+    async def cancel(self, turn: TurnRecord) -> None:
+        statement = "UPDATE turns SET canceled = 1 WHERE turn = ? AND state IS NULL"
+        await self.database.execute(statement, turn.request.turn_id)
+        await self._check_leases()
+
+    @asynccontextmanager
+    async def announcing(self, order: CancelOrder) -> AsyncIterator[None]:
+        row = uuid.uuid4().hex, time.time() + _ANNOUNCE_SECONDS, encode_fields(order)
+        try:
+            await self.database.execute("INSERT INTO cancels VALUES (?, ?, ?)", *row)
+            yield
+        finally:
+            statement = "DELETE FROM cancels WHERE id = ? OR expires_at < ?"
+            await self.database.execute(statement, row[0], time.time())
+
+    async def cancel_orders(self) -> list[CancelOrder]:
+        statement = "SELECT cancel FROM cancels WHERE expires_at > ?"
+        return [decode_order(row[0]) for row in await self.database.fetch(statement, time.time())]
+
+    async def abandoned(self, limit: int, max_bytes: int = 2**62) -> list[Request]:
+        def read(db: Connection) -> list[bytes]:
+            records, size = [], 0
+            for key in db.execute(_ABANDONED, (self._holder, limit)).fetchall():
+                if size < max_bytes:
+                    [(record,)] = db.execute("SELECT request FROM requests WHERE number = ?", key)
+                    records.append(record)
+                    size += len(record)
+            return records
+
+        return list(map(decode_request, await self.database.read(read)))
+
+    async def turns(self, task_id: str) -> list[TurnRecord]:
+        statement = f"{RECORDS} WHERE task = ? ORDER BY number"
+        rows = await self.database.fetch(statement, key_segment(task_id))
+        return [decode_turn(*row) for row in rows]
+
+    async def paused(self, conversation: str) -> list[TurnRecord]:
+        numbers = f"SELECT number FROM {OPEN} WHERE conversation = ? AND paused"
+        statement = f"{RECORDS} WHERE number IN ({numbers}) ORDER BY number"
+        return [decode_turn(*row) for row in await self.database.fetch(statement, conversation)]
+
+    async def count_paused(self) -> int:
+        return int((await self.database.fetch(_COUNT_PAUSED))[0][0])
+
+    async def stored_bytes(self) -> int:
+        statement = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        return int((await self.database.fetch(statement))[0][0])
+
+    async def tasks(
+        self,
+        origin: str,
+        user_id: str,
+        *,
+        context_id: str | None = None,
+        state: str | None = None,
+        changed_after: float | None = None,
+        offset: int = 0,
+        limit: int = 50,
+    ) -> tuple[list[TurnRecord], int]:
+        first = conversation_key(user_id, context_id or "")
+        last = first + "\x7f" if context_id is None else first  # keys are printable ASCII
+        filters = first, last, key_segment(origin), state and key_segment(state), changed_after
+        place = min(limit, _MAX_INTEGER), min(offset, _MAX_INTEGER)
+
+        def read(db: Connection) -> tuple[list[tuple[bytes, bytes | None, int]], int]:
+            [(total,)] = db.execute(f"SELECT count(*) {_LAST_TURNS}", filters)
+            newest = "ORDER BY changed_at DESC, number DESC LIMIT ?6 OFFSET ?7"
+            found = db.execute(f"SELECT number, task {_LAST_TURNS} {newest}", filters + place)
+            page, size = list[Any](), 0
+            for number, task in found.fetchall():
+                if size < PAGE_BYTES:
+                    page += db.execute(f"{RECORDS} WHERE number = ?", (number,))
+                    size += db.execute(_TASK_BYTES, (task,)).fetchone()[0]
+            return page, total
+
+        page, total = await self.database.read(read)
+        return [decode_turn(*row) for row in page], total
+
+    def reader(self, conversation: str) -> tuple[ChunkSaver, str]:
+        tables = self._main_thread(conversation)
+        return ChunkSaver(ThreadValues(tables, self._cache)), tables.thread_id
+
+    async def push_configs(self, task: Request) -> dict[str, PushConfig]:
+        rows = await self.database.fetch(
+            "SELECT config FROM push_configs WHERE conversation = ? AND task = ? ORDER BY number",
+            task.conversation,
+            encode_id(task.task_id),
+        )
+        configs = (PushConfig(**decode_fields(config)) for (config,) in rows)
+        return {config.id: config for config in configs}
+
+    async def set_push_config(self, task: Request, config: PushConfig) -> None:
+        await self._attach_to(
+            task.conversation,
+            """INSERT INTO push_configs (conversation, task, id, config) VALUES (?1, ?2, ?3, ?4)
+            ON CONFLICT (conversation, task, id) DO UPDATE SET config = ?4""",
+            *(encode_id(task.task_id), encode_id(config.id), encode_fields(config)),
+        )
+
+    async def delete_push_config(self, task: Request, config_id: str) -> None:
+        await self.database.execute(
+            "DELETE FROM push_configs WHERE conversation = ? AND task = ? AND id = ?",
+            *(task.conversation, encode_id(task.task_id), encode_id(config_id)),
+        )
+
+    async def add_peer_context(self, request: Request, peer: PeerContext) -> None:
+        statement = "INSERT OR IGNORE INTO peer_contexts (conversation, peer) VALUES (?, ?)"
+        await self._attach_to(request.conversation, statement, encode_fields(peer))
+
+    async def erase(self, conversation: str) -> list[PeerContext]:
+        peers = await self.database.write(lambda db: turns.erase(db, conversation))
+        if peers is not None:
+            await self._check_leases()
+            await self.database.compact()
+        return [PeerContext(**decode_fields(peer)) for peer in peers or ()]
+
+    def _add(
+        self, db: Connection, request: Request, record: bytes, holder: int | None = None
+    ) -> TurnRow:
+        if not request.withdraws:  # a cancel is no new work
+            self.database.require_room(len(record))
+        return turns.add(db, request, record, holder)
+
+    def _claim(
+        self, db: Connection, request: Request, record: bytes, token: int
+    ) -> tuple[TurnRow, bytes, bool] | TurnRecord | None:
+        """Gives the leased turn, its recorded request, and whether its thread is empty."""
+        known = turns.find(db, request)
+        if known and known.state:
+            return decode_turn(*db.execute(f"{RECORDS} WHERE number = ?", known[:1]).fetchone())
+        asked = known or self._add(db, request, record)
+        begun = (
+            row for row in turns.begun_in(db, asked.conversation) if row.thread == asked.thread
+        )
+        row = next(begun, asked)
+        if row.lease and (row.holder,) in db.execute(
+            "SELECT holder FROM agent UNION SELECT ?", (self._holder,)
+        ):
+            return None
+        row = row._replace(attempts=row.attempts + 1, holder=self._holder, lease=token)
+        db.execute(
+            "UPDATE turns SET begun = 1, attempts = ?, holder = ?, lease = ? WHERE number = ?",
+            (row.attempts, row.holder, row.lease, row.number),
+        )
+        if known or row.number != asked.number:
+            [(record,)] = db.execute("SELECT request FROM requests WHERE number = ?", row[:1])
+        saved = db.execute("SELECT 1 FROM checkpoints WHERE thread = ? LIMIT 1", (row.thread,))
+        return row, record, saved.fetchone() is None
+
+    def _release_soon(self, token: int) -> None:
+        with suppress(Closed):
+            self.database.submit(lambda db: turns.release(db, self._holder, token), writes=True)
+
+    def _main_thread(self, conversation: str) -> SqliteTables:
+        return SqliteTables(self.database, self._agent, conversation, conversation)
+
+    async def _attach_to(self, conversation: str, statement: str, *values: bytes) -> None:
+        def add(db: Connection) -> None:
+            turns.use(db, conversation)
+            db.execute(statement, (conversation, *values))
+
+        await self.database.write(add)
+
+    async def _check_leases(self) -> None:
+        """Stops the turns that have been canceled or erased, by this process or by a command."""
+        tokens = list(self._leases)
+        statement = f"SELECT lease, canceled FROM {OPEN} WHERE state IS NULL AND holder = ?"
+        canceled = dict(await self.database.fetch(statement, self._holder))
+        for token in tokens:
+            if (lease := self._leases.get(token)) and canceled.get(token, True):
+                lease.stop("canceled" if token in canceled else "lost")
+
+    async def _tend(self) -> None:
+        while True:
+            await asyncio.sleep(_TEND_SECONDS)
+            try:
+                await self._check_leases()
+                if self._store:
+                    await self._store.sweep()
+                [(free_pages,)] = await self.database.fetch("PRAGMA freelist_count")
+                if free_pages > _FREE_PAGES:
+                    await self.database.compact()
+            except sqlite3.Error as error:
+                log.debug("Could not tend the database, and will try again: %s", error)
+
+    async def _expire(self, seconds: float) -> None:
+        cutoff = time.time() - seconds
+
+        def erase_if_expired(db: Connection, conversation: str) -> None:
+            if db.execute(f"{_EXPIRED} AND conversation = ?", (cutoff, conversation)).fetchone():
+                turns.erase(db, conversation)
+
+        while expired := await self.database.fetch(f"{_EXPIRED} LIMIT 1000", cutoff):
+            for (conversation,) in expired:
+                await self.database.write(partial(erase_if_expired, conversation=conversation))
+            await self.database.compact()
