@@ -57,7 +57,7 @@ def started(*command, image=IMAGE, flags=()):
         yield container
     finally:
         engine("kill", container.name, check=False)
-        engine("rm", "--force", container.name, check=False)
+        engine("rm", "--force", "--volumes", container.name, check=False)
 
 
 class Container:

@@ -6,9 +6,10 @@ import shlex
 from pathlib import Path
 
 from ..agent.project import Project
+from ..settings.storage import STATE_FOLDER
 
 IMAGE = "solace-agent-mesh-langgraph"
-STATE_PATTERN = "**/.sam-langgraph"  # git and Docker read it alike
+STATE_PATTERN = f"**/{STATE_FOLDER}"  # git and Docker read it alike
 
 _COPY = "COPY --chown=10001:10001 . /agent/"
 _OLD_LANGGRAPH = re.compile(rb'(?m)^name = "langgraph"\s+version = "0\.')
