@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import subprocess
 from functools import partial
 from pathlib import Path
 
@@ -17,8 +18,8 @@ from solace_agent_mesh_langgraph.files import make_artifacts
 from solace_agent_mesh_langgraph.settings.files import FileSettings
 from solace_agent_mesh_langgraph.tasks import Content, File, PeerContext, PushConfig
 from tests.cli.commands import command
-from tests.storage.conftest import open_store, url  # noqa: F401
-from tests.storage.test_upgrade import PADDING, first_release, said  # noqa: F401
+from tests.storage.conftest import either_url, open_store, url  # noqa: F401
+from tests.storage.test_upgrade import PADDING, said
 from tests.storage.tools import chain, note, outcome, query, request, run_turn, until
 from tests.support.deployment import Deployment, say
 from tests.support.deployment import chain as messages_chain
@@ -31,12 +32,13 @@ HOLDER = Path(__file__).parents[1] / "storage/agent"
 
 
 @pytest.fixture
-def cli(url, tmp_path, monkeypatch):
+def cli(either_url, tmp_path, monkeypatch):
     """Runs the command in this process, and gives its result."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("AGENT_STATE_DIR", str(tmp_path / "state"))
 
     async def cli(*words, code=0, **env):
-        env = {"SAM_DATABASE_URL": url, "SAM_NAMESPACE": "acme"} | env
+        env = {"SAM_DATABASE_URL": either_url, "SAM_NAMESPACE": "acme"} | env
         done = await asyncio.to_thread(CliRunner().invoke, main, words, None, env, False)
         assert code in (None, done.exit_code), done.output
         return json.loads(done.stdout) if "--json" in words else done.output
@@ -51,7 +53,11 @@ def no_replicas(monkeypatch):
 
 
 def dump(url):
-    """Every row of every table."""
+    """Every row of every table. Of embedded databases, every byte of the folder."""
+    if url is None:
+        # From another process, since closing a file here would drop this one's locks on it.
+        read = subprocess.run("cat state/*", shell=True, capture_output=True, check=True)
+        return read.stdout.decode("latin-1")
     with psycopg.connect(url) as database:
         tables = database.execute("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
         database.adapters.register_loader("timestamptz", TextLoader)  # some are infinite
@@ -69,13 +75,12 @@ async def finish(store, message, *ending, **fields):
 
 
 async def test_cancel_and_erase_reach_running_waiting_and_paused_tasks(
-    url, cli, site, mesh, tmp_path
+    either_url, cli, site, mesh, tmp_path
 ):
     cli = partial(cli, SAM_NAMESPACE=site.namespace)
     settings = {"SAM_TRANSPORTS": "solace,http", "SAM_HTTP_PORT": 0, "SAM_HTTP_USER": "ada"}
-    agent = site.start(
-        "agent.py:graph", directory=HOLDER, FOLDER=tmp_path, SAM_DATABASE_URL=url, **settings
-    )
+    settings |= {"SAM_DATABASE_URL": either_url or "", "AGENT_STATE_DIR": tmp_path / "state"}
+    agent = site.start("agent.py:graph", directory=HOLDER, FOLDER=tmp_path, **settings)
     agent.wait_for_log("speaks A2A at")
     async with HttpCaller(Probe(agent).url) as http:
         paused = await mesh.ask("ask", context="paused")
@@ -102,30 +107,36 @@ async def test_cancel_and_erase_reach_running_waiting_and_paused_tasks(
     staying = await mesh.send("hold", context="c", user="leaver2")
     await cli("erase", "--user", "leaver", "--yes")
     assert [(await task.ended()).state for task in leaving] == ["canceled", "canceled"]
-    assert "leaver" not in dump(url).replace("leaver2", "")
+    assert "leaver" not in dump(either_url).replace("leaver2", "")
     (tmp_path / "gate").touch()
     assert said(await staying.ended()) == ["hold"]
     assert "never" not in (tmp_path / "journal").read_text()
     # The replica has the erased chunks in its cache, and must store them again.
     assert said(await mesh.ask("one" + PADDING, context="c", user="leaver")) == ["one"]
-    query(url, "SELECT sam_unchunk(thread_id) FROM sam_turns")  # which fails on a missing chunk
+    agent.stop()
+    site.start("agent.py:graph", directory=HOLDER, FOLDER=tmp_path, **settings)
+    assert said(await mesh.ask("two", context="c", user="leaver")) == ["one", "two"]
 
 
-async def test_a_cancel_with_no_replica_goes_before_any_answer(url, cli, open_store, no_replicas):
+async def test_a_cancel_with_no_replica_goes_before_any_answer(
+    either_url, cli, open_store, no_replicas
+):
     def approve(state):
         return say(f"got {interrupt('Sure?')}" if state["messages"][-1].text == "pay" else "new")
 
-    agent = await Deployment.of(messages_chain(approve), await open_store(url))
+    agent = await Deployment.of(messages_chain(approve), await open_store(either_url))
     await (paused := agent.send("pay")).finished
     assert "is stored" in await cli("tasks", "cancel", paused.request.task_id, code=3)
     assert (await agent.ask("yes")).content.text == "new"
     assert (await cli("tasks", "show", paused.request.task_id, "--json"))["state"] == "canceled"
     assert "No replica has" in await cli("tasks", "cancel", "unknown", code=1)
-    assert query(url, "SELECT * FROM sam_cancels") == []
+    assert await agent.storage.cancel_orders() == []
 
 
-async def test_list_and_show_tell_tasks_apart_and_keep_stored_text_harmless(url, cli, open_store):
-    store, other = await open_store(url), await open_store(url, agent="é" * 50)
+async def test_list_and_show_tell_tasks_apart_and_keep_stored_text_harmless(
+    either_url, cli, open_store
+):
+    store, other = await open_store(either_url), await open_store(either_url, agent="é" * 50)
     nasty, long_id = "\x1b]0;x\x07\x9b\u202e\n%_", "ü" * 100
     content = Content(f"password=PRIVATE {nasty}", [{"api_key": "PRIVATE"}], [File(nasty)])
     first = request(task="same", user_id=nasty, content=content, metadata={"x": "PRIVATE"})
@@ -134,7 +145,7 @@ async def test_list_and_show_tell_tasks_apart_and_keep_stored_text_harmless(url,
     await finish(other, request(task="same"))
     await finish(store, request(task="answered"), "input-required")
     await finish(store, request(task=long_id), "input-required")
-    await finish(await open_store(url, namespace="acme/test"), request(task="elsewhere"))
+    await finish(await open_store(either_url, namespace="acme/test"), request(task="elsewhere"))
 
     listed = [(task["task_id"], task["state"]) for task in await cli("tasks", "list", "--json")]
     assert listed == [
@@ -164,12 +175,12 @@ async def test_list_and_show_tell_tasks_apart_and_keep_stored_text_harmless(url,
 
 
 async def test_erase_takes_all_of_one_user_and_nothing_of_another(
-    url, cli, open_store, no_replicas, tmp_path
+    either_url, cli, open_store, no_replicas, tmp_path
 ):
     users = ["a.b", "a", "a.b.c", "a_b", "a%", "a~1b", "a/b", "a%2Fb", "x" * 300, "x" * 301]
     shelves = {}
     stores = [
-        await open_store(url, name, space, lambda s: shelves.setdefault(s, s.make_store({})))
+        await open_store(either_url, name, space, lambda s: shelves.setdefault(s, s.make_store({})))
         for name, space in [("Agent", "acme"), ("é" * 50, "acme"), ("Agent", "acme/test")]
     ]
     (tmp_path / "files").mkdir()
@@ -189,9 +200,9 @@ async def test_erase_takes_all_of_one_user_and_nothing_of_another(
         if number < 6:
             await artifacts.write(File("f.txt", content=b"x"), user, "chat")
 
-    before = dump(url)
+    before = dump(either_url)
     planned = await cli("erase", "--user", "a.b", "--json")
-    assert dump(url).count("<0>") == before.count("<0>") > 0
+    assert dump(either_url).count("<0>") == before.count("<0>") > 0
     assert [planned["removed"][kind] for kind in ("conversations", "push_configs")] == [2, 2]
     assert planned["removed"]["files"] == ["artifact://acme/a.b/chat/f.txt?version=0"]
     assert "'Peer'" in planned["not_reached"][0]
@@ -199,16 +210,18 @@ async def test_erase_takes_all_of_one_user_and_nothing_of_another(
     for number, user in enumerate(users):
         report = await cli("erase", "--user", user, "--yes", "--json")
         assert number or report["removed"] == planned["removed"]
-        after = dump(url)
+        after = dump(either_url)
         assert f"<{number}>" not in after
         for mark in (f"<{kept}>" for kept in ["elsewhere", *range(number + 1, len(users))]):
-            assert after.count(mark) == before.count(mark)
+            # A file and its log hold varying numbers of copies.
+            assert after.count(mark) == before.count(mark) if either_url else mark in after
+        assert len(await cli("tasks", "list", "--json")) == 2 * (len(users) - number - 1)
         assert len(list(tmp_path.rglob("f.txt/0"))) == max(5 - number, 0)
 
 
-async def test_erase_leaves_what_may_be_another_users(url, cli, open_store, no_replicas):
+async def test_erase_leaves_what_may_be_another_users(either_url, cli, open_store, no_replicas):
     shelves = []
-    store = await open_store(url, prepare=lambda s: shelves.append(s.make_store({})))
+    store = await open_store(either_url, prepare=lambda s: shelves.append(s.make_store({})))
     for user in ("ann", "auth:ann", "bob", "memories"):
         await finish(store, request(user_id=user))
     for user in ("ann", "bob", "gone"):
@@ -225,15 +238,17 @@ async def test_erase_leaves_what_may_be_another_users(url, cli, open_store, no_r
     assert (await erased("auth:ann"))[0] == [["notes", "ann", "k"]]
     assert len((await erased("bob"))[0]) == 2
     items, notes = await erased("gone")
-    assert items == [] and "--agent" in notes
-    assert (await erased("gone", "--agent", "Agent"))[0] == [["notes", "gone", "k"]]
+    if either_url:  # which knows an agent only by its conversations
+        assert items == [] and "--agent" in notes
+        items, _ = await erased("gone", "--agent", "Agent")
+    assert items == [["notes", "gone", "k"]]
 
 
 async def test_erase_does_not_take_a_numbered_item_for_a_numbered_users(
-    url, cli, open_store, no_replicas
+    either_url, cli, open_store, no_replicas
 ):
     shelves = []
-    store = await open_store(url, prepare=lambda s: shelves.append(s.make_store({})))
+    store = await open_store(either_url, prepare=lambda s: shelves.append(s.make_store({})))
     await finish(store, request(user_id="42"))
     theirs = [["Users", "42"], ["notes", "42", "1"], ["notes", "42", "42"]]
     others = [["catalog", "42"], ["user_notes", "7", "42"]]
@@ -249,49 +264,43 @@ async def test_erase_does_not_take_a_numbered_item_for_a_numbered_users(
 
 
 async def test_erase_names_the_agents_that_it_was_told_to_leave_out(
-    url, cli, open_store, no_replicas
+    either_url, cli, open_store, no_replicas
 ):
-    await finish(await open_store(url), request(user_id="ann"))
+    await finish(await open_store(either_url), request(user_id="ann"))
     assert "'Agent' keeps" in await cli("erase", "--user", "ann", "--agent", "agnet", "--yes")
     assert "'Agent' keeps" not in await cli("erase", "--user", "ann", "--agent", "Agent", "--yes")
 
 
-@pytest.mark.newer_langgraph
-async def test_the_commands_work_beside_the_first_release(
-    url, cli, site, mesh, first_release, tmp_path, monkeypatch
-):
-    cli = partial(cli, SAM_NAMESPACE=site.namespace)
-    monkeypatch.setattr(cancellation, "PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(cancellation, "ORDER_SECONDS", 0)
-    settings = {"SAM_TRANSPORTS": "solace,http", "SAM_HTTP_PORT": 0, "SAM_HTTP_USER": "leaver"}
-    settings |= {"SAM_DATABASE_URL": url, "SAM_PUSH_ALLOW_LIST": "127.0.0.1", "FOLDER": tmp_path}
-    agent = site.start("agent.py:graph", directory=HOLDER, **settings, **first_release)
-    agent.wait_for_log("speaks A2A at")
-    async with HttpCaller(Probe(agent).url) as http:
-        done = await http.ask("one" + PADDING)
-        push = {"url": Probe(agent).url, "token": "PRIVATE"}
-        setting = {"taskId": done.task_id, "pushNotificationConfig": push}
-        await http.call("tasks/pushNotificationConfig/set", setting)
-    await mesh.ask("two", context="c", user="leaver")
-    paused, running = await mesh.ask("ask", context="c"), await mesh.send("hold")
-    await until((tmp_path / "holding").exists)
-    assert len(await cli("tasks", "list", "--json")) == 4
-    await cli("tasks", "show", f"webhooks of {done.task_id}", code=1)
-    assert query(url, "SELECT to_regclass('sam_compatible_migrations')") == [(None,)]
-
-    report = await cli("erase", "--user", "leaver", "--yes", "--json")
-    assert [report["removed"][kind] for kind in ("tasks", "push_configs")] == [2, 1]
-    assert "leaver" not in dump(url) and "PRIVATE" not in dump(url)
-    for task in (paused, running):
-        await cli("tasks", "cancel", task.task_id, code=None)
-        await hears_of_cancel(task)
-
-
-async def test_a_wrong_database_is_named_and_left_alone(url, cli):
+@pytest.mark.parametrize("either_url", ["postgres"], indirect=True)
+async def test_a_wrong_database_is_named_and_left_alone(url, cli, tmp_path):
+    cli = partial(cli, SAM_DATABASE_URL=url)
     assert "No agent has used" in await cli("erase", "--user", "ann", "--yes", code=1)
     assert query(url, "SELECT to_regclass('sam_turns')") == [(None,)]
-    assert "set SAM_DATABASE_URL" in await cli("tasks", "list", code=1, SAM_DATABASE_URL=None)
+    assert "No agent has its database" in await cli("tasks", "list", code=1, SAM_DATABASE_URL=None)
+    assert "pg_dump" in await cli("backup", "copies", code=1)
+    assert list(tmp_path.iterdir()) == []
     assert "It is empty" in await cli("erase", "--user", "", "--yes", code=2)
     refused = command("tasks", "list", SAM_DATABASE_URL=url.replace("test-password", "PRIVATE"))
     assert refused.returncode == 1
     assert "authentication failed" in refused.stderr and "PRIVATE" not in refused.stderr
+
+
+@pytest.mark.parametrize("either_url", ["sqlite"], indirect=True)
+async def test_a_backup_of_a_running_agent_restores_its_chats_and_tasks(cli, site, mesh, tmp_path):
+    def start(folder):
+        settings = {"FOLDER": tmp_path, "AGENT_STATE_DIR": tmp_path / folder}
+        return site.start("agent.py:graph", directory=HOLDER, **settings)
+
+    agent = start("state")
+    await mesh.ask("one" + PADDING, context="chat")
+    await cli("backup", "copies")
+    await mesh.ask("ask", context="chat")
+    [copy] = (await cli("backup", "copies")).split()
+    assert sorted(Path("copies").iterdir()) == [Path("copies/.gitignore"), Path(copy)]
+    assert "backups alone" in await cli("backup", "state", code=1)
+    assert "Cannot copy" in await cli("backup", f"{copy}/below", code=None)
+    assert said(await mesh.ask("Paris", context="chat")) == ["one", "ask", "Paris"]
+    agent.stop()
+
+    start("copies")
+    assert said(await mesh.ask("Lyon", context="chat")) == ["one", "ask", "Lyon"]

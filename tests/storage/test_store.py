@@ -86,6 +86,25 @@ async def test_items_are_put_found_listed_and_deleted(either_url, open_memory):
         await store.aput(("memories", ""), "key", {})
 
 
+async def test_a_filter_compares_and_a_search_gives_the_latest_first(either_url, open_memory):
+    store = await open_memory(either_url)
+    for n in range(1, 5):
+        await store.aput((*ANN, str(n % 2)), str(n), {"n": n, "odd": n % 2 == 1, "in": {"n": n}})
+
+    async def found(**options):
+        return "".join(item.key for item in await store.asearch(ANN, **options))
+
+    assert await found() == "4321"
+    assert await found(offset=1, limit=2) == "32"
+    assert await found(filter={"odd": True}) == "31"
+    assert await found(filter={"n": {"$gt": 1, "$lte": 3}}) == "32"
+    assert await found(filter={"n": {"$ne": 2}, "odd": False}) == "4"
+    if not either_url:  # LangGraph's store for Postgres has no nested filters
+        assert await found(filter={"in": {"n": 2}}) == "2"
+    assert await found(filter={"absent": {"$gt": 0}}) == ""
+    assert await store.alist_namespaces(prefix=("*", ANN[1]), offset=1) == [(*ANN, "1")]
+
+
 async def test_it_works_from_any_thread_and_event_loop(either_url, open_memory):
     store = await open_memory(either_url)
     await asyncio.gather(*(asyncio.to_thread(store.put, ANN, str(n), {}) for n in range(8)))

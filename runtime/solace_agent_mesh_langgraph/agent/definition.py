@@ -45,5 +45,6 @@ class Agent:
             raise SetupError(
                 "With SAM_DATABASE_URL the agent needs a name of its own, or it would share "
                 f"conversations with every other that is called {self.name!r} by default. "
-                "Give it a card, or use compile(name=...)."
+                "Give it a card, or use compile(name=...). If it has run with no database, keep "
+                "this name in the card, since its conversations are stored under it."
             )

@@ -7,7 +7,19 @@ import click
 
 from ..errors import SetupError
 
-_COMMANDS = ("init", "dev", "check", "run", "send", "agents", "tasks", "erase", "broker", "health")
+_COMMANDS = (
+    "init",
+    "dev",
+    "check",
+    "run",
+    "send",
+    "agents",
+    "tasks",
+    "erase",
+    "backup",
+    "broker",
+    "health",
+)
 
 
 class _Commands(click.Group):

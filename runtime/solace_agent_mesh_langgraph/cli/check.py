@@ -43,6 +43,7 @@ async def _summary(directory: Path | None) -> str:
     from ..settings.files import FileSettings
     from ..settings.peers import PeerSettings
     from ..settings.service import MeshSettings
+    from ..storage.sqlite.files import check_writable
 
     problems: list[str] = []
     try:
@@ -53,6 +54,8 @@ async def _summary(directory: Path | None) -> str:
                 config.mesh.queue_for(agent.name)
             if config.storage.database_url:
                 agent.require_name()
+            else:
+                check_writable(config.storage.folder(agent.project.directory))
     except SetupError as error:
         problems += error.problems
     for read in (

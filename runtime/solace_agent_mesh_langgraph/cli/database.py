@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from ..errors import SetupError
+from ..environment import env_str
 from ..event_loop import new_event_loop
 
 if TYPE_CHECKING:
-    from ..storage.postgres.administration import Administration
+    from ..settings.storage import StorageSettings
+    from ..storage.administration import Administration
 
 T = TypeVar("T")
 
@@ -31,25 +32,28 @@ agent_option = click.option(
 json_option = click.option("--json", "wants_json", is_flag=True, help="Print the result as JSON.")
 
 
-def administer(
-    directory: Path | None, work: Callable[["Administration"], Awaitable[T]], *, writes: bool
-) -> T:
+def read_settings(directory: Path | None) -> tuple["StorageSettings", Path]:
+    """Gives the folder of the embedded databases too."""
     from ..agent.project import load_environment
-    from ..settings.service import MeshSettings
     from ..settings.storage import StorageSettings
-    from ..storage.postgres.administration import Administration
 
     logging.basicConfig(level=logging.WARNING, format="%(message)s")
     load_environment(directory)
-    settings, namespace = StorageSettings.from_env(), MeshSettings.from_env().namespace
-    if not (url := settings.database_url):
-        raise SetupError(
-            "This command works through the database, so set SAM_DATABASE_URL as the agent has it. "
-            "An agent with no database keeps its records in memory, until it restarts."
-        )
+    settings = StorageSettings.from_env()
+    return settings, settings.folder(directory or Path(env_str("AGENT_DIR", ".")))
+
+
+def administer(
+    directory: Path | None, work: Callable[["Administration"], Awaitable[T]], *, writes: bool
+) -> T:
+    from ..settings.service import MeshSettings
+    from ..storage import make_administration
+
+    settings, folder = read_settings(directory)
+    namespace = MeshSettings.from_env().namespace
 
     async def connected() -> T:
-        administration = Administration(url.get_secret_value(), settings, namespace)
+        administration = make_administration(settings, namespace, folder)
         async with administration.connected(writes=writes):
             return await work(administration)
 

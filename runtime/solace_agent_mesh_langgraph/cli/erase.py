@@ -15,10 +15,10 @@ from .database import administer, agent_option, echo_json, json_option, some_tex
 
 if TYPE_CHECKING:
     from ..files import Artifacts
-    from ..storage.postgres.administration import Administration, StoredUser, StoreItem
+    from ..storage.administration import Administration, StoredUser, StoreItem
 
 OUT_OF_REACH = (
-    "Logs, traces and backups, and what the graph sent to models and tools.",
+    "Logs, traces, backups and `.moved` files, and what the graph sent to models and tools.",
     "A graph's own checkpointer or store, and items of the store that the id does not name.",
     "SAM's own chat history, requests on the broker's queue, and replicas' caches until a restart.",
 )
@@ -106,7 +106,7 @@ class Eraser:
         self, admin: "Administration", agents: list[str], users: list["StoredUser"]
     ) -> None:
         """Only an item's namespace and key tell whose it is. One that may be another's stays."""
-        from ..storage.postgres.administration import as_stored
+        from ..storage.administration import as_stored
 
         ids = {each.user_id for each in users if admin.is_ours(each.namespace)}
         others = {name for each in ids - {as_stored(self.user)} for name in _graph_names(each)}
@@ -152,7 +152,7 @@ class Eraser:
                 self.not_reached.append("Some files, since the artifact store failed.")
 
     def _note_namesakes(self, admin: "Administration", users: list["StoredUser"]) -> None:
-        from ..storage.postgres.administration import as_stored
+        from ..storage.administration import as_stored
 
         user, only_agent = as_stored(self.user), self._only_agent and as_stored(self._only_agent)
         for namespace, agent, user_id in users:

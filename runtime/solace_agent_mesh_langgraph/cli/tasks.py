@@ -14,7 +14,7 @@ from . import options
 from .database import administer, agent_option, echo_json, json_option, some_text
 
 if TYPE_CHECKING:
-    from ..storage.postgres.administration import Administration, TaskSummary
+    from ..storage.administration import Administration, TaskSummary
 
 STATES = ("submitted", "working", "superseded", *get_args(State))
 MAX_TEXT = 10_000
@@ -27,7 +27,7 @@ _user = click.option("--user", type=some_text, metavar="ID", help="Only this use
 
 @click.group()
 def tasks() -> None:
-    """List, show and cancel the tasks in SAM_DATABASE_URL."""
+    """List, show and cancel the tasks that agents have stored."""
 
 
 @tasks.command("list")
@@ -147,7 +147,7 @@ def cancel(
 
 
 async def _agents(admin: "Administration", named: str | None) -> list[str]:
-    from ..storage.postgres.administration import as_stored
+    from ..storage.administration import as_stored
 
     known = await admin.agents()
     if not known or (named and as_stored(named) not in known):

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from ..settings.storage import StorageSettings
 from ..tasks import agent_key
+from .administration import Administration
 from .contract import TaskStorage
+from .sqlite.administration import SqliteAdministration
 from .sqlite.files import file_of
 from .sqlite.storage import SqliteStorage
 
@@ -35,3 +37,12 @@ def make_storage(
     settings: StorageSettings, agent_name: str, namespace: str, folder: Path | None = None
 ) -> TaskStorage:
     return make_storages(settings, [agent_name], namespace, folder)[0]
+
+
+def make_administration(settings: StorageSettings, namespace: str, folder: Path) -> Administration:
+    if settings.database_url is None:
+        return SqliteAdministration(folder, settings, namespace)
+
+    from .postgres.administration import PostgresAdministration
+
+    return PostgresAdministration(settings.database_url.get_secret_value(), settings, namespace)

@@ -1,20 +1,23 @@
-"""What an operator's commands read and delete, across the agents of one namespace.
-
-Agents and users are told apart by whole segments of a key, and never by a pattern.
-"""
+"""An operator's view of the database that agents share."""
 
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
-from urllib.parse import unquote
+from typing import Any
 
 import psycopg
 
 from ...errors import SetupError
 from ...settings.storage import StorageSettings
 from ...tasks import PeerContext, key_segment
-from ..codec import decode_fields, decode_request
+from ..administration import (
+    Administration,
+    StoredUser,
+    StoreItem,
+    TaskSummary,
+    UserRecords,
+    segments,
+)
+from ..codec import decode_fields
 from ..namespaces import escape, unescape
 from .connection import Rows
 from .database import Database, describe
@@ -29,21 +32,19 @@ _CONVERSATIONS = """(
     UNION ALL SELECT agent, conversation FROM sam_turns WHERE outcome IS NULL
 ) known"""
 _USERS = f"SELECT DISTINCT agent || '/' || split_part(conversation, '/', 3) FROM {_CONVERSATIONS}"
-# Schema 1 keeps push settings, with their tokens, as turns of the origin "webhook".
-_IS_A_TASK = "split_part(caller, '/', 3) <> 'webhook'"
 # A request can be large, so it is read only if an id was too long for its key.
-_TASKS = f"""
-    SELECT agent, task, caller, conversation, state, changed_at,
-        CASE WHEN strpos(task || conversation, '#') > 0 THEN request END
+_TASKS = """
+    SELECT concat_ws('/', conversation, split_part(caller, '/', 3), split_part(task, '/', 3)),
+        state, changed_at, CASE WHEN strpos(task || conversation, '#') > 0 THEN request END
     FROM (
-        SELECT agent, task, caller, conversation, changed_at, number, request, CASE
+        SELECT task, caller, conversation, changed_at, number, request, CASE
             WHEN outcome IS NULL THEN CASE attempts WHEN 0 THEN 'submitted' ELSE 'working' END
             WHEN state = 'input-required' AND NOT EXISTS (
                 SELECT FROM sam_turns WHERE paused AND conversation = t.conversation
                 AND thread_id = t.thread_id AND changed_at = t.changed_at
             ) THEN 'superseded'
             ELSE state END AS state
-        FROM sam_turns t WHERE agent = ANY($1) AND {_IS_A_TASK}
+        FROM sam_turns t WHERE agent = ANY($1)
         AND ($2::text IS NULL OR task IN (SELECT unnest($1::text[]) || '/' || $2))
         AND ($3::text IS NULL OR split_part(conversation, '/', 3) = $3)
         AND NOT EXISTS (
@@ -51,48 +52,14 @@ _TASKS = f"""
         )
     ) last WHERE $4::text IS NULL OR state = $4
     ORDER BY changed_at DESC, number DESC LIMIT $5"""
-_COUNTS = f"""SELECT
-    (SELECT count(DISTINCT task) FROM sam_turns WHERE conversation = ANY($1) AND {_IS_A_TASK}),
+_COUNTS = """SELECT
+    (SELECT count(DISTINCT task) FROM sam_turns WHERE conversation = ANY($1)),
     (SELECT count(*) FROM sam_push_configs WHERE conversation = ANY($1))"""
 
 
-@dataclass(frozen=True)
-class TaskSummary:
-    task_id: str
-    state: str
-    changed_at: float
-    agent: str
-    user_id: str
-    context_id: str
-    transport: str
-
-
-class UserRecords(NamedTuple):
-    """What one agent has of one user."""
-
-    conversations: list[str]
-    task_count: int
-    push_config_count: int
-    peers: list[PeerContext]
-
-
-class StoredUser(NamedTuple):
-    """An id of more than 200 characters stands as its hash."""
-
-    namespace: str
-    agent: str
-    user_id: str
-
-
-class StoreItem(NamedTuple):
-    root: str  # stands for its agent
-    namespace: tuple[str, ...]
-    key: str
-
-
-class Administration:
+class PostgresAdministration(Administration):
     def __init__(self, url: str, settings: StorageSettings, namespace: str) -> None:
-        self.namespace = namespace.strip("/")
+        super().__init__(namespace)
         self._url, self._settings = url, settings
         self._database = Database(url, 2, _STATEMENT_SECONDS)
 
@@ -114,20 +81,15 @@ class Administration:
             await self._database.close()
 
     def storage(self, agent: str) -> PostgresStorage:
-        """Leave it unopened: open, it would count as a replica and delete old conversations."""
-        return PostgresStorage(self._url, self._settings, self._key(agent), self._database)
+        return PostgresStorage(self._url, self._settings, self.key(agent), self._database)
 
     async def agents(self) -> list[str]:
         """Those that have a conversation."""
         rows = await self._run(f"SELECT DISTINCT agent FROM {_CONVERSATIONS} ORDER BY 1")
-        return [name for space, name in (_segments(key) for (key,) in rows) if self.is_ours(space)]
+        return [name for space, name in (segments(key) for (key,) in rows) if self.is_ours(space)]
 
     async def users(self) -> list[StoredUser]:
-        """Those that have a conversation, in any namespace."""
-        return [StoredUser(*_segments(key)) for (key,) in await self._run(_USERS)]
-
-    def is_ours(self, stored_namespace: str) -> bool:
-        return stored_namespace == as_stored(self.namespace)
+        return [StoredUser(*segments(key)) for (key,) in await self._run(_USERS)]
 
     async def tasks(
         self,
@@ -138,16 +100,15 @@ class Administration:
         state: str | None = None,
         limit: int | None = None,
     ) -> list[TaskSummary]:
-        """Most recently changed first. A question that is no longer open is "superseded"."""
         ids = (None if text is None else key_segment(text) for text in (task_id, user_id))
-        rows = await self._run(_TASKS, list(map(self._key, agents)), *ids, state, limit)
-        return [_summary(*row) for row in rows]
+        rows = await self._run(_TASKS, list(map(self.key, agents)), *ids, state, limit)
+        return [TaskSummary.of(*row) for row in rows]
 
     async def records_of(self, agent: str, user_id: str) -> UserRecords:
         rows = await self._run(
             f"""SELECT DISTINCT conversation FROM {_CONVERSATIONS}
             WHERE agent = $1 AND split_part(conversation, '/', 3) = $2""",
-            key := self._key(agent),
+            key := self.key(agent),
             key_segment(user_id),
         )
         keys = [conversation for (conversation,) in rows]
@@ -160,10 +121,9 @@ class Administration:
         return UserRecords(conversations, tasks, push_configs, peers)
 
     def store_root(self, agent: str, namespace: str | None = None) -> str:
-        return root_label(self._key(agent, namespace))
+        return root_label(self.key(agent, namespace))
 
     async def store_items(self, names: Collection[str]) -> list[StoreItem]:
-        """Those of any agent that have one of these names as a label or as their key."""
         if not await self._has_table("store"):
             return []
         rows = await self._run(
@@ -175,7 +135,6 @@ class Administration:
         return [StoreItem(root, unescape(tuple(labels)), key) for (root, *labels), key in rows]
 
     async def delete_store_items(self, items: list[StoreItem]) -> None:
-        """Their vectors go with them."""
         if items:
             await self._run(
                 """DELETE FROM store
@@ -184,39 +143,8 @@ class Administration:
                 [item.key for item in items],
             )
 
-    def _key(self, agent: str, namespace: str | None = None) -> str:
-        """A name that starts with # is the hash of a long one, as it came from a key."""
-        names = namespace or self.namespace, agent
-        return "/".join(name if name.startswith("#") else key_segment(name) for name in names)
-
     async def _has_table(self, name: str) -> bool:
         return await self._run("SELECT to_regclass($1) IS NOT NULL", name) == [(True,)]
 
     async def _run(self, statement: str, *parameters: Any) -> Rows:
         return await self._database.run_once(statement, *parameters, timeout=_STATEMENT_SECONDS)
-
-
-def as_stored(name: str) -> str:
-    """The name as it comes back from a key."""
-    return _segments(key_segment(name))[0]
-
-
-def _segments(key: str) -> list[str]:
-    return [unquote(segment, errors="surrogatepass") for segment in key.split("/")]
-
-
-def _summary(
-    agent: str,
-    task: str,
-    caller: str,
-    conversation: str,
-    state: str,
-    changed_at: float,
-    record: bytes | None,
-) -> TaskSummary:
-    task_id, (user_id, context_id) = _segments(task)[2], _segments(conversation)[2:]
-    if record:
-        request = decode_request(record)
-        task_id, user_id, context_id = request.task_id, request.user_id, request.context_id
-    name, transport = _segments(agent)[1], _segments(caller)[2]
-    return TaskSummary(task_id, state, changed_at, name, user_id, context_id, transport)

@@ -6,8 +6,9 @@ import os
 import re
 import secrets
 import sqlite3
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
@@ -25,6 +26,44 @@ def file_of(agent: str, folder: Path) -> Path:
     """The digest tells apart the names that a file system would take for one."""
     readable = re.sub(r"(%..|[^\w-])+", "-", agent)[-80:].strip("-")
     return folder / f"{readable}-{sha256(agent.encode()).hexdigest()[:12]}{SUFFIX}"
+
+
+def agents_in(folder: Path) -> dict[str, Path]:
+    """The files, by their agents' keys. Raises `SetupError` if there is none."""
+    found = {}
+    with explained(folder / SUFFIX):
+        paths = sorted(folder.iterdir()) if folder.exists() else []
+    for path in paths:
+        if re.search(rf"-[0-9a-f]{{12}}\{SUFFIX}$", path.name):
+            with explained(path), closing(connect(path)) as db:
+                if db.execute("PRAGMA user_version").fetchone() != (0,):  # or it is being made
+                    found[db.execute("SELECT key FROM agent").fetchone()[0]] = path
+    if not found:
+        raise SetupError(
+            f"No agent has its database in {folder}. Run the command where the agent runs, or set "
+            "AGENT_STATE_DIR or SAM_DATABASE_URL as the agent has it."
+        )
+    return found
+
+
+def back_up(path: Path, copy: Path) -> None:
+    """The copy is one snapshot. It takes an earlier copy's place only once it is whole."""
+    if copy.with_suffix(".lock").exists():
+        raise SetupError(f"An agent has run in {copy.parent}. Give a folder for backups alone.")
+    unfinished = copy.with_suffix(".partial")
+    try:
+        unfinished.unlink(missing_ok=True)
+        create_privately(unfinished)
+        with closing(connect(path)) as source, closing(sqlite3.connect(unfinished)) as target:
+            source.backup(target)
+        unfinished.replace(copy)
+    except (OSError, sqlite3.Error) as error:
+        with suppress(OSError):
+            unfinished.unlink()
+        raise SetupError(
+            f"Cannot copy {path} to {copy.parent}: {getattr(error, 'strerror', error)}. Give a "
+            "folder that this user can write in, on a disk with enough room."
+        ) from None
 
 
 @contextmanager
@@ -45,6 +84,13 @@ def explained(path: Path) -> Iterator[None]:
             f"AGENT_STATE_DIR: {path} is damaged ({error}). Restore it from a backup, or move it "
             "away to start with no conversations."
         ) from None
+
+
+def check_writable(folder: Path) -> None:
+    """Leaves nothing behind. Raises the `SetupError` that a start would."""
+    with explained(folder / SUFFIX):
+        nearest = next(each for each in (folder, *folder.parents) if each.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
 
 
 def create_privately(path: Path) -> None:

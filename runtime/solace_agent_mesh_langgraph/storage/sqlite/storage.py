@@ -110,6 +110,8 @@ class SqliteStorage:
         except BaseException:
             await self.close()
             raise
+        if self._path:
+            log.info("Conversations are kept in %s", self._path)
         retention = start_retention(self._retention_days, self._expire)
         self._chores = [asyncio.create_task(self._tend()), *filter(None, [retention])]
 
