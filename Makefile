@@ -103,7 +103,7 @@ lock: | $(UV) ## Pin the dependencies in pyproject.toml (LOCK_FLAGS=--upgrade mo
 	  --constraints image/requirements-full.txt
 	$(LOCK) --output-file tests/requirements-oldest.txt --group oldest
 
-bench: .venv/.dev ## Measure the runtime beside the bare graph (ONLY="memory uploads" picks measures)
+bench: .venv/.dev ## Measure the runtime beside the bare graph (ONLY="default uploads" picks measures)
 	$(BIN)/python -m tests.bench $(if $(ONLY),--only $(ONLY)) $(ARGS)
 
 chaos: .venv/.dev ## Run the long fault test

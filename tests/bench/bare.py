@@ -1,4 +1,4 @@
-"""A graph with nothing around it: `bare.py GRAPH [DATABASE_URL]`. Reads one load to a line."""
+"""A graph with nothing around it: `bare.py GRAPH URL_OR_FILE`. Reads one load to a line."""
 
 import asyncio
 import base64
@@ -37,22 +37,21 @@ async def run(graph, load):
     return first
 
 
-async def checkpointer(stack, url=None):
-    if url is None:
-        from langgraph.checkpoint.memory import InMemorySaver
+async def checkpointer(stack, database):
+    if database.startswith("postgresql:"):
+        from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver as Saver
+    else:
+        from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver as Saver
 
-        return InMemorySaver()
-    from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
-
-    saver = await stack.enter_async_context(AsyncPostgresSaver.from_conn_string(url))
+    saver = await stack.enter_async_context(Saver.from_conn_string(database))
     await saver.setup()
     return saver
 
 
-async def main(name, *database):
+async def main(name, database):
     builder = getattr(graphs, name)
     async with AsyncExitStack() as stack:
-        saver = await checkpointer(stack, *database)
+        saver = await checkpointer(stack, database)
         graph = (builder() if callable(builder) else builder).compile(checkpointer=saver)
 
         async def work(load, due):

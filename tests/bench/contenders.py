@@ -6,10 +6,11 @@ import os
 import re
 import sys
 import time
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
 import psutil
 
@@ -69,6 +70,11 @@ class Contender:
         return sum(psutil.Process(pid).memory_info().rss for pid in self.pids) / 2**20
 
     @property
+    def written_mb(self):
+        """All that it has handed to the system, for sockets and its log too."""
+        return psutil.Process(self.pids[0]).io_counters().write_chars / 1e6
+
+    @property
     def peak_mib(self):
         """Only Linux keeps this figure."""
         status = Path(f"/proc/{self.pids[0]}/status").read_text()
@@ -104,9 +110,12 @@ async def _script(*arguments):
 
 
 @asynccontextmanager
-async def bare(graph, *database):
+async def bare(graph, database=None):
+    """`database` is a Postgres URL or a file for SQLite, by default a temporary one."""
     launched_at = time.perf_counter()
-    async with _script("bare.py", graph, *database) as process:
+    async with AsyncExitStack() as stack:
+        database = database or Path(stack.enter_context(TemporaryDirectory()), "bare.sqlite")
+        process = await stack.enter_async_context(_script("bare.py", graph, database))
 
         async def apply(load):
             process.stdin.write(json.dumps(asdict(load)).encode() + b"\n")

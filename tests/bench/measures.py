@@ -5,7 +5,9 @@ import math
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
 from tests.storage.tools import query
 from tests.support.signing import oidc_provider
@@ -55,25 +57,45 @@ async def medians(lab, field, *pairs):
     return medians_of(await rounds_of(lab.rounds, *pairs), field)
 
 
-def durable(lab):
-    return {"SAM_DATABASE_URL": lab.postgres.new_database(), "SAM_QUEUE_TYPE": "shared"}
+def with_postgres(lab):
+    return {"SAM_DATABASE_URL": lab.postgres.new_database()}
 
 
 @measure
-async def memory(lab):
+async def default(lab):
     async with mesh(lab.broker, "echo") as ours, bare("echo") as other:
         costs = await medians(lab, "cpu_ms", (ours, Load(1000)), (other, Load(1000)))
-    yield Row("Mesh, memory: CPU per echo, against the bare graph", *costs, "ms", 1.3)
+    yield Row("Default: CPU per echo, against the bare graph", *costs, "ms", 1.0)
+
+
+@measure
+async def default_chat(lab):
+    load = Load(300, 1, "", "[0-9a-f]{2000}", context="long")
+    with TemporaryDirectory() as one, TemporaryDirectory() as another:
+        async with (
+            mesh(lab.broker, "chat", AGENT_STATE_DIR=one) as ours,
+            bare("chat", Path(another, "bare.sqlite")) as other,
+        ):
+            for contender in (ours, other):
+                await contender.apply(load)
+            sizes = [sum(f.stat().st_size for f in Path(d).iterdir()) / 1e6 for d in (one, another)]
+            written = ours.written_mb, other.written_mb
+            costs = await medians(
+                lab, "cpu_ms", *((c, replace(load, count=4)) for c in (ours, other))
+            )
+    yield Row("Default: stored by a chat of 300 turns, against the bare graph", *sizes, "MB", 0.05)
+    yield Row("Default: written by that chat, against the bare graph", *written, "MB")
+    yield Row("Default: CPU of its next turns, against the bare graph", *costs, "ms", 1.0)
 
 
 @measure
 async def postgres(lab):
     async with (
-        mesh(lab.broker, "echo", **durable(lab)) as ours,
+        mesh(lab.broker, "echo", **with_postgres(lab)) as ours,
         bare("echo", lab.postgres.new_database()) as other,
     ):
         costs = await medians(lab, "cpu_ms", (ours, Load(400)), (other, Load(400)))
-    yield Row("Mesh, Postgres: CPU per echo, against the bare graph", *costs, "ms", 1.0)
+    yield Row("Postgres: CPU per echo, against the bare graph", *costs, "ms", 1.0)
 
 
 @measure
@@ -153,7 +175,7 @@ async def growth(lab):
 
 @measure
 async def stored(lab):
-    for name, settings in [("memory", lambda _: {}), ("Postgres", durable)]:
+    for name, settings in [("SQLite", lambda _: {}), ("Postgres", with_postgres)]:
         async with (
             mesh(lab.broker, "echo", **settings(lab)) as many,
             mesh(lab.broker, "echo", **settings(lab)) as few,
@@ -179,7 +201,7 @@ def database_pids(url):
 @asynccontextmanager
 async def on_postgres(lab, graph):
     """Gives the runtime and the bare graph, each with the URL of its own database."""
-    settings, url = durable(lab), lab.postgres.new_database()
+    settings, url = with_postgres(lab), lab.postgres.new_database()
     async with mesh(lab.broker, graph, **settings) as ours, bare(graph, url) as other:
         await other.apply(Load(0))  # waits for its tables
         yield [(ours, settings["SAM_DATABASE_URL"]), (other, url)]
@@ -199,11 +221,13 @@ async def long_chat(lab):
     load = Load(300, 1, "", "[0-9a-f]{2000}", context="long")
     async with on_postgres(lab, "chat") as sides:
         sizes = await growth_mb(sides, load)
-        yield Row("Stored by a chat of 300 turns, against the bare graph", *sizes, "MB", 0.05)
+        yield Row(
+            "Postgres: stored by a chat of 300 turns, against the bare graph", *sizes, "MB", 0.05
+        )
         for contender, url in sides:
             contender.pids += database_pids(url)
         costs = await medians(lab, "cpu_ms", *((each, replace(load, count=4)) for each, _ in sides))
-    name = "CPU of its next turns, Postgres included, against the bare graph"
+    name = "Postgres: CPU of its next turns, against the bare graph"
     yield Row(name, *costs, "ms", 0.5)
 
 
@@ -211,7 +235,7 @@ async def long_chat(lab):
 async def tool_loop(lab):
     async with on_postgres(lab, "tool_loop") as sides:
         sizes = await growth_mb(sides, Load(1, 1, "200", "done"))
-    yield Row("Stored by a tool loop of 200 steps, against the bare graph", *sizes, "MB", 0.05)
+    yield Row("Postgres: stored by 200 tool steps, against the bare graph", *sizes, "MB", 0.05)
 
 
 @measure
@@ -237,7 +261,7 @@ async def replicas(lab):
         async with AsyncExitStack() as stack:
             pairs = []
             for count in (1, 2, 4):
-                settings = durable(lab) | {"SAM_MAX_CONCURRENT_REQUESTS": 10}
+                settings = with_postgres(lab) | {"SAM_MAX_CONCURRENT_REQUESTS": 10}
                 group = await stack.enter_async_context(mesh(lab.broker, graph, count, **settings))
                 # Callers that all start at once stay in step, and fight for the CPU in waves.
                 pairs.append((group, Load(each * count, 20 * count, ramp_seconds=2 * seconds)))

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -32,11 +32,20 @@ _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)  # the second for a quota
 _PAGES_AT_A_TIME = 256
 
 
-@dataclass
+@dataclass(slots=True)
 class _Job:
     work: Work[Any]
     writes: bool
-    future: Future[Any] = field(default_factory=Future)
+    future: Future[Any] | asyncio.Future[Any] | None  # None if nobody waits for it
+    result: Any = None
+    error: Exception | None = None
+
+    def resolve(self) -> None:
+        if self.future and not self.future.done():
+            if self.error:
+                self.future.set_exception(self.error)
+            else:
+                self.future.set_result(self.result)
 
 
 class SqliteDatabase:
@@ -46,10 +55,11 @@ class SqliteDatabase:
         self._db, self._folder = db, folder
         self._jobs = SimpleQueue[_Job | None]()
         self._stalled: list[_Job] = []  # until the disk has room, or another process has committed
+        self._done: list[_Job] = []
         self._has_failed = False  # whether the disk has refused a write, and taken no trial since
         self._room = math.inf
         self._closing, self._is_closed = threading.Lock(), False
-        self._measure_room()
+        self.measure_room()
         self._thread = threading.Thread(target=self._serve, name="database", daemon=True)
         self._thread.start()
 
@@ -57,26 +67,37 @@ class SqliteDatabase:
     def is_full(self) -> bool:
         return self._has_failed or self._room < 0
 
+    def measure_room(self, _: object = None) -> None:
+        if self._folder:
+            with suppress(OSError):
+                total, _, free = shutil.disk_usage(self._folder)
+                self._room = free - min(RESERVE_BYTES, total * RESERVE_SHARE)
+
     def require_room(self, size: int) -> None:
         """For work that is refused on a full disk. Any other waits."""
+        self.measure_room()
         if self._has_failed or self._room < size:
             raise StorageFull
 
-    def submit(self, work: Work[T], *, writes: bool = False) -> Future[T]:
-        """For any thread. The work is done even if nobody waits for it any more."""
-        job = _Job(work, writes)
-        job.future.set_running_or_notify_cancel()
-        with self._closing:
-            if self._is_closed:
-                raise Closed
-            self._jobs.put(job)
-        return job.future
-
     async def read(self, work: Work[T]) -> T:
-        return await asyncio.wrap_future(self.submit(work))
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._submit(_Job(work, False, future))
+        return await future
 
     async def write(self, work: Work[T]) -> T:
-        return await asyncio.wrap_future(self.submit(work, writes=True))
+        """The work is done even if its caller is cancelled."""
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._submit(_Job(work, True, future))
+        return await future
+
+    def write_soon(self, work: Work[None]) -> None:
+        with suppress(Closed):
+            self._submit(_Job(work, True, None))
+
+    def wait_for(self, work: Work[T], *, writes: bool = False) -> T:
+        """For a thread with no event loop."""
+        self._submit(_Job(work, writes, future := Future[T]()))
+        return future.result()
 
     async def fetch(self, statement: str, *parameters: Any) -> list[Any]:
         return await self.read(lambda db: db.execute(statement, parameters).fetchall())
@@ -103,24 +124,49 @@ class SqliteDatabase:
         while self._thread.is_alive():
             await asyncio.sleep(0.002)
 
+    def _submit(self, job: _Job) -> None:
+        with self._closing:
+            if self._is_closed:
+                raise Closed
+            self._jobs.put(job)
+
     def _serve(self) -> None:
         retry_at, was_full = 0.0, False
         while (jobs := self._take()) is not None:
             if self._stalled and time.monotonic() >= retry_at:
                 jobs, self._stalled = self._stalled + jobs, []
                 retry_at = time.monotonic() + _RETRY_SECONDS
-            self._measure_room()
-            for job in jobs:
-                if not job.writes:
-                    self._run([job])
-            if writes := [job for job in jobs if job.writes]:
-                self._run(writes)
-            jobs = writes = job = None  # type: ignore[assignment]  # they may hold an upload
+            self._run_all(jobs)
+            del jobs  # which may hold an upload, while the next may be long in coming
             if was_full != (was_full := self.is_full):
                 self._report_room()
         for job in self._stalled:
-            job.future.set_exception(Closed())
+            job.error = Closed()
+        self._done += self._stalled
+        self._hand_over()
         self._db.close()
+
+    def _run_all(self, jobs: list[_Job]) -> None:
+        for job in jobs:
+            if not job.writes:
+                self._run([job])
+        if writes := [job for job in jobs if job.writes]:
+            self._run(writes)
+        self._hand_over()
+
+    def _hand_over(self) -> None:
+        """Wakes an event loop once for all of its jobs, which costs less than once for each."""
+        by_loop: dict[asyncio.AbstractEventLoop, list[_Job]] = {}
+        for job in self._done:
+            if isinstance(job.future, asyncio.Future):
+                by_loop.setdefault(job.future.get_loop(), []).append(job)
+            else:
+                job.resolve()
+            self._has_failed &= job.work is not _write_trial
+        self._done = []
+        for loop, jobs in by_loop.items():
+            with suppress(RuntimeError):  # it has closed
+                loop.call_soon_threadsafe(_resolve, jobs)
 
     def _take(self) -> list[_Job] | None:
         """The jobs that wait, or None once the last has been taken and the database is closed."""
@@ -137,15 +183,15 @@ class SqliteDatabase:
         try:
             if jobs[0].writes:
                 db.execute("BEGIN IMMEDIATE")
-            results = [job.work(db) for job in jobs]
+            for job in jobs:
+                job.result = job.work(db)
             db.commit()
         except Exception as error:
             with suppress(sqlite3.Error):
                 db.rollback()
             self._recover(jobs, error)
         else:
-            for job, result in zip(jobs, results, strict=True):
-                job.future.set_result(result)
+            self._done += jobs
 
     def _recover(self, jobs: list[_Job], error: Exception) -> None:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
@@ -158,16 +204,10 @@ class SqliteDatabase:
             self._stalled += jobs
             if not self._has_failed:
                 self._has_failed = True
-                self._stalled.append(trial := _Job(_write_trial, writes=True))
-                trial.future.add_done_callback(lambda _: setattr(self, "_has_failed", False))
+                self._stalled.append(_Job(_write_trial, True, None))
         else:
-            jobs[0].future.set_exception(error)
-
-    def _measure_room(self) -> None:
-        if self._folder:
-            with suppress(OSError):
-                total, _, free = shutil.disk_usage(self._folder)
-                self._room = free - min(RESERVE_BYTES, total * RESERVE_SHARE)
+            jobs[0].error = error
+            self._done += jobs
 
     def _report_room(self) -> None:
         if self.is_full:
@@ -178,6 +218,11 @@ class SqliteDatabase:
             )
         else:
             log.info("The disk of %s has room again", self._folder)
+
+
+def _resolve(jobs: list[_Job]) -> None:
+    for job in jobs:
+        job.resolve()
 
 
 def _write_trial(db: sqlite3.Connection) -> None:

@@ -7,7 +7,7 @@ import sqlite3
 import time
 import uuid
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -335,8 +335,7 @@ class SqliteStorage:
         return row, record, saved.fetchone() is None
 
     def _release_soon(self, token: int) -> None:
-        with suppress(Closed):
-            self.database.submit(lambda db: turns.release(db, self._holder, token), writes=True)
+        self.database.write_soon(lambda db: turns.release(db, self._holder, token))
 
     def _main_thread(self, conversation: str) -> SqliteTables:
         return SqliteTables(self.database, self._agent, conversation, conversation)
@@ -361,6 +360,7 @@ class SqliteStorage:
         while True:
             await asyncio.sleep(_TEND_SECONDS)
             try:
+                await self.database.read(self.database.measure_room)
                 await self._check_leases()
                 if self._store:
                     await self._store.sweep()

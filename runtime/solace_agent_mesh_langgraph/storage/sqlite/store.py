@@ -95,7 +95,7 @@ class SqliteStore(AgentStore):
                 db.execute(statement, values)
 
         if changes:
-            self._database().submit(write, writes=True).result()
+            self._database().wait_for(write, writes=True)
         return results
 
     def _change(self, op: PutOp, batch: Batch) -> tuple[str, dict[str, Any]]:
@@ -126,10 +126,9 @@ class SqliteStore(AgentStore):
         pages = (self._page(f"{_ITEMS} AND {_THIS}", address) for address in addresses)
         rows = [_ItemRow(*page[0]) if page else None for page in pages]
         if renews and any(row and row.expires_at for row in rows):
-            renew = self._database().submit(
+            self._database().wait_for(
                 lambda db: db.executemany(_RENEW, addresses).rowcount, writes=True
             )
-            renew.result()
         return rows
 
     def _search(self, op: SearchOp, query: list[float] | None) -> list[SearchItem]:
@@ -197,7 +196,7 @@ class SqliteStore(AgentStore):
                     break
             return rows
 
-        return self._database().submit(read).result()
+        return self._database().wait_for(read)
 
 
 def prefix_of(namespace: Namespace) -> str:
