@@ -5,8 +5,6 @@ SAM_VENV ?= .venv-sam
 IMAGE    ?= solace-agent-mesh-langgraph:latest
 # Tests mostly wait for sockets and processes, so more workers than cores pay off.
 WORKERS  ?= 4
-# Branch coverage, of the agents that the tests start too. `make test COVERAGE=` is quicker.
-COVERAGE ?= --cov
 # The docker client can be installed with no engine behind it.
 ENGINE   ?= $(shell docker info >/dev/null 2>&1 && echo docker || echo podman)
 # For test-cluster: the command that copies a local image to the nodes, such as
@@ -31,7 +29,7 @@ OLDEST_TESTS ?= tests/engine tests/storage --ignore tests/engine/test_answers.py
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help demo setup test test-oldest test-image test-sam test-deploy lint image examples lock \
+.PHONY: help demo setup test coverage test-oldest test-image test-sam test-deploy lint image examples lock \
         bench chaos soak test-tools test-cluster cluster-images
 
 help: ## List the targets
@@ -44,8 +42,11 @@ setup: .venv/.dev ## Install the package and the development tools in .venv
 
 test: .venv/.dev $(if $(CI),test-tools) ## Run the tests that need no container engine, SAM or browser
 	$(if $(CI),,@echo 'Leaving out the tests marked "tools". CI=true make test runs them too.')
-	$(PYTEST) -n $(WORKERS) $(if $(CI),,-m 'not tools') $(COVERAGE) \
+	$(PYTEST) -n $(WORKERS) $(if $(CI),,-m 'not tools') \
 	  --ignore tests/image --ignore tests/sam --ignore tests/deploy --ignore tests/cluster
+
+coverage: ## Run those tests, and report branch coverage, that of the agents which they start too
+	$(MAKE) test PYTEST_FLAGS='$(PYTEST_FLAGS) --cov'
 
 test-oldest: .cache/oldest/.ready ## Test graphs and storage on the oldest supported LangGraph
 	.cache/oldest/bin/pytest $(PYTEST_FLAGS) -n $(WORKERS) $(OLDEST_TESTS) \
