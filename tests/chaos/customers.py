@@ -36,7 +36,7 @@ class Customers:
     def __init__(self, mesh):
         self.sent = []
         self.problems = []
-        self.repeated_cancels = 0
+        self.replies = self.repeated_cancels = 0
         self.kept = {}  # each request's messages in its conversation's final history
         self.replied_at = {}  # by the text of the message
         self.mix = Counter()  # of what has been done and checked
@@ -129,6 +129,7 @@ class Customers:
     async def _expect(self, text, exchange, state):
         while not exchange.replies:
             await asyncio.sleep(0.05)
+        self.replies += 1
         self.last_reply_at, self.replied_at[text] = time.monotonic(), time.time()
         if "result" not in exchange.replies[0] or exchange.state != state:
             raise Wrong(f"wrong outcome of {text}: {exchange.replies[0]}")

@@ -1,36 +1,31 @@
-"""Three replicas, and the five things that can be done to them."""
+"""What both forms of the fault test share: the faults, and the processes that suffer them."""
 
 import asyncio
-import signal
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
-from tests.support.broker import Relay
+from tests.support.exchange import until
 
 AGENT = Path(__file__).parent / "agent"
-KINDS = ("kill", "freeze", "terminate", "cut", "database")
 REPLICAS = 3
-LEASE_SECONDS = 3
 
 
 @dataclass(frozen=True)
 class Fault:
     at: float
     kind: str
-    replica: int
-    seconds: float  # until it is mended
+    replica: int = 0
+    seconds: float = 0  # until it is mended
 
 
-def draw_faults(random, count, interval):
-    """Equally many of each kind, at times that let them overlap.
+def draw_faults(random, kinds, count, interval):
+    """Equally many of each of the `kinds`, at times that let them overlap.
 
     The first replica is never ended, so that its memory can be watched over the whole run.
     """
-    kinds = [KINDS[number % len(KINDS)] for number in range(count)]
+    kinds = [kinds[number % len(kinds)] for number in range(count)]
     random.shuffle(kinds)
     # Freezes fall on both sides of the lease, and of the broker's patience.
     longest = {"freeze": 4 * interval, "cut": 2 * interval, "database": interval}
@@ -45,85 +40,63 @@ def draw_faults(random, count, interval):
     ]
 
 
+def in_order(chats, faults):
+    """The faults with their times, and between them the conversations' numbers, evenly spread."""
+    end = max(fault.at for fault in faults)
+    schedule = [(each.at, each) for each in faults]
+    schedule += [(end * (n / (len(chats) - 1)), n) for n in range(len(chats))]
+    return sorted(schedule, key=lambda entry: entry[0])
+
+
+async def fewer_than(limit, tasks, patience):
+    if len(unfinished := [task for task in tasks if not task.done()]) >= limit:
+        await asyncio.wait(unfinished, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+
+
 class Fleet(ExitStack):
-    def __init__(self, site, broker, postgres, env, *, acknowledge_early):
+    """Every process of one run. A subclass has `start` and `follow_schedule`."""
+
+    def __init__(self, site, broker, folder, env, *, acknowledge_early):
         super().__init__()
         self.problems = []
-        self.freezes = []  # (process id, when it woke)
-        self.inflicted_at = []
+        self.freezes = []  # (process id, when it woke), of those that others may take over from
+        self.inflicted = []  # (kind, when)
         self.launched = []
-        self._site, self._postgres = site, postgres
+        self.memory_mb = []
+        self._site, self._broker, self._folder = site, broker, folder
         wrapper = [str(AGENT.with_name("acknowledge_early.py")), "run", str(AGENT)]
-        self._options = env | {
-            "directory": AGENT,
-            "command": wrapper if acknowledge_early else None,
-            "SAM_QUEUE_TYPE": "shared",
-            "SAM_DATABASE_URL": postgres.url(),
-            "SAM_LEASE_SECONDS": LEASE_SECONDS,
-            "SAM_SHUTDOWN_GRACE_SECONDS": 0.3,  # so that some work is handed back
-        }
-        self._relays = [self.enter_context(Relay(broker.port)) for _ in range(REPLICAS)]
-        self._replicas = [None] * REPLICAS
-        self._locks = {target: asyncio.Lock() for target in (*range(REPLICAS), "database")}
-
-    async def start(self):
-        await asyncio.gather(*map(self._start, range(REPLICAS)))
+        command = wrapper if acknowledge_early else None
+        self._options = env | {"FOLDER": folder, "directory": AGENT, "command": command}
 
     async def stop(self):
-        await asyncio.gather(*map(self._terminate, self._replicas))
-        for replica in self.launched:
-            if "Traceback" in (log := replica.log):
+        running = [each for each in self.launched if each.process.returncode is None]
+        await asyncio.gather(*map(self._terminate, running))
+        for agent in self.launched:
+            if "Traceback" in (log := agent.log):
                 self.problems.append(
                     f"traceback in the log: {log[log.index('Traceback') :][:3000]}"
                 )
 
-    async def watch_memory(self, samples):
-        """Adds the first replica's resident megabytes, for as long as it lives."""
-        process = self._replicas[0].process
-        while process.poll() is None:
-            samples.append(psutil.Process(process.pid).memory_info().rss / 1e6)
-            await asyncio.sleep(0.5)
+    async def _holder(self):
+        """Waits for the step that hangs until it is killed, and gives its process's `HOLDER`."""
+        held = self._folder / "held"
+        await until(held.is_symlink, timeout=60)
+        return int(held.readlink().name)
 
-    async def inflict(self, fault):
-        async with self._locks["database" if fault.kind == "database" else fault.replica]:
-            replica = self._replicas[fault.replica]
-            self.inflicted_at.append(time.time())
-            match fault.kind:
-                case "kill":
-                    if (code := replica.process.poll()) is not None:
-                        self.problems.append(f"a replica had exited by itself, with {code}")
-                    replica.kill()
-                case "terminate":
-                    await self._terminate(replica)
-                case "freeze":
-                    replica.signal(signal.SIGSTOP)
-                case "cut":
-                    self._relays[fault.replica].cut(refuse_for=fault.seconds)
-                case "database":
-                    await asyncio.to_thread(self._postgres.stop, crash=fault.replica > 0)
-            await asyncio.sleep(fault.seconds)
-            match fault.kind:
-                case "kill" | "terminate":
-                    await self._start(fault.replica)
-                case "freeze":
-                    self.freezes.append((replica.process.pid, time.time()))
-                    replica.signal(signal.SIGCONT)
-                case "database":
-                    await asyncio.to_thread(self._postgres.start)
+    def _note(self, fault):
+        self.inflicted.append((fault.kind, time.time()))
 
-    async def _start(self, number):
-        url = self._relays[number].url
-        replica = self._site.process(None, SOLACE_BROKER_URL=url, **self._options).launch()
-        self.callback(replica.kill)
-        self.launched.append(replica)
-        self._replicas[number] = replica
-        try:
-            await asyncio.to_thread(replica.wait_for_log, replica.ready)
-        except AssertionError:
-            if "cannot use the database" not in replica.log:
-                raise
-            await self._start(number)  # as an orchestrator would
+    def _launch(self, relay, **env):
+        agent = self._site.process(None, SOLACE_BROKER_URL=relay.url, **self._options | env)
+        self.launched.append(agent.launch())
+        self.callback(agent.kill)
+        return agent
 
-    async def _terminate(self, replica):
-        if code := await asyncio.to_thread(replica.stop):
-            self.problems.append(f"a replica exited with {code}: {replica.log[-1000:]}")
+    def _kill(self, agent):
+        if (code := agent.process.poll()) is not None:
+            self.problems.append(f"an agent had exited by itself, with {code}: {agent.log[-1000:]}")
+        agent.kill()
+
+    async def _terminate(self, agent):
+        if code := await asyncio.to_thread(agent.stop):
+            self.problems.append(f"an agent exited with {code}: {agent.log[-1000:]}")

@@ -1,24 +1,40 @@
 import json
 import random
 
+import pytest
+
 from tests.chaos.customers import Customers
+from tests.chaos.embedded import Embedded
 from tests.chaos.faults import REPLICAS, Fault, draw_faults
+from tests.chaos.replicas import Replicas
 from tests.chaos.trial import run_trial
 
 
-async def test_nothing_is_lost_or_doubled_under_every_kind_of_fault():
-    found = await run_trial(330, draw_faults(random.Random(1), 10, interval=1.5))
+async def test_replicas_lose_and_double_nothing_under_every_kind_of_fault():
+    found = await run_trial(Replicas, 330, draw_faults(random.Random(1), Replicas.KINDS, 10, 1.5))
     assert found.problems == []
     assert found.messages == 333
     assert found.mix == {"approvals": 100, "cancels": 25, "files": 25, "chats": 1}
     assert found.repeated_steps > 0, "the faults interrupted nothing"
 
 
-async def test_the_fault_test_notices_requests_that_are_acknowledged_early():
+async def test_one_agent_with_the_defaults_loses_and_doubles_nothing_under_every_kind_of_fault():
+    kinds = ["cut", "second copy", "freeze", "kill", "terminate"]
+    faults = [Fault(at, kind, seconds=0.5) for at, kind in enumerate(kinds, 1)]
+    found = await run_trial(Embedded, 150, faults, step_seconds=0.2)
+    assert found.problems == []
+    assert found.mix == {"approvals": 48, "cancels": 12, "files": 12, "chats": 1}
+    assert found.faults_under_load.keys() == {*kinds}
+    assert found.repeated_steps > 0, "the faults interrupted nothing"
+
+
+@pytest.mark.parametrize(("form", "processes"), [(Replicas, REPLICAS), (Embedded, 1)])
+async def test_the_fault_test_notices_requests_that_are_acknowledged_early(form, processes):
     """What waits for a slot exists only on the queue."""
-    kills = [Fault(1, "kill", replica, 0) for replica in range(REPLICAS)]
+    kills = [Fault(1, "kill", replica) for replica in range(processes)]
     found = await run_trial(
-        180,
+        form,
+        60 * processes,
         kills,
         step_seconds=0.4,
         patience=4,

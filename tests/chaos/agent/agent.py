@@ -30,11 +30,22 @@ def file_digest(state):
     return hashlib.sha256(base64.b64decode(files[0])).hexdigest()[:12] if files else "-"
 
 
+def is_held():
+    """True for one step of the whole run. It hangs, so that a kill is sure to interrupt it."""
+    try:
+        JOURNAL.with_name("held").symlink_to(os.environ["HOLDER"])
+    except (FileExistsError, KeyError):
+        return False
+    return True
+
+
 async def work(step, state, answer="-"):
     text, mark = subject(state), uuid.uuid4().hex[:12]
     entry = [text, step, state["messages"][-1].text, os.getpid(), time.time()]
     with JOURNAL.open("a") as journal:
         journal.write(json.dumps(entry) + "\n")
+    if step == "reserve" and is_held():
+        await stall(state)
     longest = float(os.environ["STEP_SECONDS"]) / (10 if "chat" in text else 1)
     await asyncio.sleep(random.Random(text + step).uniform(0, longest))
     return {"messages": [("ai", f"{text} {step} {answer} {mark}")]}
