@@ -13,12 +13,11 @@ from tests.support.broker import BrokerProcess
 from tests.support.fixtures import AGENTS, Site
 from tests.support.postgres import PostgresServer
 
-MEMORY_LIMIT_MB = 0.5  # small enough to be reached during the warm-up
-# The same for the cache of history, which would take longer than the test to fill.
-WITH_SMALL_CACHE = f"""
+# The cache of history is made small, so that it is full by the end of the warm-up.
+WITH_SMALL_CACHE = """
 from solace_agent_mesh_langgraph.cli import main
-from solace_agent_mesh_langgraph.storage.postgres import tasks
-tasks._CACHE_BYTES = {int(MEMORY_LIMIT_MB * 2**20)}
+from solace_agent_mesh_langgraph.storage.chunks import cache
+cache.CACHE_BYTES = 2**19
 main()
 """
 # How much each may grow from the second fifth of the run to the last.
@@ -50,20 +49,26 @@ async def converse(mesh):
     return context
 
 
-async def soak(name, broker_url, seconds, rate, *, forgets, **env):
+async def history(mesh, context):
+    return json.loads((await mesh.ask("history", context=context)).text)
+
+
+async def soak(name, broker_url, seconds, rate, **env):
     """Prints the figures, and gives the problems."""
     with Site(broker_url) as site:
-        agent = await asyncio.to_thread(site.start, SAM_HTTP_PORT=0, **env)
+        command = ["-c", WITH_SMALL_CACHE, "run", str(AGENTS)]
+        agent = await asyncio.to_thread(site.start, command=command, SAM_HTTP_PORT=0, **env)
         process, samples = psutil.Process(agent.process.pid), []
         async with site.caller() as mesh:
             first, began = await converse(mesh), time.monotonic()
+            before = await history(mesh, first)
             while (now := time.monotonic()) < began + seconds:
                 await asyncio.gather(converse(mesh), converse(mesh))
                 sample = process.memory_info().rss / 1e6, process.num_threads(), process.num_fds()
                 samples.append(sample)
                 await asyncio.sleep(now + 2 * MESSAGES_EACH / rate - time.monotonic())
-            forgot = not json.loads((await mesh.ask("history", context=first)).text)
-    problems = [] if forgot == forgets else [f"{name}: first conversation forgotten: {forgot}"]
+            is_kept = before and (await history(mesh, first))[: len(before)] == before
+    problems = [] if is_kept else [f"{name}: the first conversation has been forgotten"]
     print(f"{name}: {len(samples) * 2 * MESSAGES_EACH} messages")
     for (unit, allowed), values in zip(ALLOWED.items(), zip(*samples, strict=True), strict=True):
         fifths = [
@@ -77,12 +82,9 @@ async def soak(name, broker_url, seconds, rate, *, forgets, **env):
 
 async def soak_both(seconds, rate):
     with BrokerProcess() as broker, PostgresServer() as postgres:
-        memory = {"SAM_MEMORY_LIMIT_MB": MEMORY_LIMIT_MB}
-        durable = {"SAM_DATABASE_URL": postgres.url(), "SAM_QUEUE_TYPE": "shared"}
-        durable["command"] = ["-c", WITH_SMALL_CACHE, "run", str(AGENTS)]
         found = await asyncio.gather(
-            soak("memory", broker.url, seconds, rate, forgets=True, **memory),
-            soak("postgres", broker.url, seconds, rate, forgets=False, **durable),
+            soak("embedded", broker.url, seconds, rate),
+            soak("postgres", broker.url, seconds, rate, SAM_DATABASE_URL=postgres.url()),
         )
     return [problem for problems in found for problem in problems]
 
