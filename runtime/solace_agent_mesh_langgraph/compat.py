@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from langgraph import errors
 from langgraph._internal import _constants
 from langgraph._internal._constants import (
+    CONFIG_KEY_CHECKPOINT_MAP,
     CONFIG_KEY_CHECKPOINTER,
+    CONFIG_KEY_RESUMING,
     ERROR,
     NO_WRITES,
     NULL_TASK_ID,
@@ -66,6 +68,17 @@ def marked_if_finished(
         return writes
     is_silent = {channel for channel, _ in writes} == {RESUME}
     return [*writes, (NO_WRITES, None)] if is_silent else writes
+
+
+def resume_only_its_own_call(configurable: dict[str, Any], metadata: Mapping[str, Any]) -> None:
+    """Has a subgraph take its input, if the `metadata` of its checkpoint is an earlier call's.
+
+    A step that is resumed tells its subgraphs to resume. One with `checkpointer=True` that had not
+    begun would resume its previous call, and give that call's result again.
+    """
+    parents = configurable.get(CONFIG_KEY_CHECKPOINT_MAP)
+    if configurable.get(CONFIG_KEY_RESUMING) and metadata.get("parents", parents) != parents:
+        configurable[CONFIG_KEY_RESUMING] = False
 
 
 def node_path(metadata: Mapping[str, Any]) -> tuple[str, ...]:

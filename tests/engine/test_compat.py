@@ -186,3 +186,17 @@ async def test_a_runs_state_is_freed_without_the_garbage_collector(monkeypatch, 
     request.addfinalizer(gc.enable)
     assert (await deployment.ask("hi")).content.text == "done"
     await until(lambda: messages[0]() is None, 5)
+
+
+async def test_a_subgraph_with_a_memory_takes_its_input_in_a_step_that_is_resumed():
+    """As after a crash just before the call. LangGraph would give the last call's result again."""
+    inner = chain(("echo", lambda state: say(state["messages"][-1].text.upper())))
+    inner = inner.compile(checkpointer=True)
+
+    async def outer(state):
+        return say((await inner.ainvoke({"messages": [interrupt("What?")]}))["messages"][-1].text)
+
+    agent = await Deployment.of(chain(outer))
+    for word in ("one", "two"):
+        await agent.ask("go")
+        assert (await agent.ask(word)).content.text == word.upper()

@@ -16,7 +16,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from ..compat import ERROR, ERROR_SOURCE_NODE, RESUME, marked_if_finished
+from ..compat import ERROR, ERROR_SOURCE_NODE, RESUME, marked_if_finished, resume_only_its_own_call
 from .tool_artifacts import without_unstorable
 
 T = TypeVar("T")
@@ -82,6 +82,8 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
         else:
             found = await self._call("get_tuple", self._inward(config))
             found = found and _renamed(found, where["thread_id"])
+        if found and not is_root:
+            resume_only_its_own_call(where, found.metadata)
         if found and self.hides_writes:
             found = found._replace(pending_writes=[])
         if found and self._hides_answers:
