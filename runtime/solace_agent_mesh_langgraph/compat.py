@@ -47,6 +47,9 @@ else:  # with no TranscriptChannel, no value is of these types
     Transcript = TranscriptEntry = TranscriptRef = TranscriptWrite = type("Absent", (), {})
     TranscriptConflictError = Exception
 
+# What a checkpoint holds for a DeltaChannel or a TranscriptChannel, in place of the value itself.
+STAND_INS = getattr(types, "_DeltaSnapshot", TranscriptRef), TranscriptRef
+
 # LangGraph 1.0 has no error handlers, and checks no answer against a schema.
 ERROR_SOURCE_NODE: str = getattr(_constants, "ERROR_SOURCE_NODE", "__error_source_node__")
 is_invalid_resume: Callable[[BaseException], bool] = getattr(

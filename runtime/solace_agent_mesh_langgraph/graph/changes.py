@@ -22,7 +22,7 @@ from langgraph.constants import START
 from langgraph.types import Send, StateSnapshot
 from pydantic import BaseModel, ValidationError
 
-from ..compat import EDGE_PREFIX, JOIN_PREFIX, TASKS
+from ..compat import EDGE_PREFIX, JOIN_PREFIX, STAND_INS, TASKS
 from .checkpointer import ThreadSaver
 
 # In a checkpoint's metadata: the state keys of the graph that wrote it, and of its subgraphs.
@@ -52,6 +52,7 @@ def invalid_fields(graph: Any, saved: CheckpointTuple) -> list[Misfit]:
         key: value
         for key, value in saved.checkpoint["channel_values"].items()
         if key in schema.model_fields
+        and not isinstance(value, STAND_INS)
         and isinstance(graph.channels.get(key), LastValue | BinaryOperatorAggregate)
     }
     try:
@@ -103,7 +104,7 @@ def _unfit_channels(graph: Any, saved: CheckpointTuple) -> Iterator[Misfit]:
                 channel.from_checkpoint(value)  # `defer=True` changes how these are stored
             elif isinstance(channel, BinaryOperatorAggregate) and channel.is_available():
                 empty = type(channel.get())()
-                if not isinstance(value, type(empty)):
+                if not isinstance(value, (type(empty), *STAND_INS)):
                     channel.operator(value, empty)
         except Exception:
             kind = "type" if name in state_keys(graph) else "`defer` setting"
