@@ -45,3 +45,35 @@ async def test_a_reducer_takes_over_what_such_a_channel_stored(store, kind, is_p
     await (await Deployment.of(notebook(kind, is_pydantic), store)).ask("tea")
     changed = await Deployment.of(notebook("reducer", is_pydantic), store)
     assert (await changed.ask("read")).content.text == "notes: tea"
+
+
+@pytest.mark.parametrize("between", ["reducer", "transcript", None])
+async def test_a_delta_channels_writes_outlast_a_release_that_does_not_count_them(store, between):
+    await (await Deployment.of(notebook("writes"), store)).ask("tea")
+    changed = await Deployment.of(notebook(between), store)
+    for _ in range(2):
+        assert (await changed.ask("read")).content.text == "notes: " + "tea" * bool(between)
+    rolled_back = await Deployment.of(notebook("writes"), store)
+    assert (await rolled_back.ask("read")).content.text == "notes: tea"
+
+
+async def test_the_embedded_database_drops_what_precedes_the_snapshots(open_store):
+    """The two channels never take a snapshot in the same step, and a third is never written."""
+
+    def delta(every):
+        channel = channels.DeltaChannel(lambda n, writes: n + sum(writes), snapshot_frequency=every)
+        return Annotated[int, channel]
+
+    class State(TypedDict):
+        messages: Annotated[list, add_messages]
+        a: delta(2)
+        b: delta(3)
+        unused: delta(5)
+
+    nodes = [("a", lambda _: {"a": 1}), ("b", lambda s: {"b": 1} | say(f"{s['a']} {s['b']}"))]
+    store = await open_store()
+    agent = await Deployment.of(chain(*nodes, state=State), store)
+    for turn in range(12):
+        assert (await agent.ask("go")).content.text == f"{turn + 1} {turn}"
+        [(kept,)] = await store.database.fetch("SELECT count(*) FROM checkpoints")
+        assert kept <= 3 * 4  # three turns
