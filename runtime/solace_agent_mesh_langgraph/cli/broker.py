@@ -70,7 +70,7 @@ WIRE_NUMBER = click.IntRange(1, 2**31 - 1)
     type=click.IntRange(1),
     default=Options.queue_quota,
     metavar="BYTES",
-    help="What one queue may hold.",
+    help="The most that one queue may hold.",
 )
 @click.option(
     "--total-quota",

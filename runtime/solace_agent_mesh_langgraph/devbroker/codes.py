@@ -8,7 +8,8 @@ NON_PERSISTENT = b"\x00"  # Header.MODE
 NON_EXCLUSIVE = b"\x02"  # Arg.ACCESS
 EXCLUSIVE = b"\x01"
 BROWSER = b"\x02"  # Arg.FLOW_TYPE
-MAY_CONSUME, MAY_MODIFY_TOPIC, ALL_PERMISSIONS = 2, 4, 15  # permission bits
+MAY_CONSUME, MAY_MODIFY_TOPIC, MAY_DELETE, ALL_PERMISSIONS = 2, 4, 8, 15  # permission bits
+DISCARD_SILENTLY = 0x1000  # in Arg.FLAGS; 0x2000 asks to tell the sender
 FAILED = 1  # an outcome in Arg.SETTLE; accepted and rejected both end a message
 
 QUEUE_PREFIX = b"#P2P/QUE/"
@@ -81,6 +82,7 @@ class Capability(IntEnum):
     TIME_TO_LIVE = 8
     QUEUE_SUBSCRIPTIONS = 9
     ACTIVE_FLOW_UPDATES = 15
+    DISCARD_BEHAVIOR = 17
     SHARED_SUBSCRIPTIONS = 23
     OUTCOMES = 25
     LONG_EXTENDED_PARAMETERS = 26
@@ -95,6 +97,7 @@ class Op(IntEnum):
     UNBIND = 5
     CLOSE_PUBLISHER = 7
     CREATE_QUEUE = 8
+    DELETE_QUEUE = 9
     FLOW_UPDATE = 12
 
 
@@ -113,10 +116,12 @@ class Arg(IntEnum):
     LAST_RECEIVED = 16
     OTHERS_PERMISSIONS = 17
     FLOW_TYPE = 18
+    QUOTA_MB = 19
     PERMISSIONS = 21
     RESPECT_TTL = 22
     ACTIVE = 32
     WANTS_UPDATES = 33
+    FLAGS = 34
     PUBLISHER = 35
     MAX_REDELIVERY = 42
     MAX_UNACKED = 49

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from .codes import (
     ALL_PERMISSIONS,
     BROWSER,
+    DISCARD_SILENTLY,
     EXCLUSIVE,
     FAILED,
     MAY_CONSUME,
+    MAY_DELETE,
     NON_EXCLUSIVE,
     TEMPORARY_QUEUE_PREFIX,
     Arg,
@@ -33,6 +35,16 @@ class Consuming:
             raise Refused(400, "Already Exists" if same else "Endpoint Property Mismatch")
         queue = self._add_queue(args, durable=True)
         queue.owner, queue.permissions = self._client.user, args.number(Arg.OTHERS_PERMISSIONS)
+        queue.quota = min(queue.quota, args.number(Arg.QUOTA_MB) * 2**20 or queue.quota)
+        queue.rejects_when_full = not args.number(Arg.FLAGS) & DISCARD_SILENTLY
+        return b""
+
+    def delete_queue(self, args: Params) -> bytes:
+        queue = self._router.queue(args.text(Arg.QUEUE))
+        queue.require(MAY_DELETE, self._client.user)
+        if not queue.durable:
+            raise Refused(403, "Permission Not Allowed")
+        self._router.delete_queue(queue)
         return b""
 
     def bind(self, args: Params) -> bytes:

@@ -14,7 +14,7 @@ from typing import Protocol
 
 from .codes import ALL_PERMISSIONS, GUARANTEED, MUST_UNDERSTAND, Arg, Header, Op
 from .topics import Subscriptions
-from .wire import Refused, flow_frame, frame, param
+from .wire import Refused, flow_frame, frame, param, status
 
 # Charged to quotas for each message, so that empty ones fill a queue too.
 BOOKKEEPING_BYTES = 400
@@ -104,6 +104,12 @@ class Consumer:
             ids = list(itertools.takewhile(lambda each: each <= high, self.unsettled))
         return [self.unsettled.pop(each) for each in ids if each >= low and each in self.unsettled]
 
+    def evict(self) -> None:
+        """Its queue is gone, so there is nothing left to settle."""
+        self.unsettled.clear()
+        flow = param(Arg.FLOW, self.id.to_bytes(4))
+        self.line.send(flow_frame(Op.UNBIND, status(503, "Unknown Queue"), flow))
+
     def announce_active(self) -> None:
         if self.wants_updates:
             args = param(Arg.FLOW, self.id.to_bytes(4)) + param(Arg.ACTIVE, b"\x01")
@@ -126,6 +132,8 @@ class Queue:
     respects_ttl: bool
     max_redelivery: int  # zero is no limit
     max_unacked: int
+    quota: int
+    rejects_when_full: bool = True  # or it drops the message, and tells nobody
     owner: bytes | None = None  # the user who created it
     permissions: int = ALL_PERMISSIONS  # of every other user
     size: int = 0

@@ -83,12 +83,16 @@ class Router:
             respects_ttl=respects_ttl or self.options.respect_ttl,
             max_redelivery=max_redelivery,
             max_unacked=self.options.max_unacked,
+            quota=self.options.queue_quota,
         )
         return queue
 
     def delete_queue(self, queue: Queue) -> None:
         del self.queues[queue.name]
         self._spool.size -= queue.size
+        queue.waiting.clear()
+        for consumer in queue.consumers:
+            consumer.evict()
 
     def route(self, topic: bytes, message: Message) -> None:
         """Give the message to everyone who wants it. A refused one reaches no queue."""
@@ -121,10 +125,11 @@ class Router:
     def _store(self, message: Message, queues: list[Queue]) -> None:
         size = message.size
         room = self.options.total_quota - self._spool.size
-        with_room = [queue for queue in queues if queue.size + size <= self.options.queue_quota]
+        with_room = [queue for queue in queues if queue.size + size <= queue.quota]
         with_room = with_room[: room // size]
         # A direct message has no publisher to tell, so it just passes a full queue by.
-        if len(with_room) < len(queues) and message.word & GUARANTEED:
+        full = set(queues).difference(with_room)
+        if message.word & GUARANTEED and any(queue.rejects_when_full for queue in full):
             raise Refused(503, "Spool Over Quota")
         for queue in with_room:
             queue.put(message)

@@ -36,6 +36,7 @@ class Session:
             Op.OPEN_PUBLISHER: self.publishing.open,
             Op.CLOSE_PUBLISHER: self.publishing.close,
             Op.CREATE_QUEUE: self.consuming.create_queue,
+            Op.DELETE_QUEUE: self.consuming.delete_queue,
             Op.BIND: self.consuming.bind,
             Op.UNBIND: self.consuming.unbind,
         }
