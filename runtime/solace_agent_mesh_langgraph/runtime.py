@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from .mesh.solace import Connection
 
 log = logging.getLogger(__name__)
+
+READY_WHILE_WAITING_SECONDS = 60
 
 
 class Transport(Protocol):
@@ -101,16 +103,31 @@ class Runtime:
             self._opened.push_async_callback(agent.resources.aclose)
         self._essential_tasks: list[asyncio.Task[Any]] = []
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._started = False
+        self._started = self._is_working = False
+        self._waiting_since: float | None = None
         self._listener: AppListener | None = None
 
     @property
     def ready(self) -> bool:
+        if self._is_waiting:
+            # A rolling update stops the other copy only once this one is ready. But a lasting
+            # standby has to leave the load balancer, since it refuses requests over HTTP.
+            self._waiting_since = self._waiting_since or time.monotonic()
+            is_recent = time.monotonic() - self._waiting_since < READY_WHILE_WAITING_SECONDS
+            return is_recent or "http" not in self.config.process.transports
+        self._waiting_since = None
         healthy = self._started and not self._failure.done()  # a hosted agent cannot exit
         serving = healthy and all(served.ready for served in self._served)
         if "http" in self.config.process.transports:  # which has to go on without the broker
             return serving
         return serving and all(transport.ready for transport in self._transports)
+
+    @property
+    def _is_waiting(self) -> bool:
+        """Whether another copy has this one's state folder, or the lock of each of its agents."""
+        has_no_folder = any(served.storage.is_waiting for served in self._served)
+        on_standby = self._started and all(served.service.standby for served in self._served)
+        return has_no_folder or on_standby
 
     @cached_property
     def app(self) -> "ASGIApp":
@@ -178,19 +195,12 @@ class Runtime:
             for served in self._served:
                 await served.storage.open(wait_left())
                 self._opened.push_async_callback(served.storage.close)
-            mesh = partial(self._join_mesh, wait_left() or 0)
-            http = partial(self._serve_http, url)
-            # HTTP does not wait for the broker.
-            starts = {"http": http, "solace": mesh} if wait else {"solace": mesh, "http": http}
-            first, *others = (start for name, start in starts.items() if name in transports)
-            await first()
-            for served in self._served:
-                self._keep_running(served.service.take_up_abandoned())
-                self._keep_running(served.service.follow_cancel_orders())
-                if served.storage.shared:
-                    self._keep_running(served.service.watch_database())
-            for start in others:
-                await start()
+            start_work = partial(self._start_work, url)
+            if "solace" in transports:  # first, since another copy may be working
+                await self._join_mesh(
+                    wait_left() or 0, start_work if "http" in transports else None
+                )
+            await start_work()
         except BaseException:
             await self.stop()
             raise
@@ -255,13 +265,26 @@ class Runtime:
             metrics.watch_database(self._served[0].storage)
         return Probes(lambda: self.ready, lambda: self._threads.healthy, metrics.scrape)
 
+    async def _start_work(self, url: str | None) -> None:
+        """Starts all that can do without the broker, unless it has been started."""
+        if self._is_working:
+            return
+        self._is_working = True
+        for served in self._served:
+            self._keep_running(served.service.take_up_abandoned())
+            self._keep_running(served.service.follow_cancel_orders())
+            if served.storage.shared:
+                self._keep_running(served.service.watch_database())
+        if "http" in self.config.process.transports:
+            await self._serve_http(url)
+
     async def _serve_http(self, url: str | None) -> None:
         for name, app in self._apps.items():
             await self._add(app.transport)
             path = self._path_of(name)
             log.info("%s speaks A2A at %s", name, f"{url}".rstrip("/") + path if path else url)
 
-    async def _join_mesh(self, wait: float) -> None:
+    async def _join_mesh(self, wait: float, if_away: Callable[[], Awaitable[None]] | None) -> None:
         from .mesh.client import MeshClient
         from .mesh.context import MeshContext
         from .mesh.server import MeshServer
@@ -272,7 +295,7 @@ class Runtime:
         settings = self.config.mesh
         for served in self._served:  # first, since a task that came by HTTP may call a peer
             served.services.mesh = MeshClient(connection, settings.namespace, served.agent.name)
-        await connection.open(wait)
+        await connection.open(wait, if_away)
         self._opened.push_async_callback(connection.close)
         self._keep_running(connection.failed())
         for served in self._served:

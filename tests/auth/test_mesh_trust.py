@@ -298,7 +298,7 @@ async def test_a_request_outlives_a_crash_and_its_token(site, mesh, postgres_ser
     database = postgres_server.new_database()
     settings = TRUST | {
         "SAM_DATABASE_URL": database,
-        "SAM_QUEUE_TYPE": "shared",
+        "SAM_QUEUE_TTL_MS": 0,
         "SAM_LEASE_SECONDS": 1,
         "SAM_TRUSTED_GATEWAYS": "web",
         "CRASH_FILE": tmp_path / "crashed",

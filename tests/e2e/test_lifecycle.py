@@ -32,23 +32,33 @@ NO_HANDLERS = [
     ],
     ids=["run", "A2ALangchainServer", "A2ALangchainServer with no handlers", "serve"],
 )
-async def test_a_signal_lets_running_work_finish_and_tells_latecomers(site, mesh, command, number):
+async def test_a_signal_lets_running_work_finish_and_leaves_the_rest(site, mesh, command, number):
     agent = site.start(command=command)
     running = await (await mesh.send("sleep 2")).reached("sleeping")
     agent.signal(number)
     await until(lambda: "Stopping" in agent.log)
-    late = await mesh.ask("hello")
-    assert late.state == "failed" and "shut down" in late.text
+    late = await mesh.send("hello")
     assert (await running.ended()).text == "awake"
     assert agent.wait() == 0
     assert "WARNING" not in agent.log and "Traceback" not in agent.log
+    assert not late.replies
+    site.start()
+    assert (await late.ended()).text == "echo: hello"
+
+
+async def test_on_a_temporary_queue_latecomers_are_told(site, mesh):
+    agent = site.start(SAM_QUEUE_TYPE="temporary")
+    await (await mesh.send("sleep 100")).reached("sleeping")
+    agent.signal(signal.SIGTERM)
+    await until(lambda: "Stopping" in agent.log)
+    late = await mesh.ask("hello")
+    assert late.state == "failed" and "shut down" in late.text
 
 
 @pytest.mark.parametrize("command", [None, SERVE], ids=["run", "serve"])
-async def test_work_that_outlasts_the_grace_and_the_backlog_are_told(site, mesh, command):
-    agent = site.start(
-        command=command, SAM_SHUTDOWN_GRACE_SECONDS=0.2, SAM_MAX_CONCURRENT_REQUESTS=2
-    )
+async def test_on_a_temporary_queue_unfinished_work_and_the_backlog_are_told(site, mesh, command):
+    limits = {"SAM_SHUTDOWN_GRACE_SECONDS": 0.2, "SAM_MAX_CONCURRENT_REQUESTS": 2}
+    agent = site.start(command=command, SAM_QUEUE_TYPE="temporary", **limits)
     tasks = [
         await (await mesh.send(f"{how} 100")).reached("sleeping") for how in ("sleep", "block")
     ]
@@ -85,17 +95,14 @@ async def test_it_serves_again_after_a_cut_and_after_a_broker_restart():
             running = await (await mesh.send("sleep 0.5")).reached("sleeping")
             relay.cut(refuse_for=1)
             assert (await running.ended()).text == "awake"
-            assert (await mesh.ask("one")).text == "echo: one" and len(running.replies) == 1
+            assert (await mesh.ask("one")).text == "echo: one"
+            # The queue delivers the request again, and that may get the stored reply once more.
+            assert all(reply == running.replies[0] for reply in running.replies)
         broker.restart()
         async with site.caller() as mesh:
             await mesh.card()
             assert (await mesh.ask("two")).text == "echo: two"
         assert agent.stop() == 0
-
-
-async def test_a_second_copy_on_a_temporary_queue_warns(site):
-    site.start()
-    assert "SAM_QUEUE_TYPE=shared" in site.start().log
 
 
 def failure_of(site, *args, **env):

@@ -30,14 +30,21 @@ def test_a_bad_queue_name_is_refused(monkeypatch, name):
         MeshSettings.from_env()
 
 
-@pytest.mark.parametrize(("namespace", "rule"), [("r&d", "none of"), ("n" * 100, "at most 200")])
-def test_a_namespace_that_gives_a_bad_queue_name_is_named(namespace, rule):
-    settings = {"namespace": namespace, "queue_type": "shared"}
-    with pytest.raises(SetupError, match=f"SAM_NAMESPACE .*{rule}.*SAM_QUEUE_NAME"):
-        MeshSettings(**settings).queue_for("A" * 100)
-    assert MeshSettings(**settings, queue_name="q").queue_for("A" * 100) == "q"
+def test_a_namespace_that_gives_a_bad_queue_name_is_named():
+    with pytest.raises(SetupError, match=r"SAM_NAMESPACE .*none of.*SAM_QUEUE_NAME"):
+        MeshSettings(namespace="r&d").queues_for("A")
+    assert MeshSettings(namespace="r&d", queue_name="q").queues_for("A").durable == "q"
 
 
-def test_the_queue_has_sams_name_and_a_temporary_one_may_be_longer():
-    assert MeshSettings(namespace="/acme/dev/").queue_for("Echo") == "acme/dev/q/a2a/Echo"
-    assert len(MeshSettings(namespace="n" * 100).queue_for("A" * 100)) == 207
+def test_the_queue_has_sams_name():
+    names = MeshSettings(namespace="/acme/dev/").queues_for("Echo")
+    assert names.durable == names.temporary == "acme/dev/q/a2a/Echo"
+
+
+@pytest.mark.parametrize("letter", ["n", "é"])
+def test_names_too_long_for_a_durable_queue_are_shortened_and_stay_apart(letter):
+    settings = MeshSettings(namespace=letter * 100)
+    one, other = (settings.queues_for("A" * 99 + last) for last in "12")
+    durable = {*one[1:], *other[1:]}
+    assert len(durable) == 6 and max(len(name.encode()) for name in durable) <= 200
+    assert len(one.temporary) == 207

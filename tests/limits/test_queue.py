@@ -20,7 +20,7 @@ async def in_flight(agent):
     return (await Probe(agent).metrics())["sam_tasks_in_flight"]
 
 
-async def test_on_a_temporary_queue_another_user_passes_a_flood(start, mesh, tmp_path):
+async def test_on_a_copy_that_works_alone_another_user_passes_a_flood(start, mesh, tmp_path):
     await start(SAM_MAX_CONCURRENT_REQUESTS=2)
     await asyncio.gather(*(mesh.send("wait 0", user="busy") for _ in range(300)))
     other = await mesh.send("wait 0", user="other")
@@ -30,8 +30,13 @@ async def test_on_a_temporary_queue_another_user_passes_a_flood(start, mesh, tmp
     assert [user for _, user in journal(tmp_path)].index("other") <= 4
 
 
-async def test_a_shared_queue_keeps_a_flood_until_another_user_is_behind_it(start, mesh, tmp_path):
-    settings = {"SAM_MAX_CONCURRENT_REQUESTS": 2, "SAM_QUEUE_TYPE": "shared"}
+async def test_replicas_leave_a_flood_on_the_queue_until_another_user_is_behind_it(
+    start, mesh, postgres_server, tmp_path
+):
+    settings = {
+        "SAM_MAX_CONCURRENT_REQUESTS": 2,
+        "SAM_DATABASE_URL": postgres_server.new_database(),
+    }
     first = await start(**settings)
     flood = [await mesh.send("wait 0", user="busy") for _ in range(60)]
     second = await start(**settings)

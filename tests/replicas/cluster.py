@@ -17,20 +17,19 @@ class Cluster:
     def __init__(self, site, database_url, folder):
         self.site, self.folder = site, folder
         self.env = {
-            "SAM_QUEUE_TYPE": "shared",
             "SAM_DATABASE_URL": database_url,
             "SAM_LEASE_SECONDS": LEASE_SECONDS,
             "SAM_HTTP_PORT": 0,
             "FOLDER": folder,
         }
-        self._launched = []
+        self.launched = []
         folder.mkdir(exist_ok=True)
         (folder / "journal").touch()
 
     def launch(self, name, graph=None, directory=AGENT, **env):
         settings = self.env | env | {"REPLICA": name}
-        self._launched.append(self.site.process(graph, directory=directory, **settings).launch())
-        return self._launched[-1]
+        self.launched.append(self.site.process(graph, directory=directory, **settings).launch())
+        return self.launched[-1]
 
     async def start(self, *names, **options):
         """Starts the replicas together, and gives them, or the only one."""
@@ -59,7 +58,7 @@ class Cluster:
         return self
 
     def __exit__(self, *_):
-        for replica in self._launched:
+        for replica in self.launched:
             replica.kill()
             print(f"--- replica {replica.env['REPLICA']}\n{replica.log[-6000:]}")
 

@@ -22,7 +22,7 @@ async def test_requests_sent_while_all_are_down_are_served_unless_expired(cluste
     await cluster.start("b")
     assert (await fresh.ended()).text == "done by b"
     assert (await stale.ended()).state == "failed"
-    assert "expired" in stale.text
+    assert "more than 300 seconds" in stale.text
     assert cluster.ran("stale") == []
 
 
@@ -114,7 +114,7 @@ async def test_a_provisioned_queue_needs_no_right_to_create_one(postgres_server,
         with Cluster(site, postgres_server.new_database(), tmp_path) as cluster:
             async with site.caller() as mesh:
                 early = await mesh.send("before any replica")
-                unprovisioned = cluster.launch("a")
+                unprovisioned = cluster.launch("a", SAM_QUEUE_TYPE="shared")
                 await cluster.start("b", SAM_QUEUE_NAME="orders")
                 assert (await early.ended()).text == "done by b"
             assert unprovisioned.wait() == 1
@@ -136,16 +136,6 @@ async def test_a_refused_reply_is_retried_even_through_sigterm(postgres_server, 
             assert (await asked.ended()).text == "done by a"
         assert replica.wait() == 0
         assert cluster.ran("hi") == ["first on a", "second on a"]
-
-
-async def test_setups_that_cannot_act_as_one_agent_are_warned_of(cluster):
-    forgetful, *copies = await asyncio.gather(
-        cluster.start("a", SAM_DATABASE_URL="", SAM_QUEUE_NAME="shared"),
-        cluster.start("b", SAM_QUEUE_TYPE="temporary"),
-        cluster.start("c", SAM_QUEUE_TYPE="temporary"),
-    )
-    assert "SAM_QUEUE_TYPE=shared without SAM_DATABASE_URL" in forgetful.log
-    assert sorted("Another copy of this agent" in each.log for each in copies) == [False, True]
 
 
 async def test_a_change_from_a_temporary_queue_runs_nothing_twice(cluster, mesh):

@@ -48,7 +48,14 @@ async def test_metrics_count_what_callers_saw(site, mesh):
 
 
 async def test_metrics_show_waiting_refusals_and_outages_and_feed_the_dashboard():
-    with PostgresServer() as database, BrokerProcess() as broker, Site(broker.url) as site:
+    queues = {"q": ["*/a2a/v1/agent/request/Tester"]}
+    with (
+        PostgresServer() as database,
+        BrokerProcess(queues=queues) as broker,
+        Site(broker.url) as site,
+    ):
+        async with site.caller() as mesh:
+            await mesh.send("hi", properties={"timestamp": int((time.time() - 4000) * 1000)})
         agent = site.start(
             SAM_TRANSPORTS="solace,http",
             SAM_HTTP_PORT=0,
@@ -56,7 +63,7 @@ async def test_metrics_show_waiting_refusals_and_outages_and_feed_the_dashboard(
             SAM_HTTP_USER="ada",  # as on the mesh, since another user would be let in when busy
             SAM_DATABASE_URL=database.new_database(),
             SAM_MAX_CONCURRENT_REQUESTS=1,
-            SAM_QUEUE_TTL_MS=3_600_000,
+            SAM_QUEUE_NAME="q",
         )
         agent.wait_for_log("speaks A2A at")
         probe = Probe(agent)
@@ -67,22 +74,18 @@ async def test_metrics_show_waiting_refusals_and_outages_and_feed_the_dashboard(
 
             await until(has_it)
 
-        def sent(seconds_ago):
-            return {"timestamp": int((time.time() - seconds_ago) * 1000)}
-
         async with (
             site.caller() as mesh,
             HttpCaller(probe.url, "token") as http,
             HttpCaller(probe.url) as stranger,
         ):
             await mesh.ask("ask")
-            await mesh.ask("hi", properties=sent(4000))
             await mesh.ask("hi", properties={"callDepth": 11})
             await (await mesh.raw(b"{")).ended()
             await http.call("no/method", {})
             await stranger.ask("hi")
             running = await (await mesh.send("sleep 60")).reached("sleeping")
-            waiting = await mesh.send("hi")
+            waiting = await mesh.send("hi", user="bob")  # ada's would stay on the broker
             await reaches("sam_turns_waiting Tester", 1)
             began = time.monotonic()
             assert (await http.ask("hi")).response.status_code == 503

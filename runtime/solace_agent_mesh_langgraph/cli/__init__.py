@@ -16,6 +16,7 @@ _COMMANDS = (
     "agents",
     "tasks",
     "erase",
+    "queue",
     "backup",
     "broker",
     "health",

@@ -51,7 +51,7 @@ async def _summary(directory: Path | None) -> str:
         for agent in agents:
             await agent.resources.aclose()
             if "solace" in config.process.transports:
-                config.mesh.queue_for(agent.name)
+                config.mesh.queues_for(agent.name)
             if config.storage.database_url:
                 agent.require_name()
             else:
@@ -80,7 +80,8 @@ def _facts(agent: "Agent", config: "Config") -> list[str]:
         "skills": ", ".join(skill["name"] for skill in agent.card["skills"]) or "none",
         "transports": ", ".join(sorted(config.process.transports)),
         "namespace": config.mesh.namespace,
-        "queue": config.mesh.queue_type,
+        "queue": config.mesh.queue_type
+        or "shared (durable), or temporary if the broker forbids it",
         "storage": "Postgres"
         if config.storage.database_url
         else f"SQLite, in {config.storage.folder(agent.project.directory)}",

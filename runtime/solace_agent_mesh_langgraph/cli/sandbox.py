@@ -23,6 +23,7 @@ from .screen import Screen
 _LEFT_ASIDE = ("SAM_QUEUE_", "SAM_HTTP_", "SAM_PUBLIC_URL")
 _FORCED = {
     "SAM_TRANSPORTS": "solace",
+    "SAM_QUEUE_TYPE": "temporary",
     "SAM_SHOW_ERROR_DETAILS": "true",
     "SAM_SHUTDOWN_GRACE_SECONDS": "0",
     "SAM_DISCOVERY_INTERVAL_SECONDS": "1",

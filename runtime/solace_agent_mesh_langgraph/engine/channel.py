@@ -17,6 +17,7 @@ class ReplyChannel:
     streams = False  # whether the caller wants the text piece by piece
     resumable = False  # whether another replica will take up a turn that shutdown leaves unfinished
     can_give_back = False  # whether closing it unanswered puts the request back on a shared queue
+    queued_after = 0.0  # a time at which the request was not yet on its queue
     call_depth = 0  # how many agents have called one another on the way here
     shows_sign_in = False  # whether a `SignIn` event can reach the user
     expects_redelivery = False  # whether a queue will bring back `properties` that the turn needs

@@ -46,7 +46,7 @@ class Scheduler:
     ) -> None:
         self.slots = Slots(settings.max_concurrent, settings.max_per_user)
         self.turns_by_user: Counter[str] = Counter()
-        self.draining = self.drained = False
+        self.standby = self.draining = self.drained = False
         self.delivering = 0  # how many turns have only their reply left to send
         self.observers: list[Observer] = []
         # By origin: how to reach the caller of a request that is known only from storage.
@@ -115,7 +115,7 @@ class Scheduler:
             abandoned = await self._storage.abandoned(*(max(limit, 0) for limit in batch))
             now = time.monotonic()
             seen = {request.turn_id: seen.get(request.turn_id, now) for request in abandoned}
-            for request in abandoned:
+            for request in () if self.standby else abandoned:
                 if request.origin in self.channels and not self.find(request):
                     channel, waited = self.channel_to(request), now - seen[request.turn_id]
                     if not channel.expects_redelivery or waited > REDELIVERY_SECONDS:

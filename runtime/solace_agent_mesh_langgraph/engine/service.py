@@ -73,7 +73,16 @@ class TaskService:
 
     @property
     def ready(self) -> bool:
-        return self._storage.ready
+        return self._storage.ready and not self.standby
+
+    @property
+    def standby(self) -> bool:
+        """Whether another copy of the agent is working, so that this one must start nothing."""
+        return self._scheduler.standby
+
+    @standby.setter
+    def standby(self, standby: bool) -> None:
+        self._scheduler.standby = standby
 
     @property
     def durable(self) -> bool:
@@ -367,6 +376,12 @@ def _refusal(request: Request, channel: ReplyChannel, ttl_ms: int) -> Outcome | 
     if channel.call_depth > MAX_CALL_DEPTH:
         explanation = f"Agents have called one another more than {MAX_CALL_DEPTH} deep."
         return outcomes.refused("too-deep", explanation)
-    if ttl_ms and (time.time() - request.sent_at) * 1000 > ttl_ms:
-        return outcomes.refused("expired", f"The request expired after {ttl_ms} ms in the queue.")
+    # `sent_at` is by the sender's clock, which may be slow.
+    if ttl_ms and (time.time() - max(request.sent_at, channel.queued_after)) * 1000 > ttl_ms:
+        limit = "an hour" if ttl_ms == 3_600_000 else f"{ttl_ms / 1000:g} seconds"
+        return outcomes.refused(
+            "expired",
+            f"The request expired: it waited in the queue for more than {limit}, so it was not "
+            "run. Please send it again.",
+        )
     return None

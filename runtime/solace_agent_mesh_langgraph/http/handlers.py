@@ -45,7 +45,8 @@ class Handler:
     async def answer(self, method: Method) -> Any:
         if not self._transport.ready:
             raise Unavailable(
-                "The agent is starting, or its database is away. Send the request again."
+                "The agent is starting, waits for another copy, or has lost its database. "
+                "Send the request again."
             )
         if isinstance(method, SendMessage):
             return self._send_and_stream(method) if method.streaming else await self._send(method)

@@ -49,13 +49,17 @@ class Backlog:
         self._watcher: asyncio.Task[None] | None = None
         self._burst, self._burst_began = 0, 0.0
 
-    async def watch(self) -> Subscriber:
+    async def watch(self) -> Subscriber | None:
         self._is_watching = True
         topic = self._mesh.topics.request(self._mesh.agent.name)
-        return await self._mesh.connection.subscribe([topic], self._on_copy, self._wants)
+        try:
+            return await self._mesh.connection.subscribe([topic], self._on_copy, self._wants)
+        except SetupError as error:
+            log.warning("Cancels will wait behind the backlog. %s", error)
+            return None
 
     def watch_while_busy(self) -> None:
-        """Enough for a temporary queue, which holds nothing until long after that begins."""
+        """Enough for a copy that works alone, whose queue is empty until long after that begins."""
         if not self._is_watching and self._is_busy():
             self._is_watching = True
             self._watcher = asyncio.create_task(self._watch_until_idle())
@@ -66,10 +70,7 @@ class Backlog:
             self._watcher.cancel()
 
     async def _watch_until_idle(self) -> None:
-        try:
-            subscriber = await self.watch()
-        except SetupError as error:
-            log.warning("Cancels will wait behind the backlog. %s", error)
+        if not (subscriber := await self.watch()):
             return
         await asyncio.sleep(IDLE_SECONDS)
         while self._is_busy():
@@ -87,7 +88,7 @@ class Backlog:
         if (now := time.monotonic()) - self._burst_began > LEAD_SECONDS:
             self._burst, self._burst_began = 0, now
         self._burst += 1
-        if len(payload) > LARGEST_COPY_BYTES:
+        if len(payload) > LARGEST_COPY_BYTES or self._service.standby:
             return False
         return self._is_busy(self._burst - 1) or b"cancel" in payload
 

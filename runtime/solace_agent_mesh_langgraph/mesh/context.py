@@ -13,7 +13,7 @@ from .solace import Connection
 from .topics import Topics
 
 
-@dataclass(frozen=True)
+@dataclass
 class MeshContext:
     agent: Agent
     service: TaskService
@@ -22,5 +22,6 @@ class MeshContext:
     topics: Topics
     artifacts: Artifacts | None
     auth: AuthSettings
+    queue_is_durable: bool = False  # known once the agent has joined
     background: BackgroundTasks = field(default_factory=BackgroundTasks)
     closing: asyncio.Event = field(default_factory=asyncio.Event)

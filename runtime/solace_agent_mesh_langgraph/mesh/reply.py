@@ -40,7 +40,8 @@ class MeshChannel(ReplyChannel):
     def __init__(self, mesh: MeshContext, request: Request, message: Message | None = None) -> None:
         """There is no `message` for a request that is known only from storage."""
         self.streams = request.route["streams"]
-        self.resumable = mesh.settings.queue_type == "shared"
+        self.resumable = mesh.queue_is_durable
+        self.queued_after = message.queued_after if message else 0
         self.properties = message.properties if message else {"userId": request.user_id}
         self.expects_redelivery = (
             not message and self.resumable and mesh.auth.trust

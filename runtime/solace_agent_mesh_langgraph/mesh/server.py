@@ -1,13 +1,12 @@
 """Consumes the agent's queue, and publishes its card."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import random
 import uuid
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, NoReturn
 
 from .. import jsontext
 from ..engine.service import LOOK_AHEAD
@@ -16,8 +15,9 @@ from .backlog import Backlog
 from .context import MeshContext
 from .dispatch import Dispatcher
 from .inbound import ORIGIN
+from .lock import AgentLock
 from .reply import MeshChannel
-from .solace import ByteLimit, Consumer, Message, QueueSpec, QueueTaken
+from .solace import ByteLimit, Consumer, Message, QueueMissing, QueueSpec, QueueTaken
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ QUIET_SECONDS = 0.25
 CLOSE_SECONDS = 2
 JOIN_AGAIN_SECONDS, TRIES_BEFORE_WARNING = 0.1, 10
 MIN_IN_TRANSIT, MAX_IN_TRANSIT = 2, 255
+ON_TEMPORARY_QUEUE = "Another copy of this agent runs on a temporary queue"
 
 
 class MeshServer:
@@ -36,70 +37,116 @@ class MeshServer:
         self._mesh, self._service, self._connection = mesh, mesh.service, mesh.connection
         self._settings, self._topics = mesh.settings, mesh.topics
         self._requests = mesh.topics.request(mesh.agent.name)
-        self._shared = mesh.settings.queue_type == "shared"
+        self._names = mesh.settings.queues_for(mesh.agent.name)
+        self._wants_durable = mesh.settings.queue_type != "temporary"
+        self._lock = AgentLock(
+            mesh.connection,
+            self._names,
+            is_replica=mesh.service.shared,
+            create=self._wants_durable,
+            on_lost=self._pause_or_resume,
+        )
         self._dispatcher = Dispatcher(mesh)
         self._backlog = Backlog(mesh, self._dispatcher.verifier, self._fit_window)
         self._card = jsontext.encode(mesh.agent.card)
         self._instance = {"instance_id": uuid.uuid4().hex}
         self._consumer: Consumer | None = None
         self._announcer: asyncio.Task[None] | None = None
+        self._serving: asyncio.Task[None] | None = None
+        self._has_started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._received = 0
-        self._had_backlog = self._is_paused = self._is_waiting_to_join = False
-
-    @property
-    def ready(self) -> bool:
-        # A rolling update stops the copy that this one waits for only once this one is ready.
-        return bool(self._consumer or self._is_waiting_to_join) and self._connection.connected
-
-    async def start(self) -> None:
-        self._service.add_origin(ORIGIN, lambda request: MeshChannel(self._mesh, request))
-        if self._dispatcher.verifier:  # first, so that no trust card is missed
-            await self._dispatcher.verifier.start(self._is_consuming)
-        if self._shared:
-            await self._backlog.watch()
-        try:
-            await self._join()
-        except QueueTaken:
-            if not self._shared:
-                raise
-            self._is_waiting_to_join = True
-            self._keep_running(self._join_later())
-
-    async def _join_later(self) -> None:
-        """While both queues exist, each gets its own copy of every request."""
-        for tries in itertools.count():
-            # Replicas that start together take each other's check for such a copy.
-            await asyncio.sleep(random.uniform(0.5, 1.5) * JOIN_AGAIN_SECONDS)
-            if self._service.draining:
-                return
-            with contextlib.suppress(QueueTaken):
-                await self._join()
-                return
-            if tries == TRIES_BEFORE_WARNING:
-                log.warning(
-                    "Another copy of this agent runs on a temporary queue. This one takes "
-                    "requests once that one has stopped, since both would run each of them."
-                )
-
-    async def _join(self) -> None:
-        self._consumer = await self._consume()
+        self._had_backlog = self._is_paused = self._database_is_away = False
         self._service.on_database_check(self._follow_database)
         self._service.on_capacity_change(self._fit_window)
         self._service.memory.listeners.append(self._fit_window)
-        if self._service.draining:  # which began meanwhile
-            await self.stop_taking()
-            return
+
+    @property
+    def ready(self) -> bool:
+        is_joined = self._consumer is not None and self._lock.is_held
+        return (is_joined or self._service.standby) and self._connection.connected
+
+    async def start(self) -> None:
+        """Returns once this copy takes requests, or is on standby for another."""
+        if self._dispatcher.verifier:  # first, so that no trust card is missed
+            await self._dispatcher.verifier.start(self._is_consuming)
+        if self._service.shared and self._wants_durable:
+            await self._backlog.watch()
+        serving = self._serving = asyncio.create_task(self._serve())
+        endings: list[asyncio.Future[Any]] = [serving, self._has_started]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        if serving.done():
+            serving.result()
+        self._keep_running(asyncio.wait_for(serving, None))
+
+    async def _serve(self) -> NoReturn:
+        while True:
+            await self._lock.acquire(self._stand_by)
+            await self._join()
+            self._pause_or_resume()
+            await self._lock.lost()
+
+    async def _stand_by(self, obstacle: str) -> None:
+        if not self._service.standby:
+            log.warning(
+                "%s, so this one waits until that ends. Several copies work at once only if all "
+                "have SAM_DATABASE_URL and the durable queue.",
+                obstacle,
+            )
+        self._service.standby = True
+        self._note_started()
+        if self._announcer:
+            self._announcer.cancel()
+        consumer, self._consumer = self._consumer, None
+        if consumer:
+            await consumer.close()
+
+    async def _join(self) -> None:
+        for tries in itertools.count():
+            if self._consumer or self._service.draining or not self._lock.is_held:
+                return
+            try:
+                self._consumer = await self._consume()
+                break
+            except QueueTaken:  # while two queues exist, each gets its own copy of every request
+                if tries >= TRIES_BEFORE_WARNING:
+                    await self._stand_by(ON_TEMPORARY_QUEUE)
+            # Wait a random moment: replicas that probe at once take each other for such a copy.
+            await asyncio.sleep(random.uniform(0.5, 1.5) * JOIN_AGAIN_SECONDS)
+        self._service.add_origin(ORIGIN, lambda request: MeshChannel(self._mesh, request))
+        self._service.standby = self._is_paused = False
+        self._note_started()
+        self._warn_of_the_lock()
         self._announcer = asyncio.create_task(self._announce())
         log.info("%s is on the mesh, at %s", self._mesh.agent.name, self._requests)
+
+    def _note_started(self) -> None:
+        if not self._has_started.done():
+            self._has_started.set_result(None)
+
+    def _warn_of_the_lock(self) -> None:
+        if self._lock.is_durable and not self._wants_durable:
+            log.warning(
+                "This agent has had a durable queue, which goes on collecting its requests. Stop "
+                "the agent and run `sam-langgraph queue remove`, or unset SAM_QUEUE_TYPE."
+            )
+        if self._mesh.queue_is_durable and not (self._lock.is_durable or self._service.shared):
+            log.warning(
+                "The broker refuses the lock %r. So a restart after a crash can take a minute, "
+                "and if temporary queues are forbidden too, nothing holds a second copy back. "
+                "Ask the administrator for an exclusive queue of that name.",
+                self._names.lock,
+            )
 
     async def stop_taking(self) -> None:
         if self._announcer:
             self._announcer.cancel()
         if not self._consumer:
+            if self._serving:
+                self._serving.cancel()
             return
         self._backlog.close()
-        if self._shared:
-            self._consumer.pause()
+        if self._mesh.queue_is_durable:
+            self._pause_or_resume()
         else:
             # A temporary queue dies with us, so take all that it holds and tell the callers.
             self._had_backlog = self._consumer.may_have_backlog
@@ -116,9 +163,12 @@ class MeshServer:
         except TimeoutError:
             log.warning("Closing with work still unfinished")
         await self._mesh.background.close(0)
+        self._service.memory.listeners.remove(self._fit_window)
+        if self._serving:
+            self._serving.cancel()
         if self._consumer:
-            self._service.memory.listeners.remove(self._fit_window)
             await self._consumer.close()
+        await self._lock.release()  # last, so that a successor finds all that was given back
 
     async def _wait_until_idle(self) -> None:
         received = -1 if self._had_backlog else self._received
@@ -129,37 +179,54 @@ class MeshServer:
             await asyncio.sleep(0.01)
 
     async def _consume(self) -> Consumer:
-        name = self._settings.queue_for(self._mesh.agent.name)
         topics = [self._requests, *map(self._topics.session_event, sessions.ACTIONS)]
         memory, largest = self._service.memory, self._service.settings.max_request_bytes
         in_transit = min(max(memory.limit // largest, MIN_IN_TRANSIT), MAX_IN_TRANSIT)
-        taking = topics, self._on_message, self._window, ByteLimit(lambda: memory.room, in_transit)
-        consume = self._connection.consume
-        try:
-            return await consume(QueueSpec(name, self._shared, after_temporary=True), *taking)
-        except QueueTaken:
-            if self._shared:
-                raise
-            log.warning(
-                "Another copy of this agent holds the temporary queue %s. While both run, each "
-                "request is answered twice. For replicas, set SAM_QUEUE_TYPE=shared and "
-                "SAM_DATABASE_URL.",
-                name,
+
+        async def consume(queue: QueueSpec) -> Consumer:
+            self._mesh.queue_is_durable = queue.shared
+            limit = ByteLimit(lambda: memory.room, in_transit)
+            return await self._connection.consume(
+                queue, topics, self._on_message, self._window, limit
             )
-            return await consume(QueueSpec(None, shared=False), *taking)
+
+        names = self._names
+        if not self._wants_durable:
+            return await consume(QueueSpec(names.temporary))
+        try:
+            return await consume(QueueSpec(names.durable, True, after_temporary=names.temporary))
+        except QueueMissing as refusal:
+            if self._settings.queue_type:
+                raise
+            consumer = await consume(QueueSpec(names.temporary))
+            log.warning(
+                "%s Until then the agent uses a temporary queue: requests that are sent while it "
+                "is down are lost, and only one copy can work. SAM_QUEUE_TYPE=temporary accepts "
+                "that.",
+                refusal,
+            )
+            return consumer
 
     def _follow_database(self, is_away: bool) -> None:
         """No other replica could take from a temporary queue, so that one goes on."""
-        if not (self._consumer and self._shared):
+        if not self._mesh.queue_is_durable:
             return
-        if is_away and not self._is_paused:
+        if is_away and not self._database_is_away:
             log.warning("Leaving requests to other replicas until the database is back")
-            self._consumer.pause()
-        elif self._is_paused and not (is_away or self._service.draining):
-            self._consumer.resume()
-        self._is_paused = is_away
+        self._database_is_away = is_away
+        self._pause_or_resume()
         if is_away:
             self._dispatcher.give_back()
+
+    def _pause_or_resume(self) -> None:
+        if not (self._consumer and self._mesh.queue_is_durable):
+            return
+        was_paused = self._is_paused
+        self._is_paused = self._service.draining or self._database_is_away or not self._lock.is_held
+        if self._is_paused and not was_paused:
+            self._consumer.pause()
+        elif was_paused and not self._is_paused:
+            self._consumer.resume()
 
     def _is_consuming(self) -> bool:
         is_taking = self.ready and self._consumer is not None and not self._is_paused
@@ -172,11 +239,12 @@ class MeshServer:
 
     @property
     def _window(self) -> int:
-        """On a shared queue, what this replica takes ahead is kept from the others."""
-        capacity = self._service.capacity
-        if self._service.draining and not self._shared:
+        """A replica takes little ahead, since what it takes is kept from the others."""
+        capacity, is_durable = self._service.capacity, self._mesh.queue_is_durable
+        if self._service.draining and not is_durable:
             return 0
-        return capacity and capacity + (self._backlog.look_ahead if self._shared else LOOK_AHEAD)
+        is_replica = is_durable and self._service.shared
+        return capacity and capacity + (self._backlog.look_ahead if is_replica else LOOK_AHEAD)
 
     def _fit_window(self) -> None:
         if self._consumer:
@@ -184,5 +252,6 @@ class MeshServer:
 
     async def _announce(self) -> None:
         while True:
-            self._connection.broadcast(self._topics.cards, self._card, self._instance)
+            if self._lock.is_held:
+                self._connection.broadcast(self._topics.cards, self._card, self._instance)
             await asyncio.sleep(self._settings.discovery_interval)

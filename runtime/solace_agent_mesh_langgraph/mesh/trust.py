@@ -30,12 +30,11 @@ class Verifier:
         self._mesh, self._dispatch = mesh, dispatch
         self._keys = GatewayKeys(mesh.auth.trusted_gateways)
         self._required = mesh.agent.required_scopes
-        self._is_shared = mesh.settings.queue_type == "shared"
         self._awaited: dict[str, float] = {}  # since when, by the error that names the key
         self._held: dict[Message, tuple[float, float]] = {}  # that time, and its `_queued_after`
         self._quiet_since = time.time()
         # Whatever the queue delivers for the first time came to it after this moment.
-        self._queued_after = 0.0 if self._is_shared else time.time()
+        self._queued_after = 0.0
 
     async def start(self, is_consuming: Callable[[], bool]) -> None:
         topics = [f"{self._mesh.topics.base}/trust/{kind}/*" for kind in SIGNERS]
@@ -48,6 +47,7 @@ class Verifier:
         memory = self._mesh.service.memory
         if message in self._held:  # later, or the room would let newer messages pass this one
             asyncio.get_running_loop().call_soon(memory.hold, -len(message.payload))
+        self._queued_after = max(self._queued_after, message.queued_after)
         since, queued_after = self._held.pop(message, (0, self._queued_after))
         try:
             claims = self._claims(call, message, 0 if message.redelivered else queued_after)
@@ -66,8 +66,9 @@ class Verifier:
 
     def identify(self, call: RpcCall, message: Message) -> Identity | None:
         """For a direct copy or a cancel, which neither waits nor gets a refusal."""
+        queued_after = max(self._queued_after, message.queued_after)
         try:
-            return self._identity(self._claims(call, message, self._queued_after), message)
+            return self._identity(self._claims(call, message, queued_after), message)
         except (InvalidToken, Untrusted):
             return None
 
@@ -123,7 +124,9 @@ class Verifier:
         return self._awaited.setdefault(str(key), time.time())
 
     def _may_wait(self, since: float) -> bool:
-        if self._mesh.service.draining and not self._is_shared:  # the queue is about to go
+        if (
+            self._mesh.service.draining and not self._mesh.queue_is_durable
+        ):  # the queue is about to go
             return False
         return time.time() < since + self._keys.round_seconds + CARD_DELAY_SECONDS
 
@@ -133,7 +136,9 @@ class Verifier:
         self._try_held()
 
     def _try_held(self) -> None:
-        if not (self._mesh.service.draining and self._is_shared):  # else they go to others
+        if not (
+            self._mesh.service.draining and self._mesh.queue_is_durable
+        ):  # else they go to others
             for message in list(self._held):
                 self._dispatch(message)
 

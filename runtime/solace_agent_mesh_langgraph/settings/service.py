@@ -1,7 +1,8 @@
 """Settings of the running service."""
 
 import re
-from typing import Annotated, Any, Literal
+from hashlib import sha256
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator
 
@@ -20,31 +21,45 @@ def _log_level(value: Any) -> str:
     return "WARNING" if level == "WARN" else level
 
 
+def _shortened(name: str) -> str:
+    """Ends a name that is too long for a durable queue with a digest of the whole."""
+    if len(whole := name.encode()) <= MAX_QUEUE_NAME:
+        return name
+    start = whole[: MAX_QUEUE_NAME - 13].decode(errors="ignore")
+    return f"{start}-{sha256(whole).hexdigest()[:12]}"
+
+
+class QueueNames(NamedTuple):
+    """An agent's queues. It takes requests from one of the first two, and the others are locks."""
+
+    temporary: str
+    durable: str
+    lock: str
+    replicas: str
+
+
 class MeshSettings(Group):
     namespace: str = Field("sam-demo", validation_alias=AliasChoices("SAM_NAMESPACE", "NAMESPACE"))
     discovery_interval: float = Field(3, gt=0, validation_alias="SAM_DISCOVERY_INTERVAL_SECONDS")
-    queue_type: Annotated[Literal["temporary", "shared"], lower] = Field(
-        "temporary", validation_alias="SAM_QUEUE_TYPE"
+    # None is the shared queue too, but a temporary one where the broker allows no other.
+    queue_type: Annotated[Literal["temporary", "shared"] | None, lower] = Field(
+        None, validation_alias="SAM_QUEUE_TYPE"
     )
     queue_name: str | None = Field(
         None, max_length=MAX_QUEUE_NAME, validation_alias="SAM_QUEUE_NAME"
     )
-    queue_ttl_ms: int = Field(0, ge=0, validation_alias="SAM_QUEUE_TTL_MS")
+    queue_ttl_ms: int = Field(3_600_000, ge=0, validation_alias="SAM_QUEUE_TTL_MS")
     keep_alive_interval: float = Field(15, gt=0, validation_alias="SAM_KEEP_ALIVE_SECONDS")
 
-    def queue_for(self, agent: str) -> str:
-        """The name of an agent's request queue. Raises `SetupError` if no broker would take it."""
+    def queues_for(self, agent: str) -> QueueNames:
+        """Raises `SetupError` if no broker would take the names."""
         name = self.queue_name or f"{self.namespace.strip('/')}/q/a2a/{agent}"
         if not _QUEUE_NAME.fullmatch(name):
-            rule = _QUEUE_RULE
-        elif self.queue_type == "shared" and len(name) > MAX_QUEUE_NAME:
-            rule = f"at most {MAX_QUEUE_NAME} characters"
-        else:
-            return name
-        raise SetupError(
-            f"SAM_NAMESPACE and the agent's name give the queue name {name!r}, but a queue's name "
-            f"has {rule}. Name the queue in SAM_QUEUE_NAME."
-        )
+            raise SetupError(
+                f"SAM_NAMESPACE and the agent's name give the queue name {name!r}, but a queue's "
+                f"name has {_QUEUE_RULE}. Name the queue in SAM_QUEUE_NAME."
+            )
+        return QueueNames(name, *(_shortened(name + end) for end in ("", "/lock", "/replicas")))
 
     @field_validator("queue_name")
     @classmethod

@@ -1,7 +1,9 @@
 """The Solace client as an asyncio API. Nothing outside this package touches the client."""
 
 from .connection import Connection
-from .consumer import ByteLimit, Consumer, QueueSpec, QueueTaken
+from .consumer import Consumer
+from .flow import ByteLimit, QueueMissing, QueueSpec, QueueTaken
+from .lock import QueueLock
 from .message import Message
 from .publisher import PublishError
 from .subscriber import Subscriber
@@ -12,6 +14,8 @@ __all__ = [
     "Consumer",
     "Message",
     "PublishError",
+    "QueueLock",
+    "QueueMissing",
     "QueueSpec",
     "QueueTaken",
     "Subscriber",

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from ...errors import SetupError, Unreachable, without_numbers
 from ...startup import keep_trying
-from .consumer import ByteLimit, Consumer, QueueSpec
+from .consumer import Consumer
+from .flow import ByteLimit, QueueSpec, delete_queue
+from .lock import QueueLock
 from .login import ACCESS_TOKEN, Login
 from .message import Message
 from .native import ClientError, SessionEvent, in_thread
@@ -23,9 +25,9 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = 1.0
 # Longer than a broker keeps the temporary queue of a client that has vanished.
 GIVE_UP_SECONDS = 90.0
-_OUTAGE = {"SESSION_NOT_ESTABLISHED", "COMMUNICATION_ERROR", "TIMEOUT"}
 
 Properties = Mapping[str, Any] | None
+Receiver = Consumer | Subscriber | QueueLock
 
 
 class Connection:
@@ -35,7 +37,7 @@ class Connection:
         self._login = Login(properties)
         self._tokens = token_source(properties)
         self._publisher = Publisher()
-        self._receivers: list[Consumer | Subscriber] = []
+        self._receivers: list[Receiver] = []
         self._session: Session | None = None
         self._logged_in: asyncio.Future[ClientError | None] | None = None
         self._offline = asyncio.Event()
@@ -55,10 +57,21 @@ class Connection:
     def _online(self) -> bool:
         return not self._offline.is_set()
 
-    async def open(self, wait: float = 0) -> None:
-        """Waits that many seconds for a broker that is away."""
+    async def open(
+        self, wait: float = 0, if_away: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """Waits that many seconds for a broker that is away, and calls `if_away` at each miss."""
+
+        async def connect() -> None:
+            try:
+                await self._connect()
+            except Unreachable:
+                if if_away and wait > 0:
+                    await if_away()
+                raise
+
         try:
-            await keep_trying(self._connect, wait)
+            await keep_trying(connect, wait)
         except BaseException:
             await self.close(0)
             raise
@@ -129,18 +142,29 @@ class Connection:
         await self._add(subscriber := Subscriber(topics, on_message, only))
         return subscriber
 
-    async def _add(self, receiver: Consumer | Subscriber) -> None:
+    async def lock(self, queue: QueueSpec, on_lost: Callable[[], None]) -> QueueLock:
+        """Gets in line for a lock. Raises `SetupError`, or its `QueueTaken` or `QueueMissing`."""
+        await self._add(lock := QueueLock(queue, on_lost, self._changed.set))
+        return lock
+
+    async def delete_queue(self, name: str) -> None:
+        """Its messages go with it. Raises `SetupError`, or its `QueueMissing`."""
+        if not self._session:
+            raise SetupError("The connection to the broker is not open.")
+        await self._session.call(delete_queue, self._session, name)
+
+    async def _add(self, receiver: Receiver) -> None:
         try:
             while not await self._attach(receiver):
                 if self._is_closed:
                     raise SetupError("The connection to the broker is not open.")
-                await asyncio.sleep(RETRY_SECONDS)
+                await asyncio.sleep(RETRY_SECONDS if self._online else 0.05)
         except BaseException:
             await receiver.close()
             raise
         self._receivers = [each for each in self._receivers if not each.closed] + [receiver]
 
-    async def _attach(self, receiver: Consumer | Subscriber) -> bool:
+    async def _attach(self, receiver: Receiver) -> bool:
         """Returns False if an outage interrupted it. A refusal is a `SetupError`."""
         outages = self._outages
         if not self._session or not self._online:
@@ -148,7 +172,7 @@ class Connection:
         try:
             await receiver.attach(self._session)
         except ClientError as error:
-            if outages == self._outages and error.code not in _OUTAGE:
+            if outages == self._outages and not error.is_outage:
                 raise receiver.explain(error) from None
             return False
         if outages == self._outages:
@@ -192,7 +216,7 @@ class Connection:
         self._outages += 1
         self._publisher.suspend()
         for receiver in self._receivers:
-            receiver.ready = False
+            receiver.suspend()
 
     def _on_event(
         self, session: Session, event: int, number: int | None, error: ClientError | None
@@ -264,7 +288,7 @@ class Connection:
                 if last_problem != (last_problem := without_numbers(error)):
                     log.warning("%s Trying again.", error)
 
-    async def _restore(self, receiver: Consumer | Subscriber) -> None:
+    async def _restore(self, receiver: Receiver) -> None:
         began, pause, outages = time.monotonic(), 0.05, self._outages
         while self._online and outages == self._outages:
             try:

@@ -28,6 +28,10 @@ class Message:
     redelivered: bool = False
     may_have_waited: bool = False
     """Whether it may have stood on the queue, for want of a consumer with room."""
+    silence: float = 0
+    """For how many seconds before it the queue sent nothing."""
+    queued_after: float = 0
+    """A time, by our clock, at which it was not yet on the queue."""
     sent_at: float | None = None
     """Seconds since the epoch by the sender's clock, if the sender stamped the message."""
     can_give_back: bool = False

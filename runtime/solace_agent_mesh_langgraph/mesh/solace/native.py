@@ -144,6 +144,10 @@ class ClientError(Exception):
         self.text: str = without_logins(text)
         super().__init__(f"{self.code}: {self.text}")
 
+    @property
+    def is_outage(self) -> bool:
+        return self.code in ("SESSION_NOT_ESTABLISHED", "COMMUNICATION_ERROR", "TIMEOUT")
+
 
 def without_logins(text: str) -> str:
     return re.sub(r"(?<=//)[^/\s]*@", "", text)
@@ -230,6 +234,7 @@ api = _declare(
         "session_endpointProvision": (
             (c_int, _Properties, _Handle, c_uint32, _Tag, c_char_p, c_size_t)
         ),
+        "session_endpointDeprovision": (c_int, _Properties, _Handle, c_uint32, _Tag),
         "session_endpointTopicSubscribe": (c_int, _Properties, _Handle, c_uint32, c_char_p, _Tag),
         "session_createFlow": (
             (c_int, _Properties, _Handle, _HandleRef, POINTER(Callbacks), c_size_t)

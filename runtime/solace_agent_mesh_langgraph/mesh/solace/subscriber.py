@@ -45,6 +45,9 @@ class Subscriber:
     def start(self) -> None:
         self.ready = True
 
+    def suspend(self) -> None:
+        self.ready = False
+
     async def close(self) -> None:
         self.closed = True
         if self.ready and (session := self._session) and session.is_open:
