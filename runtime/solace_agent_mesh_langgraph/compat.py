@@ -3,7 +3,7 @@
 Each has a test that fails when it changes.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,7 @@ from langgraph._internal._constants import (
 )
 from langgraph.checkpoint import base
 from langgraph.checkpoint.serde import jsonplus, types
-from langgraph.pregel._loop import AsyncPregelLoop
+from langgraph.pregel._loop import AsyncPregelLoop, PregelLoop
 
 __all__ = [
     "CONFIG_KEY_CHECKPOINTER",
@@ -100,6 +100,21 @@ def break_cycles_of_runs() -> None:
         return suppressed
 
     AsyncPregelLoop.__aexit__ = leave_and_let_go  # type: ignore[method-assign,assignment]
+
+
+class _NothingToStore:
+    """A finished future, for a sync or an async run."""
+
+    def result(self) -> None:
+        pass
+
+    def __await__(self) -> Iterator[None]:
+        return iter(())
+
+
+def allow_subgraphs_without_checkpoints() -> None:
+    """With durability "sync", a subgraph with `checkpointer=False` waits on a missing attribute."""
+    PregelLoop._put_checkpoint_fut = _NothingToStore()  # type: ignore[assignment]
 
 
 def allow_in_checkpoints(kind: type) -> None:
