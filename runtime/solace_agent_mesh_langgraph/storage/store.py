@@ -6,7 +6,7 @@ Texts are embedded before a backend is called, so that no lock or connection wai
 import asyncio
 import inspect
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, cast
@@ -54,6 +54,7 @@ class AgentStore(EscapingStore):
     def __init__(self, config: Config) -> None:
         self.index_config: dict[str, Any] | None = config.get("index")
         self.ttl_config = cast(TTLConfig | None, config.get("ttl"))
+        self.before_write: Callable[[], None] = lambda: None  # may raise, to refuse the write
         self._loop = asyncio.get_running_loop()
 
     @abstractmethod
@@ -72,11 +73,13 @@ class AgentStore(EscapingStore):
                 vectors = self.embeddings.embed_documents(texts) if texts else []
                 vectors = [*vectors, *map(self.embeddings.embed_query, queries)]
                 self._keep(batch, texts + queries, vectors)
+        self._check(batch)
         return [_unwrapped(map_result(result, unescape)) for result in self._apply(batch)]
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
         batch = Batch([_as_json(map_op(op, escape)) for op in ops])
         await self._aembed(batch)
+        self._check(batch)
         return [_unwrapped(map_result(result, unescape)) for result in await self._aapply(batch)]
 
     @cached_property
@@ -99,6 +102,11 @@ class AgentStore(EscapingStore):
     @property
     def _embeds_async(self) -> bool:
         return inspect.iscoroutinefunction((self.index_config or {}).get("embed"))
+
+    def _check(self, batch: Batch) -> None:
+        """After embedding, which can take longer than the task that writes has left."""
+        if any(isinstance(op, PutOp) for op in batch.ops):
+            self.before_write()
 
     async def _aembed(self, batch: Batch) -> None:
         texts, queries = self._to_embed(batch)
