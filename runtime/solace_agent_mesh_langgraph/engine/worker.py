@@ -13,6 +13,7 @@ from ..tasks import Outcome
 from . import outcomes
 from .events import Began
 from .execution import Execution, Executor
+from .fence import Fence, active_fence
 from .turn import ActiveTurn, Stopped, active_turn
 
 log = logging.getLogger(__name__)
@@ -30,8 +31,10 @@ class Worker:
         turn.executing, turn.began_at = True, time.monotonic()
         try:
             execution = self._executor.execution(turn, lease)
-            outcome = await self._attempt(turn, lease, execution)
-            execution.stop()
+            try:
+                outcome = await self._attempt(turn, lease, execution)
+            finally:
+                execution.stop()
             if outcome is None:
                 await lease.release()
                 return None
@@ -79,9 +82,11 @@ class Worker:
         self, turn: ActiveTurn, lease: Lease, execution: Execution
     ) -> asyncio.Task[Outcome]:
         """Gives the graph's ended task. It has one of its own, so that it can be left behind."""
+        fence = Fence()
 
         async def execute() -> Outcome:
             active_turn.set(turn)
+            active_fence.set(fence)
             turn.emit(Began())
             return await execution.run()
 
@@ -103,9 +108,8 @@ class Worker:
             lease.stopped.remove_done_callback(on_stopped)
             if timer:
                 timer.cancel()
-            if work.cancel():
-                work.add_done_callback(lambda done: done.cancelled() or done.exception())
-                await asyncio.wait([work], timeout=UNWIND_SECONDS)
+            if not work.done() or work.cancelled() or work.exception():
+                await _shut_out(work, fence)
 
     def _after_stop(self, turn: ActiveTurn) -> Outcome | None:
         match turn.stop_reason:
@@ -125,6 +129,16 @@ class Worker:
         if self._settings.show_errors:
             return outcomes.failed(f"{type(error).__name__}: {str(error)[:4000]}")
         return outcomes.failed(outcomes.UNEXPLAINED)
+
+
+async def _shut_out(work: asyncio.Task[Outcome], fence: Fence) -> None:
+    fence.stopped.set_result(None)
+    try:
+        if work.cancel():
+            work.add_done_callback(lambda done: done.cancelled() or done.exception())
+            await asyncio.wait([work], timeout=UNWIND_SECONDS)
+    finally:
+        fence.is_closed = True
 
 
 async def _store(outcome: Outcome, turn: ActiveTurn, lease: Lease, execution: Execution) -> Outcome:

@@ -13,10 +13,12 @@ from ..agent.context import make_context, server_ids
 from ..agent.definition import Agent
 from ..engine import answers
 from ..engine.execution import Execution
+from ..engine.fence import active_fence
 from ..engine.turn import ActiveTurn
 from ..errors import TaskError
 from ..storage.contract import TaskStorage
 from ..tasks import Outcome, State, Usage
+from .fencing import StepFence, step_fence
 from .threads import CONTEXT_SOURCE, ENDED_AS, TURN, GraphThread
 from .user import user_of, with_user
 
@@ -42,6 +44,7 @@ class PreparedExecution:
         return self._execution.usage
 
     async def run(self) -> Outcome:
+        step_fence.set(StepFence(active_fence.get()))
         resources = AsyncExitStack()
         try:
             try:

@@ -2,13 +2,18 @@
 
 import logging
 from dataclasses import replace
+from typing import Any, cast
 
 from ..agent.definition import Agent
+from ..compat import allow_subgraphs_without_checkpoints
+from ..engine.fence import check_write
 from ..engine.turn import ActiveTurn
 from ..settings.service import EngineSettings
 from ..storage.contract import Lease, TaskStorage
+from ..storage.store import AgentStore
 from ..tasks import agent_key
 from .execute import GraphExecution
+from .fencing import FencedStore
 from .preparation import PreparedExecution
 from .stream.policy import StreamPolicy
 from .threads import GraphThread, Threads
@@ -21,12 +26,17 @@ class GraphRunner:
     def __init__(
         self, agent: Agent, storage: TaskStorage, settings: EngineSettings, namespace: str
     ) -> None:
-        if agent.graph.store is None:  # on a copy, since the graph may be a host program's too
-            store = storage.make_store(agent.store_config)
-            agent = replace(agent, graph=agent.graph.copy({"store": store}))
-        if agent.auth and agent.auth.guards_store and agent.graph.store:
-            guarded = GuardedStore(agent.graph.store, agent.auth)
-            agent = replace(agent, graph=agent.graph.copy({"store": guarded}))
+        allow_subgraphs_without_checkpoints()
+        store: Any = agent.graph.store
+        if store is None:
+            store = cast(AgentStore, storage.make_store(agent.store_config))
+            store.before_write = check_write
+        else:
+            store = FencedStore(store)
+        if agent.auth and agent.auth.guards_store:
+            store = GuardedStore(store, agent.auth)
+        # On a copy, since the graph may be a host program's too.
+        agent = replace(agent, graph=agent.graph.copy({"store": store}))
         self._agent, self._settings = agent, settings
         self._stream_policy = StreamPolicy(agent, settings.stream)
         self._threads = Threads(agent.graph, storage, agent_key(namespace, agent.name))

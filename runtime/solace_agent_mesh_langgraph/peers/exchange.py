@@ -5,11 +5,12 @@ import uuid
 from collections import Counter
 from dataclasses import replace
 from importlib import import_module
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 from weakref import WeakKeyDictionary
 
 from ..auth.masking import mask_text
 from ..engine.events import ModelResult, ToolCall, ToolResult
+from ..engine.fence import active_fence
 from ..engine.turn import ActiveTurn, active_turn
 from ..graph.activity import MAX_SHOWN, WITHHELD
 from ..services import current_services
@@ -51,7 +52,7 @@ async def _as_step(turn: ActiveTurn, call: PeerCall) -> Reply:
             f"{call.agent} was not called: agents have already called each other {MAX_CALL_DEPTH} "
             "levels deep. Look for a cycle."
         )
-    if turn.stop_reason or turn.finished.done():
+    if turn.stop_reason or any(end.done() for end in _ends(turn)):
         raise PeerError(f"{call.agent} was not called: the task has stopped.")
     limit = current_services.get().settings.max_calls
     if (spent := budget.spend(turn.request, limit)) is None:
@@ -80,8 +81,7 @@ async def _as_step(turn: ActiveTurn, call: PeerCall) -> Reply:
 
 async def _wait_for_reply(turn: ActiveTurn, call: PeerCall) -> Reply:
     sending = asyncio.create_task(_send(call, turn))
-    # A sync node is not cancelled with its task, so the task's end is watched for too.
-    ends = [sending, turn.finished]
+    ends = [sending, *_ends(turn)]
     try:
         await asyncio.wait(
             ends, timeout=LEND_SLOT_AFTER_SECONDS, return_when=asyncio.FIRST_COMPLETED
@@ -95,6 +95,11 @@ async def _wait_for_reply(turn: ActiveTurn, call: PeerCall) -> Reply:
     finally:
         if sending.cancel():
             await asyncio.wait([sending])
+
+
+def _ends(turn: ActiveTurn) -> list[asyncio.Future[Any]]:
+    """A sync node is not cancelled with its attempt or its task, so its calls watch for both."""
+    return [active_fence.get().stopped, turn.finished]
 
 
 async def _send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
