@@ -10,29 +10,36 @@ from tests.telemetry.watching import Probe
 
 
 async def test_stuck_threads_fail_the_probes_and_at_last_end_the_agent(site, mesh, tmp_path):
-    agent = site.start(None, directory=AGENT, FOLDER=tmp_path, SAM_HTTP_PORT=0)
+    fewer = "from solace_agent_mesh_langgraph import node_threads as n; "
+    fewer += "n.UNHEALTHY_STUCK, n.FATAL_STUCK = 3, 4"
+    command = ["-c", f"{fewer}; from solace_agent_mesh_langgraph.cli import main; main()", "run"]
+    settings = {"AGENT_DIR": AGENT, "FOLDER": tmp_path, "SAM_HTTP_PORT": 0}
+    agent = site.start(None, directory=AGENT, command=command, **settings)
     probe = Probe(agent)
 
     async def leave_behind(count):
         before = len(journal(tmp_path))
         task = await mesh.send(f"fan {count}")
-        await until(lambda: len(journal(tmp_path)) == before + count, 60)
-        assert await probe.status("/healthz") == 200  # a thread whose task runs is not stuck
+        await until(lambda: len(journal(tmp_path)) == before + min(count, 64), 60)
         await mesh.cancel(task.task_id)
         assert (await task.ended()).state == "canceled"
 
+    await leave_behind(1100)
     await leave_behind(3)
-    assert (await probe.idle_metrics())["sam_stuck_threads"] == 3
+    assert (await probe.idle_metrics())["sam_stuck_threads"] == 64 + 3
     assert "A sync node runs on after its task" in agent.log
-    await leave_behind(260)
+    assert await probe.status("/healthz") == 200
+    await leave_behind(1)
     assert [await probe.status(path) for path in ("/healthz", "/readyz")] == [503, 503]
     assert (await mesh.ask("weigh 0")).state == "completed"
     (tmp_path / "gate").touch()
     await until_healthy_and_idle(probe)
+    assert len(journal(tmp_path)) == 64 + 3 + 1
     (tmp_path / "gate").unlink()
-    await leave_behind(1024)
+    for _ in range(4):
+        await leave_behind(1)
     assert await asyncio.to_thread(agent.wait) == 1
-    assert "1024 threads are stuck" in agent.log
+    assert "4 tasks have left threads stuck" in agent.log
 
 
 async def until_healthy_and_idle(probe):
