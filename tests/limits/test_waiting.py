@@ -66,8 +66,8 @@ async def test_the_oldest_notifications_are_given_up(silent_webhook, monkeypatch
         config = PushConfig("hook", silent_webhook, "", "", "", "1.0")
         await deployment.service.set_push_config(task, config)
         webhooks.notify(task)
-        await asyncio.sleep(0)
-    assert caplog.text.count("too many wait for their webhooks") == 2
+    await until(lambda: caplog.text.count("too many wait for their webhooks") == 2)
+    await until(lambda: len(webhooks._posting) == 2)
     await webhooks.close()
 
 

@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import time
-from dataclasses import replace
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
@@ -13,6 +15,7 @@ from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait
 
 from .. import jsontext
 from ..background import BackgroundTasks
+from ..engine.quota import Quota
 from ..engine.service import TaskService
 from ..protocol.jsonrpc import PUSH_NOT_SUPPORTED, RpcError, require
 from ..protocol.versions import DIALECTS
@@ -24,13 +27,26 @@ MAX_WEBHOOKS = 10  # for one task
 MAX_FIELD_LENGTH = 8000
 CLOSE_SECONDS = 2
 SETTLE_SECONDS = 2  # a healthy webhook has taken its notification by then
+POST_SECONDS = 10
+MAX_POSTS = 200  # so many first tries are open at once, and as many slow or repeated ones
 _BYTES_PER_POST = 20_000  # beside its body
+
+
+@dataclass(eq=False)
+class _Post:
+    """A holder of connections, which are shared out among servers as slots are among users."""
+
+    user_id: str  # the webhook's host and port
+    call_depth: int = 0
+    waits_for_peer: bool = False
+    is_retry: bool = False
 
 
 class Webhooks:
     def __init__(self, service: TaskService, hosts: tuple[str, ...]) -> None:
         self._service, self._hosts = service, hosts
         self._posting = BackgroundTasks()
+        self._fresh, self._slow = Quota(MAX_POSTS), Quota(MAX_POSTS)
         self._unsent: dict[asyncio.Task[Any], tuple[float, int]] = {}  # since when, and its bytes
 
     def check_enabled(self) -> None:
@@ -97,7 +113,8 @@ class Webhooks:
     @cached_property
     def _client(self) -> httpx.AsyncClient:
         """It follows no redirect, which could lead away from the allowed hosts."""
-        return httpx.AsyncClient(timeout=10, follow_redirects=False)
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)
+        return httpx.AsyncClient(timeout=None, limits=limits, follow_redirects=False)
 
     async def _post(self, webhook: PushConfig, body: bytes) -> None:
         headers = {"Content-Type": "application/json"}
@@ -106,15 +123,44 @@ class Webhooks:
         if webhook.scheme and webhook.credentials:
             headers["Authorization"] = f"{webhook.scheme} {webhook.credentials}"
 
+        url = httpx.URL(webhook.url)
+        post = _Post(f"{url.host}:{url.port}")
+
         async def attempt() -> None:
-            async with self._client.stream("POST", webhook.url, content=body, headers=headers) as r:
-                r.raise_for_status()
+            async with (
+                self._connection_for(post),
+                self._client.stream("POST", url, content=body, headers=headers) as response,
+            ):
+                response.raise_for_status()
 
         try:
             await _RETRYING.copy()(attempt)
-        except httpx.HTTPError as error:  # its text has the URL, which can hold a key
+        except (httpx.HTTPError, TimeoutError) as error:  # its text has the URL, with any key in it
             reason = _status(error) or type(error).__name__
-            log.warning("Gave up on a notification to %s: %s", httpx.URL(webhook.url).host, reason)
+            log.warning("Gave up on a notification to %s: %s", url.host, reason)
+
+    @asynccontextmanager
+    async def _connection_for(self, post: _Post) -> AsyncIterator[None]:
+        """Keeps hung webhooks from using up the connections that healthy ones need.
+
+        A first try that takes long moves in with the slow ones, or times out if they are too many.
+        """
+
+        def move() -> None:
+            self._fresh.give_back(post)
+            if not self._slow.try_take(post) and not deadline.expired():
+                deadline.reschedule(0)
+
+        await (self._slow if post.is_retry else self._fresh).take(post)
+        post.is_retry = True
+        timer = asyncio.get_running_loop().call_later(SETTLE_SECONDS, move)
+        try:
+            async with asyncio.timeout(POST_SECONDS) as deadline:
+                yield
+        finally:
+            timer.cancel()
+            self._fresh.give_back(post)
+            self._slow.give_back(post)
 
     def _allows(self, text: str) -> bool:
         try:
@@ -135,7 +181,8 @@ def _status(error: BaseException) -> int | None:
 
 def _is_transient(error: BaseException) -> bool:
     status = _status(error) or 0
-    return isinstance(error, httpx.TransportError) or status in (408, 429) or status >= 500
+    is_network = isinstance(error, httpx.TransportError | TimeoutError)
+    return is_network or status in (408, 429) or status >= 500
 
 
 _RETRYING = AsyncRetrying(
