@@ -2,12 +2,12 @@
 
 import asyncio
 import socket
-from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 from langgraph_sdk import Auth
+from starlette.responses import StreamingResponse
 
 from solace_agent_mesh_langgraph.agent import build_agent
 from solace_agent_mesh_langgraph.auth.handlers import AuthHandlers
@@ -37,7 +37,17 @@ async def server(request):
 
     probes = Probes(lambda: True, lambda: True, large_reply)
     app = A2AApp(agent, HttpTransport(agent, service, HttpSettings()), probes)
-    listener = AppListener(app, 50_000_000)
+
+    async def app_with_a_stream(scope, receive, send):
+        if scope["path"] != "/stream":
+            return await app(scope, receive, send)
+        return await StreamingResponse(events())(scope, receive, send)
+
+    async def events():
+        for _ in range(LARGE_REPLY // 10_000):
+            yield bytes(10_000)
+
+    listener = AppListener(app_with_a_stream, 50_000_000)
     writers = []
     async with listener.listening("127.0.0.1", 0) as url:
 
@@ -114,6 +124,7 @@ async def test_a_stranger_is_refused_before_their_upload_takes_any_room(server):
 
 
 async def test_unread_replies_and_silent_connections_are_bounded(server, monkeypatch):
+    monkeypatch.setattr(stalls, "BEHIND_SECONDS", 0.5)
     for _ in range(6):
         await server.client(get("/metrics"))
     await asyncio.sleep(0.1)
@@ -126,13 +137,31 @@ async def test_unread_replies_and_silent_connections_are_bounded(server, monkeyp
     await until(lambda: len(server.connections) == 5, 10)
 
 
-@pytest.mark.usefixtures("impatient")
-async def test_a_slow_but_steady_reader_gets_all(server):
-    reader, _ = await server.client(get("/metrics"))
+async def read_steadily(reader, step, steps):
+    """Reads so many steps slowly, and then the rest at once."""
     await reader.readuntil(b"\r\n\r\n")
-    received = 0
-    with suppress(asyncio.IncompleteReadError):
-        while received < LARGE_REPLY:
-            received += len(await reader.readexactly(1_000_000))
-            await asyncio.sleep(0.07)
-    assert received == LARGE_REPLY
+    for _ in range(steps):
+        await reader.readexactly(step)
+        await asyncio.sleep(0.05)
+    await reader.readexactly(LARGE_REPLY - step * steps)
+
+
+@pytest.mark.parametrize("path", ["/metrics", "/stream"])
+async def test_a_slow_but_steady_reader_gets_all(server, path, monkeypatch):
+    monkeypatch.setattr(stalls, "SILENT_SECONDS", 1)
+    reader, _ = await server.client(get(path))
+    await read_steadily(reader, 25_000, 50)
+
+
+async def test_past_the_budget_stalled_readers_go_and_steady_ones_stay(server, monkeypatch):
+    monkeypatch.setattr(stalls, "BEHIND_SECONDS", 0.5)
+    readers = [(await server.client(get("/metrics")))[0] for _ in range(6)]
+    await asyncio.gather(*(read_steadily(reader, 50_000, 40) for reader in readers[:4]))
+    await until(lambda: len(server.connections) == 4, 10)
+
+
+async def test_even_steady_readers_hold_a_bounded_amount(server, monkeypatch):
+    monkeypatch.setattr(stalls, "STEADY_BUDGETS", 1)
+    readers = [(await server.client(get("/metrics")))[0] for _ in range(4)]
+    reading = (read_steadily(reader, 50_000, 20) for reader in readers)
+    assert (await asyncio.gather(*reading, return_exceptions=True)).count(None) == 2

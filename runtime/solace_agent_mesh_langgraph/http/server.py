@@ -1,9 +1,10 @@
 """Runs the ASGI app on uvicorn, inside the runtime's own loop and under its signals."""
 
 import asyncio
+import socket
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import uvicorn
@@ -11,13 +12,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .app import BEFORE_DRAIN
 from .probes import listen, url_of
-from .stalls import Stalls
+from .stalls import WRITTEN, Stalls
 
 # Longer than a load balancer's 60 s, or it would send requests down connections that just closed.
 KEEP_ALIVE_SECONDS = 75
 FLUSH_SECONDS = 2
 QUIET_SECONDS = 1  # a client that has been silent for so long is not about to send
 TICKS_BETWEEN_CHECKS = 3  # uvicorn ticks ten times a second
+KERNEL_UNSENT_BYTES = 32_768
 
 
 class AppListener(uvicorn.Server):
@@ -66,6 +68,7 @@ class AppListener(uvicorn.Server):
             if self._earlier_clients is not None and message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], (b"connection", b"close")]
             await send(message)
+            scope[WRITTEN] = scope.get(WRITTEN, 0) + len(message.get("body", b""))
 
         is_earlier = self._earlier_clients is None or scope["client"] in self._earlier_clients
         scope[BEFORE_DRAIN] = is_earlier
@@ -85,6 +88,10 @@ class AppListener(uvicorn.Server):
     @asynccontextmanager
     async def listening(self, host: str, port: int) -> AsyncIterator[str]:
         listener = listen(host, port)
+        # Or the kernel would take megabytes at a time, and a steady reader would look stalled.
+        if option := getattr(socket, "TCP_NOTSENT_LOWAT", None):
+            with suppress(OSError):  # a sandbox's kernel may lack it
+                listener.setsockopt(socket.IPPROTO_TCP, option, KERNEL_UNSENT_BYTES)
         serving = asyncio.create_task(self.serve([listener]))
         try:
             yield url_of(host, listener)

@@ -12,41 +12,59 @@ from .body import SILENT_SECONDS, SLOWEST_BYTES_PER_SECOND
 
 MAX_STALLED = 1000
 SETTLE_SECONDS = 2  # a burst of healthy connections is through by then
+BEHIND_SECONDS = 5  # TCP shows a steady reader's progress in steps, some seconds apart
+STEADY_BUDGETS = 4  # replies that are being read may hold this many times the budget
+WRITTEN = "sam.written"  # in a request's scope: the bytes of its reply that uvicorn has been given
 
 
 @dataclass
-class _Stall:
-    since: float
+class _Wait:
+    """For a client to finish the head of one request, or to read its reply."""
+
     request: int  # which of the connection's requests it is at
+    since: float
+    kept_up_until: float  # each byte that the client takes moves this on, but never past now
+    taken: int
     unsent: int
+    progress: int = 0  # bytes taken since the wait began
 
 
 class Stalls:
     def __init__(self, max_unsent_bytes: int) -> None:
         self._max_unsent_bytes = max_unsent_bytes
-        self._stalls: dict[Any, _Stall] = {}
+        self._waits: dict[Any, _Wait] = {}
 
     def check(self, connections: Iterable[Any]) -> None:
-        """`connections` are uvicorn's protocol objects. The longest stalled are closed first."""
+        """`connections` are uvicorn's protocol objects. The slowest are closed first."""
         now = time.monotonic()
-        stalls = {each: stall for each in connections if (stall := self._stall(each, now))}
-        self._stalls, count = stalls, len(stalls)
-        unsent = sum(each.transport.get_write_buffer_size() for each in stalls)
-        for connection, stall in sorted(stalls.items(), key=lambda item: item[1].since):
-            age, held = now - stall.since, connection.transport.get_write_buffer_size()
-            too_many = count > MAX_STALLED and age > SETTLE_SECONDS
-            too_much = held and unsent > max(self._max_unsent_bytes, held)
-            if age > SILENT_SECONDS or too_many or too_much:
+        waits = self._waits = {each: w for each in connections if (w := self._wait(each, now))}
+        count, unsent = len(waits), sum(wait.unsent for wait in waits.values())
+
+        def speed(connection: Any) -> tuple[float, float]:
+            wait = waits[connection]
+            return wait.progress / (now - wait.since or 1), wait.since
+
+        for connection in sorted(waits, key=speed):
+            held, behind = waits[connection].unsent, now - waits[connection].kept_up_until
+            is_slow = speed(connection)[0] < SLOWEST_BYTES_PER_SECOND
+            budgets = 1 if is_slow and behind > BEHIND_SECONDS else STEADY_BUDGETS
+            too_much = held and unsent > max(budgets * self._max_unsent_bytes, held)
+            too_many = count > MAX_STALLED and is_slow and behind > SETTLE_SECONDS
+            if behind > SILENT_SECONDS or too_many or too_much:
                 connection.transport.abort()
                 count, unsent = count - 1, unsent - held
 
-    def _stall(self, connection: Any, now: float) -> _Stall | None:
+    def _wait(self, connection: Any, now: float) -> _Wait | None:
         cycle, unsent = connection.cycle, connection.transport.get_write_buffer_size()
         is_answering = cycle is not None and not cycle.response_complete
         if not unsent and (is_answering or connection.timeout_keep_alive_task):
             return None
-        request, earlier = id(cycle), self._stalls.get(connection)
-        least_read = SILENT_SECONDS * SLOWEST_BYTES_PER_SECOND
-        if earlier and earlier.request == request and 0 <= earlier.unsent - unsent < least_read:
-            return earlier
-        return _Stall(now, request, unsent)
+        # A stream refills its buffer, so the buffer's size alone does not show progress.
+        taken = (cycle.scope.get(WRITTEN, 0) if cycle else 0) - unsent
+        wait = self._waits.get(connection)
+        if wait is None or wait.request != id(cycle):
+            return _Wait(id(cycle), now, now, taken, unsent)
+        step = max(taken - wait.taken, 0)
+        wait.kept_up_until = min(wait.kept_up_until + step / SLOWEST_BYTES_PER_SECOND, now)
+        wait.progress, wait.taken, wait.unsent = wait.progress + step, taken, unsent
+        return wait
