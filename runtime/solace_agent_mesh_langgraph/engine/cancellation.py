@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import OrderedDict
 from dataclasses import replace
+from itertools import product, starmap
 
 from ..storage.contract import TaskStorage
 from ..tasks import CancelOrder, Content, Request, Requester, TurnRecord
@@ -20,16 +21,17 @@ PATIENCE_SECONDS = 3.5
 class Cancellation:
     def __init__(self, scheduler: Scheduler, storage: TaskStorage) -> None:
         self._scheduler, self._storage = scheduler, storage
-        self._early_cancels: OrderedDict[str, Requester] = OrderedDict()  # by task id
+        # By task id and requester, since users choose their ids and may choose the same.
+        self._early_cancels: OrderedDict[tuple[str, Requester], bool] = OrderedDict()
 
     async def cancel(self, task_id: str, requester: Requester, *, may_be_queued: bool) -> bool:
         """False if no such task is open. One that `may_be_queued` is canceled when it comes."""
-        here = self._scheduler.turns_of(task_id)
+        here = [turn for turn in self._scheduler.turns_of(task_id) if requester.owns(turn.request)]
         if may_be_queued and not here:
-            self._early_cancels[task_id] = requester
+            self._early_cancels[task_id, requester] = True
             if len(self._early_cancels) > REMEMBERED_CANCELS:
                 self._early_cancels.popitem(last=False)
-        if here := [turn for turn in here if requester.owns(turn.request) and not turn.outcome]:
+        if here := [turn for turn in here if not turn.outcome]:
             _stop(here)
             return True
         stored = await _stored(self._storage, task_id, requester)
@@ -56,8 +58,11 @@ class Cancellation:
 
     def was_canceled_in_queue(self, request: Request) -> bool:
         """Whether this request was canceled before it left the queue."""
-        requester = self._early_cancels.pop(request.task_id, None)
-        return requester is not None and requester.owns(request)
+        if not self._early_cancels:
+            return False
+        owners = starmap(Requester, product((request.origin, None), (request.user_id, None)))
+        found = [self._early_cancels.pop((request.task_id, owner), False) for owner in owners]
+        return any(found)
 
     async def cancel_queued(
         self, request: Request, channel: ReplyChannel, requester: Requester
