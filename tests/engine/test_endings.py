@@ -14,8 +14,9 @@ from pydantic import BaseModel
 from solace_agent_mesh_langgraph import jsontext
 from solace_agent_mesh_langgraph.engine.turn import active_turn
 from solace_agent_mesh_langgraph.errors import TaskError
-from solace_agent_mesh_langgraph.tasks import Content, File
+from solace_agent_mesh_langgraph.tasks import Content, File, Requester
 from tests.support.deployment import Deployment, Listener, chain, request, say
+from tests.support.exchange import until
 
 
 def fine(state):
@@ -147,32 +148,81 @@ async def test_an_upload_that_got_past_a_tool_call_is_left_out_at_the_second_fai
     assert replies[failures].content.text == str(failures == 1)
 
 
-async def on_its_last_attempt(storage, text):
-    """A request whose only earlier attempt died with its process."""
+async def after_two_crashes(storage, text):
+    """A request whose two earlier attempts died with their process."""
     sent = request(text, context=text)
     lease = await storage.claim(sent)
-    await storage.database.execute("UPDATE turns SET attempts = 2 WHERE turn = ?", sent.turn_id)
+    table = "sam_turns" if storage.shared else "turns"
+    run = storage.database.run if storage.shared else storage.database.execute
+    await run(f"UPDATE {table} SET attempts = 3 WHERE turn LIKE '%{sent.turn_id}'")
     await lease.release()
     return sent
 
 
-async def test_a_last_attempt_runs_with_nothing_beside_it():
-    running, company = set(), {}
+class Gated:
+    """Each turn runs until its text is in `opened`."""
 
-    async def node(state):
-        running.add(name := state["messages"][-1].text)
-        await asyncio.sleep(0.05)
-        company[name] = running - {name}
-        running.remove(name)
+    def __init__(self):
+        self.running, self.opened, self.company = set(), {"quick"}, {}
+
+    async def node(self, state):
+        self.company[name := state["messages"][-1].text] = set(self.running)
+        self.running.add(name)
+        await until(lambda: name in self.opened)
+        self.running.remove(name)
         return say("done")
 
-    deployment = await Deployment.of(chain(node), max_attempts=2)
-    last = [await on_its_last_attempt(deployment.storage, name) for name in ("last 1", "last 2")]
-    sent = [request("before", "1"), *last, request("after 1", "2"), request("after 2", "3")]
-    await asyncio.wait([deployment.send(each).finished for each in sent])
-    assert list(company)[:3] == ["before", "last 1", "last 2"]
-    assert company["last 1"] == company["last 2"] == set()
-    assert company["after 1"] or company["after 2"]
+
+@pytest.mark.parametrize("max_attempts", [3, 5])
+async def test_suspects_run_one_at_a_time_and_hold_up_no_other_turn(storage, max_attempts):
+    gated = Gated()
+    deployment = await Deployment.of(chain(gated.node), storage, max_attempts=max_attempts)
+    first, second, third = [await after_two_crashes(storage, name) for name in "abc"]
+    turns = [deployment.send("slow", context="1"), deployment.send(first)]
+    await until(lambda: gated.running == {"slow", "a"})
+    turns.append(deployment.service.submit(second, Listener(), redelivered=True))
+    turns.append(deployment.send("quick", context="c"))  # which has to finish `third` first
+    await until(lambda: deployment.service._scheduler._isolation.waiting == 2)
+    assert (await deployment.ask("quick", context="2")).state == "completed"
+    assert [(await storage.turns(each.task_id))[0].attempts for each in (second, third)] == [2, 2]
+    gated.opened |= {*"abc"}
+    await asyncio.wait([turn.finished for turn in turns[1:]])
+    assert all(gated.company[name].isdisjoint("abc") for name in "abc")
+    gated.opened.add("slow")
+    await turns[0].finished
+
+
+async def test_a_waiting_suspect_can_be_canceled(storage):
+    gated = Gated()
+    deployment = await Deployment.of(chain(gated.node), storage)
+    running = deployment.send(await after_two_crashes(storage, "a"))
+    await until(lambda: gated.running)
+    sent = await after_two_crashes(storage, "b")
+    waiting = deployment.service.submit(sent, Listener(), redelivered=True)
+    await until(lambda: deployment.service._scheduler._isolation.waiting)
+    await deployment.service.cancel(sent.task_id, Requester("test", "ada"))
+    await waiting.finished
+    assert waiting.outcome.state == "canceled" and gated.running == {"a"}
+    gated.opened.add("a")
+    await running.finished
+
+
+@pytest.mark.parametrize("owner", [Requester("test", "ada"), Requester("test", None)])
+@pytest.mark.parametrize("other", ["cancels", "sends", "is running"])
+async def test_another_user_with_the_same_task_id_does_not_undo_a_cancel(owner, other):
+    gated = Gated()
+    deployment, queued = await Deployment.of(chain(gated.node)), request("quick")
+    service, theirs = deployment.service, replace(queued, user_id="eve", origin="elsewhere")
+    if other == "is running":
+        running = deployment.send(theirs)
+    await service.cancel(queued.task_id, owner, may_be_queued=True)
+    if other == "cancels":
+        await service.cancel(queued.task_id, Requester("test", "eve"), may_be_queued=True)
+    else:
+        await (running := running if other == "is running" else deployment.send(theirs)).finished
+        assert running.outcome.state == "completed"
+    await (turn := deployment.send(queued)).finished
+    assert turn.outcome.state == "canceled"
 
 
 async def test_a_call_from_a_last_attempt_gets_through_even_on_its_own_last_attempt():
@@ -185,8 +235,8 @@ async def test_a_call_from_a_last_attempt_gets_through_even_on_its_own_last_atte
         async with active_turn.get().waiting_for_peer():
             return say((await deployment.ask(child, Deeper())).content.text)
 
-    deployment = await Deployment.of(chain(node), max_attempts=2, max_concurrent=1)
-    parent, child = [await on_its_last_attempt(deployment.storage, n) for n in ("parent", "child")]
+    deployment = await Deployment.of(chain(node), max_attempts=3, max_concurrent=1)
+    parent, child = [await after_two_crashes(deployment.storage, n) for n in ("parent", "child")]
     assert (await deployment.ask(parent)).content.text == "from the child"
 
 

@@ -1,55 +1,51 @@
-"""Runs a turn's last attempt alone, so that only a request that kills its process fails for it."""
+"""Keeps apart the turns that keep dying with their process, so that only the cause fails for it.
+
+Such turns are suspects, and run one at a time. No other turn ever waits for them.
+"""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+
+from .quota import Holder
+
+# A bystander has this many attempts among the suspects, since a new request can still kill it.
+ATTEMPTS_APART = 3
 
 
 class Isolation:
-    """Turns are known by their ids. Once one has asked to run alone, no other starts before it."""
-
-    def __init__(self) -> None:
-        self._running = 0
-        self._alone: list[str] = []  # the first is running, or waits for the others to finish
-        self._waiting_for_peers: list[int] = []  # the call depths of such turns
+    def __init__(self, max_attempts: int) -> None:
+        # One crash says nothing, so a second attempt is suspect only if it is the last.
+        first = max(max_attempts - ATTEMPTS_APART + 1, 2 if max_attempts <= 2 else 3)
+        self.suspect_attempts = range(first, max_attempts + 1)
+        self.waiting = 0
+        self._running: set[Holder] = set()
         self._changed = asyncio.Event()
 
-    def admits(self, turn_id: str, call_depth: int) -> bool:
-        if not self._alone or (self._alone[0] == turn_id and not self._running):
-            return True
-        # A running turn may be waiting for this very request, and would wait for ever.
-        return any(depth < call_depth for depth in self._waiting_for_peers)
+    def try_enter(self, turn: Holder) -> bool:
+        """A call deeper than all running suspects may enter if one waits for a peer.
+
+        That suspect may be waiting for this very call, and the two would deadlock.
+        """
+        running = self._running
+        is_deepest = all(each.call_depth < turn.call_depth for each in running)
+        if not running or (is_deepest and any(each.waits_for_peer for each in running)):
+            running.add(turn)
+        return turn in running
+
+    def leave(self, turn: Holder, successor: Holder | None = None) -> None:
+        if turn in self._running:
+            self._running.remove(turn)
+            if successor:
+                self._running.add(successor)
+            self.notify()
 
     async def changed(self) -> None:
-        await self._changed.wait()
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        self._running += 1
+        self.waiting += 1
         try:
-            yield
+            await self._changed.wait()
         finally:
-            self._running -= 1
-            self._notify()
+            self.waiting -= 1
 
-    @contextmanager
-    def alone(self, turn_id: str) -> Iterator[None]:
-        self._alone.append(turn_id)
-        try:
-            yield
-        finally:
-            self._alone.remove(turn_id)
-            self._notify()
-
-    @contextmanager
-    def waiting_for_peer(self, call_depth: int) -> Iterator[None]:
-        self._waiting_for_peers.append(call_depth)
-        self._notify()
-        try:
-            yield
-        finally:
-            self._waiting_for_peers.remove(call_depth)
-
-    def _notify(self) -> None:
+    def notify(self) -> None:
+        """Call it also when a turn begins to wait for a peer."""
         self._changed.set()
         self._changed.clear()

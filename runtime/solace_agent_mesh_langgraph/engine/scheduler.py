@@ -52,7 +52,7 @@ class Scheduler:
         # By origin: how to reach the caller of a request that is known only from storage.
         self.channels: dict[str, Callable[[Request], ReplyChannel]] = {}
         self._storage, self._worker, self._settings = storage, worker, settings
-        self._memory, self._isolation = memory, Isolation()
+        self._memory, self._isolation = memory, Isolation(settings.max_attempts)
         self._turns: dict[str, list[ActiveTurn]] = {}  # by task id
         self._early_replies: dict[ActiveTurn, asyncio.Task[None]] = {}
 
@@ -110,7 +110,9 @@ class Scheduler:
         seen: dict[str, float] = {}
         while not self.draining:
             room = self.slots.capacity - self.task_count if self.slots.limit else SWEEP_BATCH
-            batch = min(room, SWEEP_BATCH), self._memory.room - self._memory.limit
+            # The suspects that wait here are listed too, and must not hide later turns.
+            count = min(room, SWEEP_BATCH) + self._isolation.waiting if room > 0 else 0
+            batch = count, self._memory.room - self._memory.limit
             # Asked even with no room, since this is also what shows that the database is lost.
             abandoned = await self._storage.abandoned(*(max(limit, 0) for limit in batch))
             now = time.monotonic()
@@ -119,7 +121,7 @@ class Scheduler:
                 if request.origin in self.channels and not self.find(request):
                     channel, waited = self.channel_to(request), now - seen[request.turn_id]
                     if not channel.expects_redelivery or waited > REDELIVERY_SECONDS:
-                        self.submit(request, channel)
+                        self.submit(request, channel).may_have_run = True
             await asyncio.sleep(SWEEP_SECONDS)
 
     async def drain(self, grace: float, is_busy: Callable[[], bool]) -> None:
@@ -220,6 +222,7 @@ class Scheduler:
                     return stored.outcome if stored else None
                 await self._storage.cancel(turn.record)
                 turn.stop_reason = None  # it has begun before, so whoever gets its lease ends it
+                turn.may_have_run = False  # and it need not wait among the suspects for that
 
     async def _settle(self, turn: ActiveTurn, outcome: Outcome) -> bool:
         return await self._storage.settle(turn.request, turn.end_with(outcome))
@@ -243,7 +246,7 @@ class Scheduler:
 
     async def _wait_and_run(self, turn: ActiveTurn, refusal: Refusal) -> Outcome | None:
         async with AsyncExitStack() as held:
-            held.callback(turn.give_room_back)
+            held.callback(self._leave, turn)
             async with turn.interruptible():
                 await held.enter_async_context(self.slots.thread(turn.request.thread))
                 await self._wait_for_room(turn)
@@ -251,60 +254,63 @@ class Scheduler:
             if (outcome := refusal()) and await self._settle(turn, outcome):
                 return turn.ending
             async with turn.interruptible():
-                claim = await self._claim(turn, held)
+                claim = await self._claim(turn)
             if isinstance(claim, TurnRecord):
                 turn.repeated = True
                 return claim.outcome
-            with self._isolation.running():
-                return await self._worker.run(turn, claim)
+            return await self._worker.run(turn, claim)
 
-    async def _claim(self, turn: ActiveTurn, held: AsyncExitStack) -> Lease | TurnRecord:
+    async def _claim(self, turn: ActiveTurn) -> Lease | TurnRecord:
         """Gives the turn's lease, or its record if it has ended before."""
-        pause, is_alone = 0.02, False
+        pause, suspect_attempts = 0.02, self._isolation.suspect_attempts
+        # A claim counts an attempt until it is released, and a suspect could kill us in between.
+        stored = await self._stored(turn.request) if turn.may_have_run else None
+        is_suspect = bool(stored and not stored.outcome and stored.attempts + 1 in suspect_attempts)
         while True:
-            await self._wait_for_room(turn)
-            with self._isolation.running():
-                claim = await self._storage.claim(turn.request)
-                if isinstance(claim, TurnRecord):
-                    return claim
-                if claim and self._is_last_attempt(claim) and not is_alone:
-                    held.enter_context(self._isolation.alone(turn.request.turn_id))
-                    is_alone = True
-                    await claim.release()
-                    continue
-                if claim and claim.turn.request.turn_id == turn.request.turn_id:
-                    return claim
+            await self._wait_for_room(turn, is_suspect=is_suspect)
+            claim = await self._storage.claim(turn.request)
+            if isinstance(claim, TurnRecord):
+                return claim
+            if claim is None:
+                self._leave(turn)
+                with self.slots.waiting():  # for the replica that has the thread
+                    await asyncio.sleep(pause := min(pause * 1.5, 0.25))
+                continue
+            is_suspect = claim.turn.attempts in suspect_attempts and not claim.stopped.done()
+            if is_suspect and not self._isolation.try_enter(turn):
+                await claim.release()
+            elif claim.turn.request.turn_id == turn.request.turn_id:
+                return claim
+            else:
+                adopted, is_suspect = self._adopt(claim), False
+                self._isolation.leave(turn, successor=adopted)
                 turn.give_room_back()
-                if claim:
-                    await asyncio.wait([self._adopt(claim).finished])
-                    continue
-            with self.slots.waiting():  # for the replica that has the thread
-                await asyncio.sleep(pause := min(pause * 1.5, 0.25))
+                await asyncio.wait([adopted.finished])
 
-    async def _wait_for_room(self, turn: ActiveTurn) -> None:
-        if turn.request.withdraws:
-            return
-        await turn.take_room()
-        while not self._isolation.admits(turn.request.turn_id, turn.call_depth):
+    async def _wait_for_room(self, turn: ActiveTurn, *, is_suspect: bool = False) -> None:
+        while True:
+            if not turn.request.withdraws:
+                await turn.take_room()
+            if not is_suspect or self._isolation.try_enter(turn):
+                return
             turn.give_room_back()
             with self.slots.waiting():
                 await self._isolation.changed()
-            await turn.take_room()
 
-    def _is_last_attempt(self, lease: Lease) -> bool:
-        return 1 < lease.turn.attempts == self._settings.max_attempts
+    def _leave(self, turn: ActiveTurn) -> None:
+        turn.give_room_back()
+        self._isolation.leave(turn)
 
     def _adopt(self, lease: Lease) -> ActiveTurn:
         """Finishes the turn that a dead replica left on a thread, before the next one runs."""
 
         async def decide(turn: ActiveTurn) -> Outcome | None:
             try:
-                with self._isolation.running():
-                    return await self._worker.run(turn, lease)
+                return await self._worker.run(turn, lease)
             except LeaseLost:
                 return None
             finally:
-                turn.give_room_back()
+                self._leave(turn)
 
         return self._start(lease.turn.request, self.channel_to(lease.turn.request), decide)
 

@@ -178,7 +178,9 @@ class TaskService:
             turn = self._scheduler.submit(request, channel, outcomes.canceled)
             turn.repeats_reply = redelivered  # else the cancel itself has had the reply
             return turn
-        return self._scheduler.submit(request, channel, lambda: _refusal(request, channel, ttl_ms))
+        turn = self._scheduler.submit(request, channel, lambda: _refusal(request, channel, ttl_ms))
+        turn.may_have_run |= redelivered
+        return turn
 
     async def accept(
         self,

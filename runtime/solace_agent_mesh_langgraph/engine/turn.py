@@ -48,6 +48,7 @@ class ActiveTurn:
         self.repeated = False  # whether the outcome came from storage
         self.repeats_reply = True  # whether such an outcome is sent again
         self.is_arriving = False  # whether it waits for earlier messages of its conversation
+        self.may_have_run = False  # whether it comes from storage, or from a queue once more
         self.attempt = 0
         self.executing = False
         self.stop_reason: StopReason | None = None
@@ -145,7 +146,8 @@ class ActiveTurn:
         try:
             self._memory.running.serve()
             self._memory.update()
-            with self._slots.lending(self), self._isolation.waiting_for_peer(self.call_depth):
+            self._isolation.notify()
+            with self._slots.lending(self):
                 yield
         finally:
             self._peers_awaited -= 1
