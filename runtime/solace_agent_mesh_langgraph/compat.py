@@ -20,6 +20,7 @@ from langgraph._internal._constants import (
     TASKS,
 )
 from langgraph.checkpoint import base
+from langgraph.checkpoint.base import id as checkpoint_ids
 from langgraph.checkpoint.serde import jsonplus, types
 from langgraph.pregel._loop import AsyncPregelLoop, PregelLoop
 
@@ -82,6 +83,19 @@ def resume_only_its_own_call(configurable: dict[str, Any], metadata: Mapping[str
     parents = configurable.get(CONFIG_KEY_CHECKPOINT_MAP)
     if configurable.get(CONFIG_KEY_RESUMING) and metadata.get("parents", parents) != parents:
         configurable[CONFIG_KEY_RESUMING] = False
+
+
+def make_later_ids(checkpoint_id: str) -> None:
+    """Has the ids of all new checkpoints sort after this one, which another clock may have made.
+
+    An id starts with the time, and savers take the greatest for the latest. LangGraph keeps ids
+    rising within a process by remembering the last one's time, so this moves that time forward.
+    """
+    stored = checkpoint_ids.UUID(checkpoint_id)
+    if stored.version == 6:
+        ticks = stored.time  # first, so that no other thread runs between the next two lines
+        if ticks > (checkpoint_ids._last_v6_timestamp or 0):
+            checkpoint_ids._last_v6_timestamp = ticks  # type: ignore[assignment]
 
 
 def node_path(metadata: Mapping[str, Any]) -> tuple[str, ...]:

@@ -5,11 +5,12 @@ that asks a question has several. A *thread* is one line of checkpoints.
 """
 
 import hashlib
-import time
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self, TypedDict
 from urllib.parse import quote
+
+from . import clock
 
 MAX_ID_LENGTH = 256
 MAX_CALL_DEPTH = 10  # SAM's own limit, past which its agents stay silent
@@ -62,7 +63,7 @@ class Outcome:
     content: Content
     questions: list[Question] = field(default_factory=list)
     usage: dict[str, Usage] = field(default_factory=dict)  # by model name
-    ended_at: float = field(default_factory=time.time)
+    ended_at: float = field(default_factory=clock.now)
 
 
 class WorkflowNode(TypedDict):
@@ -120,7 +121,7 @@ class Request:
     branch: str | None = None
     # Set by the engine on the turn that cancels a paused task.
     withdraws: bool = False
-    sent_at: float = field(default_factory=time.time)
+    sent_at: float = field(default_factory=clock.now)
     identity: Identity | None = None  # unless the caller has only claimed to be `user_id`
 
     @property

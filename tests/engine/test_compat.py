@@ -3,12 +3,14 @@
 import ast
 import gc
 import operator
+import time
 import tomllib
 import weakref
 from pathlib import Path
 from typing import Annotated, TypedDict
 
 import pytest
+from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, StateGraph
@@ -133,6 +135,17 @@ def test_an_answer_against_its_schema_is_told_from_other_errors():
 def test_an_allowed_class_loads_in_strict_mode():
     strict = JsonPlusSerializer(allowed_msgpack_modules=None)
     assert type(strict.loads_typed(strict.dumps_typed([BareNo("No")]))[0]) is BareNo
+
+
+def test_new_checkpoints_sort_after_one_from_a_faster_clock(monkeypatch):
+    with monkeypatch.context() as fast:
+        fast.setattr(compat.checkpoint_ids, "_last_v6_timestamp", None)
+        fast.setattr(time, "time_ns", lambda: int((time.time() + 3600) * 1e9))
+        ahead = empty_checkpoint()["id"]
+    monkeypatch.setattr(compat.checkpoint_ids, "_last_v6_timestamp", None)
+    assert empty_checkpoint()["id"] < ahead
+    compat.make_later_ids(ahead)
+    assert ahead < empty_checkpoint()["id"] < empty_checkpoint()["id"]
 
 
 def private_names(source):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from langgraph.types import Command
 
 from solace_agent_mesh_langgraph.errors import TaskError
-from solace_agent_mesh_langgraph.storage import StorageSettings, codec, make_storage
+from solace_agent_mesh_langgraph.storage import codec
 from solace_agent_mesh_langgraph.storage.postgres import schema
 from solace_agent_mesh_langgraph.storage.postgres.database import Database
 from solace_agent_mesh_langgraph.tasks import (
@@ -25,7 +25,7 @@ from solace_agent_mesh_langgraph.tasks import (
     TurnRecord,
     Usage,
 )
-from tests.storage.tools import ask, chain, note, outcome, query, request, run_turn
+from tests.storage.tools import ask, chain, note, query, request, run_turn
 
 CONTENT = Content(
     "héllo\0", [{"$": 2**70}, (float("inf"),)], [File("a.bin", "x/y", b"\0\xff", "u")]
@@ -110,20 +110,12 @@ async def test_a_database_of_format_1_resumes(url, schema_1, open_store):
 async def test_push_settings_that_were_stored_as_turns_are_moved(url, schema_1, open_store):
     awkward = 'nul\0 lone\ud800 \\ "},"delegator":"","url":"é'
     task = request(task=awkward * 8)
-    kept, dropped, late = (PushConfig(awkward + n, awkward, "", "", "", "1.0") for n in "123")
-
-    async def change(store, route):
-        turn = request(task=f"webhooks of {task.task_id}", origin="webhook", route=route)
-        await store.settle(turn, outcome())
-
-    old = make_storage(StorageSettings(database_url=url), "Agent", "acme")  # opening would migrate
+    kept, dropped = (PushConfig(awkward + n, awkward, "", "", "", "1.0") for n in "12")
     for route in (asdict(kept) | {"url": "x"}, asdict(dropped), asdict(kept), {"id": dropped.id}):
-        await change(old, route)
-    store = await open_store(url)
-    assert await store.push_configs(task) == {kept.id: kept}
-    assert query(url, "SELECT turn FROM sam_turns") == []
-    await change(old, asdict(late))
-    assert list((await store.push_configs(task)).values()) == [kept, late]
-    await old.close()
-    await store.delete_push_config(task, late.id)
+        turn = request(task=f"webhooks of {task.task_id}", origin="webhook", route=route)
+        keys = dict.fromkeys(["conversation", "thread_id"], "acme/Agent/ann/chat")
+        keys |= {"turn": turn.turn_id, "agent": "acme/Agent", "caller": "acme/Agent/webhook/ann"}
+        row = json.dumps(keys | {"task": "t", "changed_at": 0}), codec.encode_request(turn)
+        query(url, "SELECT sam_settle(%s, %s, '', 'completed', 0, '')", *row)
+    assert await (await open_store(url)).push_configs(task) == {kept.id: kept}
     assert query(url, "SELECT turn FROM sam_turns") == []

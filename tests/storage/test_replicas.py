@@ -130,6 +130,14 @@ async def test_cancel_and_erase_reach_another_replica(url, open_store):
     assert (await canceled.stopped, await erased.stopped) == ("canceled", "lost")
 
 
+async def test_erasing_takes_the_chunks_of_a_conversation_that_has_only_branches(url, open_store):
+    store = await open_store(url)
+    await run_turn(store, chain(ask), {"log": ["long" * 999]}, request(branch="b"))
+    query(url, "UPDATE sam_chunks SET thread_id = sam_main_thread(thread_id)")
+    await store.erase("ann/chat")
+    assert row_counts(url) == dict.fromkeys(TABLES, 0)
+
+
 async def test_closing_frees_everything_at_once(url, open_store):
     leaving, staying = await open_store(url), await open_store(url)
     held, accepted = await leaving.claim(request()), request("other")
@@ -149,12 +157,12 @@ async def test_a_blocked_event_loop_keeps_its_leases(url, open_store):
 
 async def test_a_blocked_write_stalls_no_other_conversation_and_no_heartbeat(url, open_store):
     store = await open_store(url, pool_size=2)
-    lease = await store.claim(request("slow"))
+    lease, other = await store.claim(request("slow")), await store.claim(request("slower"))
     with psycopg.connect(url) as blocker:
         blocker.execute("SELECT FROM sam_leases FOR UPDATE")
         blocked = [asyncio.create_task(write(lease))]
         assert (await run_turn(store, chain(note), {"log": []}))["log"] == ["noted"]
-        blocked.append(asyncio.create_task(write(lease)))  # now the pool is full
+        blocked.append(asyncio.create_task(write(other)))  # now the pool is full
         before = query(url, "SELECT seen_at + interval '0.5 s' FROM sam_replicas")
         await until(lambda: query(url, "SELECT seen_at FROM sam_replicas") > before)
         assert not any(task.done() for task in blocked)

@@ -1,24 +1,27 @@
 """Opening a Postgres store: migrations, rights, and errors that say what to do."""
 
 import asyncio
+import ssl
 import subprocess
 import sys
 import uuid
 
+import psycopg
 import pytest
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 
 from solace_agent_mesh_langgraph.errors import SetupError
-from solace_agent_mesh_langgraph.storage.postgres import tasks
+from solace_agent_mesh_langgraph.storage.postgres import database, tasks
 from tests.storage.tools import chain, note, query, run_turn
-from tests.support.postgres import PASSWORD, USER
+from tests.support.certificates import Certificates
+from tests.support.postgres import PASSWORD, USER, PostgresServer
 
 
 async def test_replicas_that_start_together_all_come_up(url, open_store):
     stores = await asyncio.gather(*(open_store(url) for _ in range(5)))
     assert all(store.ready for store in stores)
     assert query(url, "SELECT 1 FROM pg_index WHERE NOT indisvalid") == []
-    assert query(url, "SELECT v FROM sam_migrations") == [(1,)]
+    assert query(url, "SELECT v FROM sam_migrations") == [(1,), (5,)]
 
 
 async def test_a_database_that_langgraph_has_set_up_works(url, open_store):
@@ -77,7 +80,42 @@ async def test_an_isolation_level_that_would_break_leases_is_refused(url, open_s
         await open_store(f"{url}?options=-cdefault_transaction_isolation%3Dserializable")
 
 
-def test_memory_storage_does_not_load_the_database_driver():
+@pytest.mark.tools
+async def test_sslrootcert_system_trusts_what_the_system_does(open_store, tmp_path, monkeypatch):
+    ours, other = Certificates(tmp_path / "ours"), Certificates(tmp_path / "other")
+    paths = ssl.get_default_verify_paths()
+
+    def trust(ca):
+        monkeypatch.setattr(ssl, "get_default_verify_paths", lambda: paths._replace(cafile=str(ca)))
+
+    for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    with PostgresServer() as server:
+        server.serve_tls(ours)
+        url = f"{server.url()}?sslrootcert=system"
+        trust(other.ca)
+        with pytest.raises(SetupError, match=r"certificate verify failed.*sslrootcert"):
+            await open_store(url)
+        trust(ours.ca)
+        with pytest.raises(SetupError, match="weak sslmode"):
+            await open_store(f"{url}&sslmode=require")
+        await (await open_store(url)).close()
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        "FATAL:  sorry, too many clients already",
+        "FATAL:  no more connections allowed (max_client_conn)",
+        "FATAL:  Max client connections reached",
+        "FATAL:  MaxClientsInSessionMode: max clients reached",
+    ],
+)
+def test_a_limit_on_connections_is_known_by_its_words(refusal):
+    assert database.is_at_connection_limit(psycopg.OperationalError(refusal))
+
+
+def test_the_embedded_database_does_not_load_the_database_driver():
     program = """
 import sys
 from solace_agent_mesh_langgraph.storage import StorageSettings, make_storage

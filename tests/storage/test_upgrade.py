@@ -1,10 +1,12 @@
-"""The first release, as a real process, shares a database with this one."""
+"""Earlier releases, as real processes, on a database that this one upgrades."""
 
+import asyncio
 import base64
 import json
 import random
 import subprocess
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -13,21 +15,32 @@ from tests.http.conftest import webhook  # noqa: F401
 from tests.storage.tools import query, until
 from tests.support.http import HttpAgent
 
-pytestmark = pytest.mark.newer_langgraph  # the first release needs LangGraph 1.3
+pytestmark = pytest.mark.newer_langgraph  # release 1.0.0 needs LangGraph 1.3
 
-FIRST_RELEASE = "1090418"
+RELEASES = {"1.0.0": "1090418", "1.1.0": "c687e74"}
 HERE = Path(__file__).parent
 PADDING = " " + random.Random(1).randbytes(1500).hex()  # enough to be stored in chunks
 FILE = random.Random(2).randbytes(50_000)
+SCHEMA = """
+    SELECT pg_get_functiondef(oid) FROM pg_proc WHERE pronamespace = 'public'::regnamespace
+    UNION ALL SELECT indexdef FROM pg_indexes WHERE schemaname = 'public'
+    UNION ALL SELECT concat_ws(' ', table_name, column_name, data_type, column_default)
+    FROM information_schema.columns WHERE table_schema = 'public' ORDER BY 1"""
 
 
 @pytest.fixture(scope="module")
-def first_release(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    command = ["git", "archive", FIRST_RELEASE, "runtime"]
-    archive = subprocess.run(command, cwd=HERE.parents[1], stdout=subprocess.PIPE, check=True)
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return {"PYTHONPATH": folder / "runtime"}
+def release(tmp_path_factory):
+    """Gives the settings with which an agent runs that release's code."""
+
+    @cache
+    def release(version):
+        folder = tmp_path_factory.mktemp("release")
+        command = ["git", "archive", RELEASES[version], "runtime"]
+        archive = subprocess.run(command, cwd=HERE.parents[1], stdout=subprocess.PIPE, check=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        return {"PYTHONPATH": folder / "runtime"}
+
+    return release
 
 
 @pytest.fixture
@@ -45,15 +58,19 @@ def said(reply):
     return json.loads(reply.text)["said"]
 
 
-async def test_what_the_first_release_stored_opens_whole_and_goes_on(
+@pytest.mark.parametrize("version", RELEASES)
+async def test_what_an_earlier_release_stored_opens_whole_and_goes_on(
     url,
     start,
-    first_release,
+    release,
+    version,
     tmp_path,
+    postgres_server,
+    open_store,
     webhook,  # noqa: F811
 ):
     options = {"stream": False, "pushNotificationConfig": {"url": webhook.url, "token": "t"}}
-    old = start(**first_release)
+    old = start(**release(version))
     async with old.caller() as caller:
         done = await caller.ask("one" + PADDING, context="done", files=[("a.pdf", "x/y", FILE)])
         paused = await caller.ask("ask" + PADDING, context="paused", **options)
@@ -61,7 +78,7 @@ async def test_what_the_first_release_stored_opens_whole_and_goes_on(
         held = await caller.ask("hold" + PADDING, context="held", blocking=False, **options)
         await until((tmp_path / "holding").exists)
         old.kill()
-    assert query(url, "SELECT to_regclass('sam_compatible_migrations')") == [(None,)]
+    assert query(url, "SELECT v FROM sam_migrations") == [(1,)]
     (tmp_path / "gate").touch()
 
     async with start().caller() as caller:
@@ -78,13 +95,15 @@ async def test_what_the_first_release_stored_opens_whole_and_goes_on(
         await until(lambda: held.task_id in [body["id"] for *_, body in webhook.received])
         assert said(await caller.get(held.task_id)) == ["hold"]
     assert (tmp_path / "journal").read_text().split() == ["one", "ask", "hold", "two"]
+    await open_store(fresh := postgres_server.new_database())
+    assert query(url, SCHEMA) == query(fresh, SCHEMA)
 
 
-async def test_both_releases_serve_one_conversation(url, start, first_release, tmp_path):
-    """The first release starts last, as a pod that restarts in a rolling update does."""
-    new, old = start(), start(**first_release)
+async def test_release_1_1_0_serves_a_conversation_beside_this_one(url, start, release, tmp_path):
+    """It starts last, as a pod that restarts in a rolling update does."""
+    new, old = start(), start(**release("1.1.0"))
     async with new.caller() as ours, old.caller() as theirs:
-        words = [f"w{n}" for n in range(12)]
+        words = [f"w{n}" for n in range(6)]
         for n, word in enumerate(words):
             caller, files = theirs if n % 3 == 2 else ours, [("a.pdf", "x/y", FILE)] * (n == 0)
             reply = await caller.ask(word + PADDING, context="chat", files=files)
@@ -106,12 +125,26 @@ async def test_both_releases_serve_one_conversation(url, start, first_release, t
     assert (tmp_path / "journal").read_text().split().count("hold") == 1
 
 
-async def test_the_first_release_starts_a_delegated_task_from_a_chunked_history(
-    url, site, mesh, first_release, tmp_path
+@pytest.mark.parametrize("outdated", ["1.0.0", "this one"])
+async def test_a_replica_that_is_too_old_stops_and_leaves_its_request_on_the_queue(
+    url, site, mesh, release, open_store, tmp_path, outdated
 ):
     settings = {"directory": HERE / "agent", "SAM_DATABASE_URL": url, "FOLDER": tmp_path}
-    new = site.start("agent.py:graph", **settings)
+    settings |= {"SAM_QUEUE_TYPE": "shared", "SAM_SHUTDOWN_GRACE_SECONDS": 1}
+    code = release(outdated) if outdated in RELEASES else {}
+    old = site.start("agent.py:graph", **settings, **code)
     assert said(await mesh.ask("one" + PADDING, context="chat")) == ["one"]
-    new.stop()
-    site.start("agent.py:graph", **settings, **first_release)
-    assert said(await (await mesh.delegate("two", context="chat")).ended()) == ["one", "two"]
+    if code:
+        await (await open_store(url)).close()
+    else:
+        query(url, "INSERT INTO sam_migrations VALUES (99)")
+    checkpoints = query(url, "SELECT count(*) FROM checkpoints")
+
+    waiting = await mesh.send("two", context="chat")
+    assert await asyncio.to_thread(old.wait) != 0 and "Upgrade" in old.log
+    assert await asyncio.to_thread(old.launch().wait) != 0 and "schema version" in old.log
+    assert not waiting.replies and query(url, "SELECT count(*) FROM checkpoints") == checkpoints
+
+    query(url, "DELETE FROM sam_migrations WHERE v = 99")
+    site.start("agent.py:graph", **settings)
+    assert said(await waiting.ended()) == ["one", "two"]

@@ -95,6 +95,28 @@ class PostgresServer:
         self.stop(crash=crash)
         self.start()
 
+    def copy_to_standby(self):
+        """The standby has what is committed now, and gets no more. Needs local binaries."""
+        shutil.rmtree(self._folder / "standby", ignore_errors=True)
+        backup = [self._binaries / "pg_basebackup", "-d", self.url(), "-D", "standby"]
+        _run(*backup, "--no-sync", "--checkpoint=fast", cwd=self._folder, **UNPRIVILEGED)
+
+    def fail_over(self):
+        """The server crashes, and the standby takes its address."""
+        self.stop(crash=True)
+        shutil.rmtree(self._folder / "data")
+        (self._folder / "standby").rename(self._folder / "data")
+        self.start()
+
+    def serve_tls(self, certificates):
+        """Needs local binaries."""
+        for source, name in [(certificates.server_cert, "crt"), (certificates.server_key, "key")]:
+            copy = Path(shutil.copy(source, self._folder / f"data/server.{name}"))
+            copy.chmod(0o600)
+            os.chown(copy, self._folder.stat().st_uid, -1)
+        self._options += ["-c", "ssl=on"]
+        self.restart()
+
     def _create(self):
         if self._engine:
             publish, password = f"127.0.0.1:{self.port}:5432", f"POSTGRES_PASSWORD={PASSWORD}"

@@ -5,10 +5,10 @@ question of its thread, unless it was sent before that was asked.
 """
 
 import re
-import time
 from dataclasses import replace
 from typing import Any
 
+from .. import clock
 from ..errors import TaskError
 from ..storage.contract import TaskStorage
 from ..tasks import Outcome, Request, Route, TurnRecord
@@ -44,7 +44,7 @@ def answer_to(asked: TurnRecord, route: Route, **message: Any) -> Request:
     """The next turn of a paused task, which can answer no other question than this one."""
     assert asked.outcome
     route = route | Route(answers=asked.outcome.ended_at)
-    return replace(asked.request, route=route, sent_at=time.time(), **message)
+    return replace(asked.request, route=route, sent_at=clock.now(), **message)
 
 
 def repeat(question: Outcome) -> Outcome:

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from dataclasses import replace
 from itertools import product, starmap
 
+from .. import clock
 from ..storage.contract import TaskStorage
 from ..tasks import CancelOrder, Content, Request, Requester, TurnRecord
 from . import answers, outcomes
@@ -132,5 +133,5 @@ def _withdrawal(asked: TurnRecord, verb: str) -> Request:
     """The last turn of a task that ends with no answer to its question."""
     message_id = f"{verb} {asked.request.turn_id}"
     return replace(
-        asked.request, message_id=message_id, content=Content(), withdraws=True, sent_at=time.time()
+        asked.request, message_id=message_id, content=Content(), withdraws=True, sent_at=clock.now()
     )

@@ -1,4 +1,4 @@
-"""Keeps callers from waiting without end on a replica that has lost its database."""
+"""Keeps callers from waiting without end on a replica whose database is away, locked or full."""
 
 import asyncio
 import time
@@ -28,16 +28,19 @@ class OutageWatch:
             is_away = time.monotonic() - ready_at > PATIENCE_SECONDS
             for listener in self.listeners:  # first, so that nothing given back returns here
                 listener(is_away)
-            for turn in self._scheduler if is_away else ():
-                if not (turn.outcome or turn.was_told):
+            for turn in self._scheduler if is_away or self._storage.is_full else ():
+                if turn.outcome or turn.was_told:
+                    continue
+                is_untouched = not (turn.attempt or turn.stop_reason)
+                if is_away and is_untouched and turn.channel.can_give_back:
+                    turn.stop_reason = "given back"
+                    turn.finished.cancel()  # wherever it waits, since it has done nothing yet
+                else:
                     self._release_caller(turn, turn.began_at or max(turn.received_at, ready_at))
 
     def _release_caller(self, turn: ActiveTurn, counts_from: float) -> None:
         is_overdue = 0 < self._timeout < time.monotonic() - counts_from
-        if turn.channel.can_give_back and not (turn.attempt or turn.stop_reason):
-            turn.stop_reason = "given back"
-            turn.finished.cancel()  # wherever it waits, since it has done nothing yet
-        elif turn.channel.resumable:
+        if turn.channel.resumable:
             # No outcome can be told, since another replica may have reached a different one.
             if is_overdue and not turn.overdue.done():
                 turn.overdue.set_result(None)

@@ -18,7 +18,7 @@ from .scheduler import Scheduler
 from .subscriptions import Notice, Progress, SubscriberChannel, Subscriptions, Update
 
 BATCH_SECONDS = 0.05  # the least time between two sends, and between two fetches
-# Without a notification, as behind PgBouncer or from an older release:
+# Without a notification, as behind PgBouncer:
 BUSY_POLL_SECONDS = 0.1  # within a second of the last event
 IDLE_POLL_SECONDS = 0.5
 

@@ -206,8 +206,8 @@ class Scheduler:
             try:
                 return await self._wait_and_run(turn, refusal)
             except LeaseLost:
-                log.warning("Another replica has taken the task over")
-                if not await self._stored(turn.request):  # its conversation was erased
+                log.warning("Another replica has taken the task over, or the database failed over")
+                if await self._storage.was_erased(turn.request):
                     return outcomes.canceled()
                 turn.stop_reason = "shutdown" if self.draining else None
             except Stopped:

@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .. import clock
 from ..auth.user import User
 from ..background import BackgroundTasks
 from ..settings.service import EngineSettings
@@ -379,7 +380,8 @@ def _refusal(request: Request, channel: ReplyChannel, ttl_ms: int) -> Outcome | 
         explanation = f"Agents have called one another more than {MAX_CALL_DEPTH} deep."
         return outcomes.refused("too-deep", explanation)
     # `sent_at` is by the sender's clock, which may be slow.
-    if ttl_ms and (time.time() - max(request.sent_at, channel.queued_after)) * 1000 > ttl_ms:
+    waited = min(clock.now() - request.sent_at, time.time() - channel.queued_after)
+    if ttl_ms and waited * 1000 > ttl_ms:
         limit = "an hour" if ttl_ms == 3_600_000 else f"{ttl_ms / 1000:g} seconds"
         return outcomes.refused(
             "expired",

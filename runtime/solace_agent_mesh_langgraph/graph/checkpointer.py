@@ -16,7 +16,14 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from ..compat import ERROR, ERROR_SOURCE_NODE, RESUME, marked_if_finished, resume_only_its_own_call
+from ..compat import (
+    ERROR,
+    ERROR_SOURCE_NODE,
+    RESUME,
+    make_later_ids,
+    marked_if_finished,
+    resume_only_its_own_call,
+)
 from .tool_artifacts import without_unstorable
 
 T = TypeVar("T")
@@ -81,7 +88,9 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
             found = self._peeked[0]
         else:
             found = await self._call("get_tuple", self._inward(config))
-            found = found and _renamed(found, where["thread_id"])
+            if found:
+                make_later_ids(found.checkpoint["id"])
+                found = _renamed(found, where["thread_id"])
         if found and not is_root:
             resume_only_its_own_call(where, found.metadata)
         if found and self.hides_writes:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
+from .. import clock
 from ..engine.events import Event
 from ..errors import SetupError, TaskError
 from ..protocol.jsonrpc import write_call
@@ -142,7 +143,7 @@ class MeshClient:
             "userId": outgoing.user_id,
             "replyTo": self._topic("response", outgoing.task_id),
             "a2aStatusTopic": self._topic("status", outgoing.task_id),
-            "timestamp": int(time.time() * 1000),
+            "timestamp": int(clock.now() * 1000),
         }
 
     def _topic(self, kind: str, last_level: str) -> str:

@@ -3,10 +3,9 @@
 import contextlib
 import hashlib
 import re
-import time
 from typing import Any
 
-from .. import jsontext
+from .. import clock, jsontext
 from ..protocol import sam
 from ..protocol.jsonrpc import INVALID_REQUEST, RpcCall, RpcError, invalid_params, is_id
 from ..protocol.methods import read_content
@@ -65,7 +64,7 @@ def read_request(
     delegator = properties.get("delegating_agent_name") or metadata.get("workflow_name") or ""
     route, sent_at = _route(call, properties, topics, node), _sent_at(message)
     route["trace"] = _trace(properties, metadata)
-    route["clock_lag"] = 0 if may_have_waited else time.time() - sent_at
+    route["clock_lag"] = 0 if may_have_waited else clock.now() - sent_at
     return Request(
         task_id=task_id,
         context_id=str(sent.get("contextId") or task_id),
@@ -173,6 +172,6 @@ def _can_show_forms(properties: dict[str, Any]) -> bool:
 
 def _sent_at(message: Message) -> float:
     milliseconds = whole_number(message.properties.get("timestamp"))
-    now = time.time()
+    now = clock.now()
     # Rounded up, or an instant answer would seem to be older than its question.
     return min(now, (milliseconds + 1) / 1000 if milliseconds else message.sent_at or now)

@@ -9,6 +9,7 @@ from typing import Any
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential
 
+from .. import clock
 from ..engine.channel import ReplyChannel
 from ..engine.events import Delta, Event, SignIn
 from ..engine.turn import active_turn
@@ -139,7 +140,7 @@ class MeshChannel(ReplyChannel):
     async def _watch_form(self, outcome: Outcome) -> None:
         """Ends the task as a plain question if the form expires or the chat moves on."""
         service, closing = self._mesh.service, self._mesh.closing
-        while not closing.is_set() and time.time() < outcome.ended_at + forms.FORM_SECONDS:
+        while not closing.is_set() and clock.now() < outcome.ended_at + forms.FORM_SECONDS:
             try:
                 await asyncio.wait_for(closing.wait(), self._mesh.settings.keep_alive_interval)
             except TimeoutError:

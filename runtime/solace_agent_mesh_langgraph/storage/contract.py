@@ -15,7 +15,7 @@ PAGE_BYTES = 10_000_000
 
 
 class LeaseLost(Exception):
-    """Another replica has taken the thread over, so this one may write no more."""
+    """Another replica has the thread, or a failover lost some writes. This lease writes no more."""
 
 
 class Closed(Exception):
@@ -110,7 +110,7 @@ class TaskStorage(Protocol):
 
     @property
     def ready(self) -> bool:
-        """Whether the database answers."""
+        """Whether the database answers, and holds no work up."""
 
     @property
     def is_full(self) -> bool:
@@ -170,6 +170,9 @@ class TaskStorage(Protocol):
 
     async def turns(self, task_id: str) -> list[TurnRecord]:
         """The turns of every task with this id, of any user and origin, oldest first."""
+
+    async def was_erased(self, request: Request) -> bool:
+        """Whether the turn of a lost lease has been deleted. One that a failover lost has not."""
 
     async def paused(self, conversation: str) -> list[TurnRecord]:
         """The turns that left a thread of the conversation waiting for input, oldest first.

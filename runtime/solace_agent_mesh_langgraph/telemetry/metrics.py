@@ -17,6 +17,7 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from .. import clock
 from ..engine.outcomes import RefusalReason, RefusedOutcome
 from ..engine.service import TaskService
 from ..engine.turn import ActiveTurn
@@ -86,7 +87,7 @@ class Metrics:
 
         def note_wait(request: Request) -> None:
             lag = request.route.get("clock_lag", 0)
-            queue_wait.observe(max(time.time() - request.sent_at - lag, 0))
+            queue_wait.observe(max(clock.now() - request.sent_at - lag, 0))
 
         @contextmanager
         def observe(turn: ActiveTurn) -> Iterator[None]:

@@ -86,5 +86,6 @@ for node in (first, second, hold, history, crash, slow, one_node, two_nodes, lat
     builder.add_node(node)
 builder.add_node("inner_node", subgraph(one_node))
 builder.add_node("inner_nodes", subgraph(two_nodes, later_node))
+builder.add_node("late_question", subgraph(hold, two_nodes))
 builder.add_edge(START, "first").add_conditional_edges("first", route)
 graph = builder.add_edge("two_nodes", "later_node").compile()

@@ -88,7 +88,9 @@ class ThreadValues:
         async with self._sending:
             if self._inherits and (latest := await self._inherits.checkpoint("", None)):
                 values = [*latest.blobs.values(), *((w.type, w.blob) for w in latest.writes)]
-                await self._fetch(_roots(values).values(), with_uploads=False)
+                links = {p for parts in _roots(values).values() for p in parts if type(p) is Link}
+                present = await self.tables.present(links)  # a failover may have come between
+                await self._fetch([list(map(Link, present))], with_uploads=False)
             self._inherits = None
 
     async def _fetch(

@@ -7,9 +7,10 @@ from typing import Any
 from ..checkpoints.tables import CheckpointRow, Chunks, Row, Serialised, WriteRow
 from ..chunks.format import Link
 from ..contract import LeaseLost
-from .database import Database
+from .connection import Rows
 
-# In each query $1 is the thread, and $2 the namespace.
+# In each query $1 is the thread, and $2 the namespace. Checkpoints are in the order of their ids,
+# which `compat.make_later_ids` keeps rising whatever a replica's clock says.
 # Not `::bytea`, which reads a backslash in a node's name as an escape.
 _WRITES = """
     SELECT array_agg(array[convert_to(task_id, 'UTF8'), convert_to(channel, 'UTF8'),
@@ -66,39 +67,48 @@ class PostgresTables:
     """`write` calls an SQL function with the lease's identity, and raises if that is stale."""
 
     def __init__(
-        self, database: Database, thread_id: str, write: Callable[..., Awaitable[None]] = _refuse
+        self,
+        read: Callable[..., Awaitable[Rows]],
+        thread_id: str,
+        write: Callable[..., Awaitable[Any]] = _refuse,
+        *,
+        is_branch: bool = False,
     ) -> None:
-        self._database, self.thread_id, self._write = database, thread_id, write
+        self._read, self.thread_id, self._write, self._is_branch = read, thread_id, write, is_branch
 
     async def checkpoint(self, namespace: str, checkpoint_id: str | None) -> CheckpointRow | None:
         if checkpoint_id:
-            rows = await self._database.run(_BY_ID, self.thread_id, namespace, checkpoint_id)
+            rows = await self._read(_BY_ID, self.thread_id, namespace, checkpoint_id)
         else:
-            rows = await self._database.run(_LATEST, self.thread_id, namespace)
+            rows = await self._read(_LATEST, self.thread_id, namespace)
         return _checkpoint(*rows[0]) if rows else None
 
     async def checkpoints(
         self, namespace: str | None, checkpoint_id: str | None, before: str | None
     ) -> list[CheckpointRow]:
-        rows = await self._database.run(_LIST, self.thread_id, namespace, checkpoint_id, before)
+        rows = await self._read(_LIST, self.thread_id, namespace, checkpoint_id, before)
         return [_checkpoint(*row) for row in rows]
 
     async def delta_history(
         self, namespace: str, checkpoint_id: str | None, channel: str
     ) -> list[tuple[Serialised | None, list[WriteRow]]]:
         keys = self.thread_id, namespace, checkpoint_id, channel
-        rows = await self._database.run(_DELTA_HISTORY, *keys)
+        rows = await self._read(_DELTA_HISTORY, *keys)
         return [(kind and (kind, seed), _writes(writes)) for kind, seed, writes in rows]
 
     async def versions(self, namespace: str, channel: str) -> dict[str, Serialised]:
-        rows = await self._database.run(_VERSIONS, self.thread_id, namespace, channel)
+        rows = await self._read(_VERSIONS, self.thread_id, namespace, channel)
         return {version: (kind, blob) for version, kind, blob in rows}
 
     async def follow(self, links: Collection[Link]) -> dict[bytes, bytes | None]:
-        return dict(await self._database.run(_FOLLOW, self.thread_id, b"".join(links)))
+        return dict(await self._read(_FOLLOW, self.thread_id, b"".join(links)))
 
     async def present(self, links: Collection[Link]) -> list[bytes]:
-        rows = await self._database.run(_PRESENT, self.thread_id, b"".join(links))
+        if self._is_branch:
+            # It links to chunks that another lease wrote. The question counts as a write, so a
+            # standby that lacks those chunks lacks this write too.
+            return list(await self._write("sam_present", b"".join(links)))
+        rows = await self._read(_PRESENT, self.thread_id, b"".join(links))
         return [link for (link,) in rows]
 
     async def put_checkpoint(self, *arguments: Any) -> None:

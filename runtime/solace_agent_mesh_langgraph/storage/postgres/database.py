@@ -6,9 +6,12 @@ stand between, and a frozen replica holds no lock.
 
 import asyncio
 import logging
+import os
 import socket
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import psycopg
@@ -18,6 +21,7 @@ from psycopg.conninfo import conninfo_to_dict
 from ...errors import SetupError
 from ...settings.secrets import latest
 from ..contract import Closed
+from .blockage import Blockage
 from .connection import DatabaseConnection, Rows
 
 logger = logging.getLogger(__name__)
@@ -27,6 +31,10 @@ Work = Callable[[DatabaseConnection], Awaitable[T]]
 
 _SLOWEST_BYTES_PER_SECOND = 1_000_000
 _GROW_AGAIN_SECONDS = 5
+_CANCEL_SECONDS = 2
+SLOW_SECONDS = 120  # for a statement that goes through many rows
+# How Postgres, PgBouncer and Supavisor refuse a login for a limit on connections.
+_LIMIT_SIGNS = ("too many", "connection slots", "max_client_conn", "max client")
 _DEFAULTS = {"connect_timeout": 5, "fallback_application_name": "sam-langgraph"}
 
 
@@ -39,12 +47,30 @@ def connection_options(url: str) -> dict[str, Any]:
     with suppress(psycopg.ProgrammingError, UnicodeError):
         options = conninfo_to_dict(url)
         if not any("@" in str(options.get(name)) for name in ("host", "port", "dbname")):
-            return {**_DEFAULTS, **options, "client_encoding": "utf8"}
+            return {**_DEFAULTS, **options, **_system_trust(options), "client_encoding": "utf8"}
     raise SetupError(
         "SAM_DATABASE_URL is not a valid URL. Write postgresql://user:password@host:5432/database, "
         "with special characters percent-encoded (@ as %40, / as %2F, % as %25), and only "
         "parameters that libpq knows."
     )
+
+
+def system_certificates() -> str | None:
+    """The system's CA file, unless the environment names certificates to OpenSSL by itself."""
+    if os.environ.keys() & {"SSL_CERT_FILE", "SSL_CERT_DIR"}:
+        return None
+    files = ssl.get_default_verify_paths().cafile, "/etc/ssl/certs/ca-certificates.crt"
+    return next((file for file in files if file and Path(file).is_file()), None)
+
+
+def _system_trust(options: dict[str, Any]) -> dict[str, str]:
+    """Spells out `sslrootcert=system`, for which psycopg's own OpenSSL looks in an empty folder."""
+    roots = options.get("sslrootcert") or os.environ.get("PGSSLROOTCERT")
+    mode = options.get("sslmode") or os.environ.get("PGSSLMODE") or "verify-full"
+    # With a weaker mode, any public certificate would do. Left alone, libpq refuses that.
+    if roots == "system" and mode == "verify-full" and (file := system_certificates()):
+        return {"sslrootcert": file, "sslmode": mode}
+    return {}
 
 
 def is_transient(error: psycopg.Error) -> bool:
@@ -54,9 +80,9 @@ def is_transient(error: psycopg.Error) -> bool:
     return isinstance(error, psycopg.OperationalError | errors.ReadOnlySqlTransaction)
 
 
-def is_full(error: psycopg.Error) -> bool:
+def is_at_connection_limit(error: psycopg.Error) -> bool:
     """Whether a login was refused for a limit on connections. It carries no error code."""
-    return any(sign in str(error) for sign in ("too many", "connection slots", "max_client_conn"))
+    return any(sign in str(error).lower() for sign in _LIMIT_SIGNS)
 
 
 def describe(error: psycopg.Error) -> str:
@@ -83,6 +109,7 @@ class Database:
         self._closed = False
         self._is_refused = False  # whether it has no connection, and the last try for one failed
         self._callers = 0  # that are `waiting`
+        self.blockage = Blockage(self._try_writing)
 
     @property
     def is_cut_off(self) -> bool:
@@ -93,20 +120,59 @@ class Database:
     def connections(self) -> dict[str, int]:
         return {"busy": len(self._busy), "idle": len(self._idle)}
 
-    async def run(self, statement: str, *parameters: Any) -> Rows:
+    async def run(
+        self,
+        statement: str,
+        *parameters: Any,
+        timeout: float = 0,
+        if_full: Callable[[], Awaitable[None]] | None = None,
+    ) -> Rows:
         """The statement must be safe to repeat: a failed try may have been committed."""
         size = sum(len(value) for value in parameters if isinstance(value, bytes))
-        return await self.use(lambda connection: connection.fetch(statement, parameters), size)
+        timeout = max(timeout, self._timeout) + size / _SLOWEST_BYTES_PER_SECOND
+        return await self.use(lambda each: each.fetch(statement, parameters), timeout, if_full)
 
     async def run_once(self, statement: str, *parameters: Any, timeout: float) -> Rows:
         return await self._use_once(
             lambda connection: connection.fetch(statement, parameters), timeout
         )
 
-    async def use(self, work: Work[T], size: int = 0) -> T:
-        """Lends a connection to `work`, which sends `size` bytes and must be safe to repeat."""
-        with self.waiting():
-            return await self._keep_trying(work, self._timeout + size / _SLOWEST_BYTES_PER_SECOND)
+    async def use(
+        self,
+        work: Work[T],
+        timeout: float = 0,
+        if_full: Callable[[], Awaitable[None]] | None = None,
+    ) -> T:
+        """Lends a connection to `work`, which must be safe to repeat.
+
+        Work that takes longer than `timeout` counts as held up, and starts again with more time.
+        On a full disk it waits for room, unless `if_full` raises.
+        """
+        clock, timeout = asyncio.get_running_loop().time, max(timeout, self._timeout)
+        held_up_at, tries = clock() + timeout, 0
+        try:
+            with self.waiting():
+                while True:
+                    began = clock()
+                    try:
+                        return await self._use_once(work, timeout)
+                    except psycopg.Error as error:
+                        if not is_transient(error):
+                            raise
+                        reason, is_full = describe(error), isinstance(error, errors.DiskFull)
+                        is_late = clock() >= held_up_at and type(error) is not NoSpareConnection
+                    if is_full or (is_late and not self._is_refused):
+                        self.blockage.report(work, reason, is_full=is_full)
+                    if is_full and if_full:
+                        await if_full()
+                    level = logging.WARNING if tries == 30 else logging.DEBUG
+                    logger.log(level, "Still waiting for the database: %s", reason)
+                    if clock() - began >= timeout:  # perhaps it is only slow
+                        timeout = min(timeout * 2, max(timeout, SLOW_SECONDS))
+                    await asyncio.sleep(min(tries * 0.05, 0.5))
+                    tries += 1
+        finally:
+            self.blockage.forget(work)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -117,22 +183,12 @@ class Database:
         finally:
             self._callers -= 1
 
-    async def _keep_trying(self, work: Work[T], timeout: float) -> T:
-        clock = asyncio.get_running_loop().time
-        tries = 0
-        while True:
-            began = clock()
-            try:
-                return await self._use_once(work, timeout)
-            except psycopg.Error as error:
-                if not is_transient(error):
-                    raise
-                level = logging.WARNING if tries == 30 else logging.DEBUG
-                logger.log(level, "Still waiting for the database: %s", describe(error))
-            if clock() - began >= timeout:  # perhaps it is only slow
-                timeout = min(timeout * 2, max(timeout, 120))
-            await asyncio.sleep(min(tries * 0.05, 0.5))
-            tries += 1
+    async def _try_writing(self) -> bool:
+        try:
+            await self.run_once("SELECT sam_try_writing()", timeout=self._timeout)
+        except psycopg.Error as error:
+            return not is_transient(error)
+        return True
 
     async def _use_once(self, work: Work[T], timeout: float) -> T:
         """A cancelled caller returns at once, and its statement ends in the background."""
@@ -151,20 +207,19 @@ class Database:
     async def spare_connection(self) -> DatabaseConnection:
         """A connection for the caller to keep, if no heartbeat is likely to need its place."""
         connection = await self._connect()
-        timer = asyncio.get_running_loop().call_later(self._timeout, _sever, connection)
         try:
-            [(spare,)] = await connection.fetch("SELECT sam_spare_connections()")
-            if spare < 0 and not await is_pooled(connection):
-                raise NoSpareConnection("it allows no more connections")
+            async with _time_limit(connection, self._timeout):
+                [(spare,)] = await connection.fetch("SELECT sam_spare_connections()")
+                if spare < 0 and not await is_pooled(connection):
+                    raise NoSpareConnection("it allows no more connections")
         except BaseException:
             await connection.close()
             raise
-        finally:
-            timer.cancel()
         return connection
 
     async def close(self) -> None:
         self._closed = True
+        self.blockage.close()
         for connection in self._busy:
             _sever(connection)
         if self._busy:  # these fail now; what is left is still connecting
@@ -187,18 +242,18 @@ class Database:
             raise Closed
         connection = self._idle.pop() if self._idle else await self._grow()
         self._busy.add(connection)
-        timer = asyncio.get_running_loop().call_later(timeout, _sever, connection)
         try:
-            result = await work(connection)
+            async with _time_limit(connection, timeout):
+                result = await work(connection)
         except BaseException:
             # What broke one connection has most likely broken the idle ones too.
             await connection.close()
             await self._drop_idle()
             raise
         finally:
-            timer.cancel()
             self._busy.remove(connection)
-        self._idle.append(connection)
+        if not connection.closed:
+            self._idle.append(connection)
         return result
 
     async def _grow(self) -> DatabaseConnection:
@@ -210,7 +265,7 @@ class Database:
             try:
                 return await self.spare_connection()
             except psycopg.OperationalError as error:
-                if is_full(error):
+                if is_at_connection_limit(error):
                     raise NoSpareConnection(describe(error)) from None
                 raise
 
@@ -239,8 +294,31 @@ async def is_pooled(connection: DatabaseConnection) -> bool:
     return await connection.fetch("SELECT pg_backend_pid()") != [(connection.info.backend_pid,)]
 
 
+@asynccontextmanager
+async def _time_limit(connection: DatabaseConnection, seconds: float) -> AsyncIterator[None]:
+    """When the time is up, it ends the statement on both sides and closes the connection."""
+    stopping: list[asyncio.Task[None]] = []
+
+    async def stop() -> None:
+        # A server process that waits for a lock would not notice that its client is gone.
+        with suppress(psycopg.Error, TimeoutError):
+            async with asyncio.timeout(min(seconds / 2, _CANCEL_SECONDS)):
+                await connection.cancel_safe()
+        _sever(connection)
+
+    loop = asyncio.get_running_loop()
+    timer = loop.call_later(seconds, lambda: stopping.append(loop.create_task(stop())))
+    try:
+        yield
+    finally:
+        timer.cancel()
+        for task in stopping:
+            await task
+            await connection.close()
+
+
 def _sever(connection: DatabaseConnection) -> None:
-    """Fails the statement at once. Cancelling it would wait on the same silent server."""
+    """Fails the statement at once, even if the server is silent."""
     with (
         suppress(OSError, psycopg.Error),
         socket.socket(fileno=socket.dup(connection.fileno())) as duplicate,

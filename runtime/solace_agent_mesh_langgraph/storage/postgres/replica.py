@@ -11,14 +11,20 @@ from typing import Any
 
 import psycopg
 
+from ... import clock
+from ...errors import SetupError
 from .connection import Rows
-from .database import Database, describe, is_full
+from .database import Database, describe, is_at_connection_limit
+from .schema import IF_CURRENT, OUTDATED, outdated
 from .standby import Standby
 
 logger = logging.getLogger(__name__)
 
-_BEAT = """SELECT *, NULL::text, NULL::text FROM sam_beat($1, $2, $3, $4)
-    UNION ALL SELECT NULL, NULL, * FROM sam_watches_on($1)"""
+_TIME = "extract(epoch FROM clock_timestamp())::float8"
+# Rows for leases, rows for watches, and last a row for the time.
+_BEAT = f"""SELECT *, NULL::text, NULL::text, NULL::float8 FROM sam_beat($1, $2, $3, $4)
+    UNION ALL SELECT NULL, NULL, *, NULL FROM sam_watches_on($1)
+    UNION ALL SELECT NULL, NULL, NULL, NULL, {_TIME} {IF_CURRENT}"""
 _FORGET_THE_LONG_DEAD = "DELETE FROM sam_replicas WHERE seen_at + lease < now() - interval '1 day'"
 _WATCH_SECONDS = 0.25
 # An event loop that is blocked for this many lease periods is taken for dead.
@@ -30,13 +36,14 @@ class Replica:
     """Beats from a thread and a connection of its own, which no graph or query can hold up.
 
     A node that holds the GIL stops every thread, so while there is work a `Standby` is ready too.
-    Each beat also reports watches, and cancelled and lost leases. It frees any lease whose token
-    was dropped, so a call that is cut short needs no database to clean up.
+    Each beat also reports the time, watches, and cancelled and lost leases. It frees any lease
+    whose token was dropped, so a call that is cut short needs no database to clean up.
     """
 
     def __init__(self, url: str, lease_seconds: float) -> None:
         self.id = uuid.uuid4().hex
         self.connected = False
+        self.outdated: SetupError | None = None  # once a later release has upgraded the tables
         self.on_watches: list[Callable[[list[tuple[str, str]]], None]] = []  # given ids and turns
         self._timeout = max(lease_seconds / 4, 1)
         self._url = url
@@ -71,6 +78,10 @@ class Replica:
     async def register(self, database: Database) -> None:
         await database.run_once(_BEAT, self.id, self._lease_seconds, 0, "{}", timeout=5)
         await database.run_once(_FORGET_THE_LONG_DEAD, timeout=5)
+        for _ in range(3):  # the quickest reply tells the time best
+            asked_at = time.monotonic()
+            [(reading,)] = await database.run_once(f"SELECT {_TIME}", timeout=5)
+            clock.follow(reading, asked_at)
 
     def start(self, pool: Database) -> None:
         self._pool = pool
@@ -126,6 +137,7 @@ class Replica:
         issued = self._issued
         tokens = self._tokens.copy()
         known = "{" + ",".join(map(str, tokens)) + "}"
+        asked_at = time.monotonic()
         try:
             if self.connected and self._pool.is_cut_off:
                 # It can store nothing, so it lets its leases expire for others to take over.
@@ -133,19 +145,22 @@ class Replica:
                 return
             rows = await self._send(database, main, self.id, self._lease_seconds, issued, known)
         except psycopg.Error as error:
-            if self.connected:
+            if error.sqlstate == OUTDATED:
+                self.outdated = outdated(describe(error))
+            elif self.connected:
                 logger.warning("Lost the database; work waits for it: %s", describe(error))
             self.connected = False
             return
+        clock.follow(next(row[-1] for row in rows if row[-1]), asked_at)
         if not self.connected:
             logger.info("The database is back")
         self.connected = True
-        watches = [(watch, turn) for *_, watch, turn in rows if watch]
+        watches = [(watch, turn) for _, _, watch, turn, _ in rows if watch]
         if watches or self._watched:
             for report in self.on_watches:
                 main.call_soon_threadsafe(report, watches)
         self._watched = bool(watches)
-        canceled = {token: is_canceled for token, is_canceled, watch, _ in rows if not watch}
+        canceled = {token: is_canceled for token, is_canceled, *_ in rows if token}
         for token, stop in tokens.items():
             if stop and canceled.get(token, True):
                 reason = "canceled" if token in canceled else "lost"
@@ -155,7 +170,7 @@ class Replica:
         try:
             return await own.run_once(_BEAT, *beat, timeout=self._timeout)
         except psycopg.OperationalError as error:
-            if not is_full(error):
+            if not is_at_connection_limit(error):
                 raise
             # The connections that Postgres still allows us are the pool's.
             borrowing = self._pool.run_once(_BEAT, *beat, timeout=self._timeout)

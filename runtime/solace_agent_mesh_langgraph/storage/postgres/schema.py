@@ -1,6 +1,7 @@
 """Reaches the database at start-up, and brings its tables up to date."""
 
 import asyncio
+import logging
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from importlib.resources import files
@@ -12,15 +13,27 @@ from psycopg import errors, sql
 from ...errors import SetupError, Unreachable
 from .database import Database, describe, is_transient
 
-VERSION = 5
+logger = logging.getLogger(__name__)
+
+VERSION = 6
+# Ends a statement that writes. It fails with `OUTDATED` if this release is too old for the tables.
+IF_CURRENT, OUTDATED = f"WHERE sam_check_schema({VERSION})", "55SAM"
 
 _MIGRATION_LOCK = 0x53414D5F4C47
 _MIGRATION_TIMEOUT = 600
 # A refused login carries no error code.
 _REFUSED = re.compile(
     "authentication failed|does not exist|no password|no such|invalid|pg_hba|permission denied"
-    "|not permitted to log in|certificate"
+    "|not permitted to log in|certificate|weak sslmode"
 )
+_SCHEMA = "quote_ident(current_schema())"
+# The tables that a statement would find further along the search path, for lack of our own.
+_ELSEWHERE = """
+    SELECT relname, relnamespace::regnamespace::text, obj_description(oid, 'pg_class') IS NULL
+    FROM pg_class WHERE relname IN ('sam_migrations', 'checkpoints', 'store')
+    AND pg_table_is_visible(oid) AND has_table_privilege(oid, 'SELECT')
+    AND relnamespace <> quote_ident(current_schema())::regnamespace ORDER BY relname"""
+_HAS_MEMORIES = r"SELECT FROM store WHERE prefix ~ '^[0-9a-f]{16}\.' LIMIT 1"
 
 
 async def prepare(database: Database, register: Callable[[Database], Awaitable[None]]) -> None:
@@ -29,18 +42,20 @@ async def prepare(database: Database, register: Callable[[Database], Awaitable[N
         await _check_isolation(database)
         await migrate(database)
         await register(database)
+        logger.info("The database's tables are in the schema %s", await _own_schema(database))
     except errors.InsufficientPrivilege as error:
         raise SetupError(
             f"SAM_DATABASE_URL: this role cannot set up or use the tables: {describe(error)}. "
-            "Grant it the right, or start the agent once with a role that can create tables."
+            "Grant it the right, or start the agent once with a role that can create tables. "
+            "The tables' schema must come first in the role's search_path."
         ) from None
     except psycopg.Error as error:
         reason = describe(error)
         kind = Unreachable if is_transient(error) and not _REFUSED.search(reason) else SetupError
-        raise kind(
-            f"SAM_DATABASE_URL: cannot use the database: {reason}. "
-            "Check the host, port, database name, user and password."
-        ) from None
+        advice = "Check the host, port, database name, user and password."
+        if "certificate" in reason:
+            advice = "Check that sslrootcert names the server's CA, and that the host is its name."
+        raise kind(f"SAM_DATABASE_URL: cannot use the database: {reason}. {advice}") from None
 
 
 async def prepare_store(database: Database, *, with_vectors: bool) -> None:
@@ -82,21 +97,78 @@ async def _check_isolation(database: Database) -> None:
 
 
 async def migrate(database: Database) -> None:
+    """Versions go into `sam_compatible_migrations`, which stops no earlier release.
+
+    A script that must stop some adds the oldest version that will do to `sam_migrations`.
+    """
+    schema = await _own_schema(database)
     required = await _version(database, "sam_migrations")
     if required > VERSION:
-        raise SetupError(
-            f"SAM_DATABASE_URL: the database has schema version {required}, and this release knows "
-            f"only up to {VERSION}. Upgrade the agent, or give it a database of its own."
+        raise outdated(
+            f"the database has schema version {required}, and this release knows only up to "
+            f"{VERSION}"
         )
-    steps = await _langgraph_steps(database, "checkpoint_migrations", CHECKPOINT_MIGRATIONS)
     ours = max(0, required, await _version(database, "sam_compatible_migrations"))
+    if ours < 6:
+        await _check_nothing_is_left_behind(database, schema, is_new=not ours)
+    steps = await _langgraph_steps(database, "checkpoint_migrations", CHECKPOINT_MIGRATIONS)
     for version in range(ours + 1, VERSION + 1):
         script = files(__package__).joinpath(f"migrations/{version}.sql").read_text("utf-8")
-        # A release refuses to start on a version in `sam_migrations` that it does not know. In a
-        # rolling update or a rollback it must start, so versions that it can work with go apart.
         table = "sam_migrations" if version == 1 else "sam_compatible_migrations"
         steps.append(_step(table, version, script))
-    await _take(database, steps)
+    if steps:
+        await _take(database, [f"SELECT set_config('search_path', {_SCHEMA}, true);", *steps])
+
+
+def outdated(reason: str) -> SetupError:
+    return SetupError(
+        f"SAM_DATABASE_URL: {reason}. Upgrade the agent, or give it a database of its own."
+    )
+
+
+async def has_table(database: Database, name: str) -> bool:
+    """In the agent's own schema. A statement would also find one further along the search path."""
+    statement = f"SELECT to_regclass({_SCHEMA} || '.' || $1) IS NOT NULL"
+    return await database.run_once(statement, name, timeout=5) == [(True,)]
+
+
+async def _own_schema(database: Database) -> str:
+    """The first that the search path names. Postgres would pass over it if it were missing."""
+    statement = f"""SELECT {_SCHEMA}, current_setting('search_path'),
+        current_schema() = current_user"""
+    [(schema, path, is_users)] = await database.run_once(statement, timeout=5)
+    names = re.findall(r'"(?:[^"]|"")+"|[^,\s"]+', path)
+    if names and names[0].strip('"') == "$user":  # as by default, though it seldom exists
+        names[:1] = [schema] if is_users else []
+    statement = "SELECT to_regnamespace($1)::text"
+    if schema and names and await database.run_once(statement, names[0], timeout=5) == [(schema,)]:
+        return str(schema)
+    raise SetupError(
+        f"SAM_DATABASE_URL: the search_path is {path}, and its first schema does not exist or is "
+        "closed to this role. Create it and grant the role USAGE, or take it off the path."
+    )
+
+
+async def _check_nothing_is_left_behind(database: Database, schema: str, *, is_new: bool) -> None:
+    """Releases up to 1.1.0 used whichever tables they found along the search path."""
+    for table, other, is_old in await database.run_once(_ELSEWHERE, timeout=5):
+        if table == "sam_migrations" and is_old:
+            raise SetupError(
+                f"SAM_DATABASE_URL: the search_path starts with the schema {schema}, which has no "
+                f"agent's tables, but an earlier release made such tables in {other}. To go on "
+                f"with those, put {other} first in the search_path. To begin empty, run: "
+                f"CREATE TABLE {schema}.sam_migrations (v integer PRIMARY KEY)"
+            )
+        if table == "sam_migrations":
+            logger.warning("The schema %s has the tables of another deployment, not used", other)
+        elif not is_new and (
+            table != "store" or await database.run_once(_HAS_MEMORIES, timeout=60)
+        ):
+            raise SetupError(
+                f"SAM_DATABASE_URL: an earlier release kept data in {other}.{table}, and this one "
+                f'uses only the schema {schema}. Copy the data there, as "Schemas" in '
+                "docs/storage.md shows."
+            )
 
 
 async def _langgraph_steps(database: Database, table: str, scripts: Sequence[str]) -> list[str]:
@@ -117,8 +189,7 @@ async def _take(database: Database, steps: list[str]) -> None:
 
 
 async def _version(database: Database, table: str) -> int:
-    [(exists,)] = await database.run_once("SELECT to_regclass($1) IS NOT NULL", table, timeout=5)
-    if not exists:
+    if not await has_table(database, table):
         return -1
     [(version,)] = await database.run_once(f"SELECT coalesce(max(v), -1) FROM {table}", timeout=5)
     return int(version)

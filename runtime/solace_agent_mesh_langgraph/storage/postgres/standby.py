@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ...settings.secrets import FileSecret, latest
 from . import standby_process
-from .database import connection_options
+from .database import connection_options, system_certificates
 
 
 class Standby:
@@ -27,9 +27,12 @@ class Standby:
         self.stop()
         # With no site packages and few imports it starts in milliseconds, and stays small.
         command = [sys.executable, "-S", "-P", standby_process.__file__]
+        env = dict(os.environ)
+        if certificates := system_certificates():  # for a URL with `sslrootcert=system`
+            env["SSL_CERT_FILE"] = certificates
         with self._lock, suppress(OSError):
             self._process = subprocess.Popen(
-                command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True
+                command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True, env=env
             )
             assert self._process.stdin
             # The password goes by the pipe, since anyone can read a command line.

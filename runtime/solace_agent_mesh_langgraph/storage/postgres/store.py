@@ -25,7 +25,7 @@ from langgraph.store.base import (
 from ..contract import Closed
 from ..namespaces import map_op, map_result
 from ..store import OTHER_DIMS, AgentStore, Batch, Config
-from .database import Database
+from .database import SLOW_SECONDS, Database
 from .schema import prepare_store
 
 logger = logging.getLogger(__name__)
@@ -40,17 +40,13 @@ class PostgresStore(AgentStore):
     def __init__(self, config: Config, url: str, timeout: float, agent: str) -> None:
         super().__init__(config)
         self._root = root_label(agent)
-        self._database = Database(url, _CONNECTIONS, timeout)
+        self.database = Database(url, _CONNECTIONS, timeout)
         self._own_loop: asyncio.AbstractEventLoop | None = None
         self._starting = threading.Lock()
         self._preparing = asyncio.Lock()
         self._sweeper: asyncio.Task[None] | None = None
         self._idle: list[Any] = []
         self._closed = False
-
-    @property
-    def is_cut_off(self) -> bool:
-        return self._database.is_cut_off
 
     async def open(self) -> None:
         """Sets up a store that langgraph.json asks for, so that a problem stops the start."""
@@ -84,13 +80,13 @@ class PostgresStore(AgentStore):
     async def _prepare(self) -> None:
         async with self._preparing:
             if self._sweeper is None:
-                with self._database.waiting():
-                    await prepare_store(self._database, with_vectors=bool(self.index_config))
+                with self.database.waiting():
+                    await prepare_store(self.database, with_vectors=bool(self.index_config))
                 self._sweeper = asyncio.create_task(self._sweep())
 
     async def _close(self) -> None:
         others = asyncio.all_tasks() - {asyncio.current_task()}
-        await self._database.close()
+        await self.database.close()
         for task in filter(None, others):
             task.cancel()
         await asyncio.gather(*filter(None, others), return_exceptions=True)
@@ -110,12 +106,14 @@ class PostgresStore(AgentStore):
         minutes = (self.ttl_config or {}).get("sweep_interval_minutes") or _SWEEP_MINUTES
         while True:
             try:
-                await self._with_inner(Batch([]), lambda inner: inner.sweep_ttl())
+                await self._with_inner(Batch([]), lambda inner: inner.sweep_ttl(), SLOW_SECONDS)
             except psycopg.Error:
                 logger.exception("Could not remove the store's expired items; will try again")
             await asyncio.sleep(minutes * 60)
 
-    async def _with_inner(self, batch: Batch, work: Callable[[Any], Awaitable[T]]) -> T:
+    async def _with_inner(
+        self, batch: Batch, work: Callable[[Any], Awaitable[T]], timeout: float = 0
+    ) -> T:
         from langgraph.store.postgres.aio import AsyncPostgresStore
 
         async def embed(texts: Sequence[str]) -> list[list[float]]:
@@ -132,7 +130,7 @@ class PostgresStore(AgentStore):
             finally:
                 self._idle.append(inner)
 
-        return await self._database.use(attempt)
+        return await self.database.use(attempt, timeout)
 
     def _inward(self, op: Op) -> Op:
         root = (self._root,)

@@ -31,17 +31,17 @@ from ..codec import (
     encode_outcome,
     encode_request,
 )
-from ..contract import PAGE_BYTES, Lease
+from ..contract import PAGE_BYTES, Lease, StorageFull
 from ..retention import start_retention
 from ..store import Config
 from .checkpoints import PostgresTables
 from .connection import Rows
-from .database import Database
+from .database import SLOW_SECONDS, Database
 from .lease import PostgresLease
 from .mailbox import PostgresMailbox
 from .moving import Move
 from .replica import Replica
-from .schema import prepare
+from .schema import IF_CURRENT, prepare
 from .store import PostgresStore
 
 _STARTUP_SECONDS = 10
@@ -71,9 +71,12 @@ _ABANDONED = """
     ) summed WHERE total - length(request) < $4 ORDER BY number"""
 _COUNT_PAUSED = """SELECT count(*) FROM sam_turns t WHERE paused AND agent = $1
     AND NOT EXISTS (SELECT FROM sam_turns WHERE thread_id = t.thread_id AND outcome IS NULL)"""
-_STORED_BYTES = """SELECT sum(pg_total_relation_size(to_regclass(name))) FROM unnest(array[
+_IS_RECORDED = "SELECT FROM sam_turns WHERE turn = $1"
+_WAS_ERASED = f"SELECT FROM sam_erased_turns WHERE turn = $1 AND NOT EXISTS ({_IS_RECORDED})"
+_STORED_BYTES = """SELECT sum(pg_total_relation_size(oid)) FROM pg_class
+    WHERE relnamespace = quote_ident(current_schema())::regnamespace AND relname IN (
     'sam_turns', 'sam_conversations', 'sam_chunks', 'sam_push_configs', 'sam_peer_contexts',
-    'checkpoints', 'checkpoint_blobs', 'checkpoint_writes', 'store', 'store_vectors']) name"""
+    'checkpoints', 'checkpoint_blobs', 'checkpoint_writes', 'store', 'store_vectors')"""
 _TASKS = """
     WITH last AS (
         SELECT DISTINCT ON (conversation, task) turn, task, number, changed_at,
@@ -100,7 +103,6 @@ _TASKS = """
 
 class PostgresStorage:
     durable = shared = True
-    is_full = False
     secret: bytes
 
     def __init__(
@@ -128,8 +130,16 @@ class PostgresStorage:
 
     @property
     def ready(self) -> bool:
-        is_cut_off = self.database.is_cut_off or (self._store and self._store.is_cut_off)
-        return self._replica.connected and not is_cut_off
+        is_stuck = any(pool.is_cut_off or pool.blockage.is_stalled for pool in self._pools)
+        return self._replica.connected and not is_stuck
+
+    @property
+    def is_full(self) -> bool:
+        return any(pool.blockage.is_full for pool in self._pools)
+
+    @property
+    def _pools(self) -> list[Database]:
+        return [self.database, self._store.database] if self._store else [self.database]
 
     @property
     def is_waiting(self) -> bool:
@@ -176,7 +186,7 @@ class PostgresStorage:
 
     async def accept(self, request: Request) -> None:
         record = self._record(request)
-        await self.database.run("SELECT FROM sam_record($1, $2, $3)", *record, self._replica.id)
+        await self._add(request, "SELECT FROM sam_record($1, $2, $3)", *record, self._replica.id)
 
     async def claim(self, request: Request) -> Lease | TurnRecord | None:
         record = self._record(request)
@@ -190,7 +200,7 @@ class PostgresStorage:
                 self._replica.drop(token)
 
     async def settle(self, request: Request, outcome: Outcome) -> bool:
-        [(settled,)] = await self.database.run(
+        [(settled,)] = await self._write(
             "SELECT sam_settle($1, $2, $3, $4, $5, $6)",
             *self._record(request),
             encode_outcome(outcome),
@@ -212,21 +222,26 @@ class PostgresStorage:
             self._replica.stop_lease(token, "canceled")
 
     async def abandoned(self, limit: int, max_bytes: int = 2**62) -> list[Request]:
+        if self._replica.outdated:  # the sweep calls this, and the agent exits when that fails
+            raise self._replica.outdated
         rows = await self.database.run(_ABANDONED, self._agent, self._replica.id, limit, max_bytes)
         return [decode_request(request) for (request,) in rows]
 
     async def turns(self, task_id: str) -> list[TurnRecord]:
         return await self._turns("task = $1", self._key(key_segment(task_id)))
 
+    async def was_erased(self, request: Request) -> bool:
+        return bool(await self.database.run(_WAS_ERASED, self._key(request.turn_id)))
+
     async def paused(self, conversation: str) -> list[TurnRecord]:
         return await self._turns("conversation = $1 AND paused", self._key(conversation))
 
     async def count_paused(self) -> int:
-        [(count,)] = await self.database.run(_COUNT_PAUSED, self._agent)
+        [(count,)] = await self.database.run(_COUNT_PAUSED, self._agent, timeout=SLOW_SECONDS)
         return int(count)
 
     async def stored_bytes(self) -> int:
-        [(size,)] = await self.database.run(_STORED_BYTES)
+        [(size,)] = await self.database.run(_STORED_BYTES, timeout=SLOW_SECONDS)
         return int(size)
 
     async def tasks(
@@ -249,11 +264,12 @@ class PostgresStorage:
             min(offset, _MAX_BIGINT),
             min(limit, _MAX_BIGINT),
             PAGE_BYTES,
+            timeout=SLOW_SECONDS,
         )
         return [decode_turn(*turn) for _, *turn in rows if turn[0]], rows[0][0]
 
     def reader(self, conversation: str) -> tuple[ChunkSaver, str]:
-        tables = PostgresTables(self.database, self._key(conversation))
+        tables = PostgresTables(self.database.run, self._key(conversation))
         return ChunkSaver(ThreadValues(tables, self._cache)), tables.thread_id
 
     async def push_configs(self, task: Request) -> dict[str, PushConfig]:
@@ -274,7 +290,7 @@ class PostgresStorage:
 
     async def add_peer_context(self, request: Request, peer: PeerContext) -> None:
         arguments = self._agent, self._key(request.conversation), encode_fields(peer)
-        await self.database.run("SELECT sam_add_peer_context($1, $2, $3)", *arguments)
+        await self._write("SELECT sam_add_peer_context($1, $2, $3)", *arguments)
 
     async def erase(self, conversation: str) -> list[PeerContext]:
         key = self._key(conversation)
@@ -283,11 +299,27 @@ class PostgresStorage:
             peers = await self.database.run(
                 "SELECT peer FROM sam_peer_contexts WHERE conversation = $1 ORDER BY number", key
             )
-            if await self.database.run("SELECT sam_erase($1, $2)", key, len(peers)) == [(True,)]:
+            statement = "SELECT sam_erase($1, $2)"
+            if await self._write(statement, key, len(peers), timeout=SLOW_SECONDS) == [(True,)]:
                 return [PeerContext(**decode_fields(peer)) for (peer,) in peers]
 
+    async def _write(self, statement: str, *parameters: Any, **options: Any) -> Rows:
+        return await self.database.run(f"{statement} {IF_CURRENT}", *parameters, **options)
+
+    async def _add(self, request: Request, statement: str, *parameters: Any) -> Rows:
+        """Runs a statement that records the request. On a full disk, only begun work waits."""
+
+        async def refuse_if_new() -> None:
+            key = self._key(request.turn_id)
+            if not (request.withdraws or await self.database.run(_IS_RECORDED, key)):
+                raise StorageFull
+
+        if self.is_full:
+            await refuse_if_new()
+        return await self._write(statement, *parameters, if_full=refuse_if_new)
+
     async def _set_push_config(self, task: Request, config_id: str, config: bytes | None) -> None:
-        await self.database.run(
+        await self._write(
             "SELECT sam_set_push_config($1, $2, $3, $4, $5)",
             self._agent,
             self._key(task.conversation),
@@ -314,9 +346,11 @@ class PostgresStorage:
             if result == "ended":
                 return stored if stored.outcome else None
             request, stored_request = stored.request, rows[0][0]
-        main = PostgresTables(self.database, self._key(request.conversation)) if inherits else None
+        main = PostgresTables(self.database.run, self._key(request.conversation))
         uploads = uploads_in(request, stored_request)
-        values = partial(ThreadValues, cache=self._cache, uploads=uploads, inherits=main)
+        values = partial(
+            ThreadValues, cache=self._cache, uploads=uploads, inherits=main if inherits else None
+        )
         turn = TurnRecord(request, attempts=attempts)
         lease = PostgresLease(
             self.database, self._replica, token, self._agent, turn, values, is_empty=is_empty
@@ -336,7 +370,7 @@ class PostgresStorage:
 
         async def claim(source: str, sent: bytes) -> Rows:
             statement = f"SELECT claim.*, {inherits} FROM {source}"
-            return await self.database.run(statement, keys, sent, *rest)
+            return await self._add(request, statement, keys, sent, *rest)
 
         rows = len(encoded) > _LARGE_REQUEST and await claim(
             _CLAIM_RECORDED, sha256(encoded).digest()
@@ -350,7 +384,7 @@ class PostgresStorage:
     async def _expire(self, seconds: float) -> None:
         arguments = self._agent, seconds, _RETENTION_BATCH
         statement = "SELECT sam_expire_conversations($1, $2, $3)"
-        while await self.database.run(statement, *arguments) != [(0,)]:
+        while await self._write(statement, *arguments, timeout=SLOW_SECONDS) != [(0,)]:
             pass
 
     def _record(self, request: Request) -> tuple[str, bytes]:

@@ -221,6 +221,9 @@ class SqliteStorage:
         rows = await self.database.fetch(statement, key_segment(task_id))
         return [decode_turn(*row) for row in rows]
 
+    async def was_erased(self, request: Request) -> bool:
+        return not await self.database.fetch("SELECT 1 FROM turns WHERE turn = ?", request.turn_id)
+
     async def paused(self, conversation: str) -> list[TurnRecord]:
         numbers = f"SELECT number FROM {OPEN} WHERE conversation = ? AND paused"
         statement = f"{RECORDS} WHERE number IN ({numbers}) ORDER BY number"

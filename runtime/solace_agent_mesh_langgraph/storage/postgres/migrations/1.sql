@@ -1,5 +1,9 @@
--- Released migrations never change. Each function is called as a statement of its own, and
--- returns little, so that a frozen client cannot keep the server waiting with a lock held.
+-- All databases of one version have the same schema, whichever releases migrated them.
+-- Each function is called as a statement of its own, and returns little, so that a frozen client
+-- cannot keep the server waiting with a lock held.
+
+-- Releases up to 1.1.0 left no comment, and schema.py tells their tables by that.
+COMMENT ON TABLE sam_migrations IS 'Used only by agents whose search_path starts with this schema';
 
 CREATE TABLE sam_replicas (
     replica text PRIMARY KEY,

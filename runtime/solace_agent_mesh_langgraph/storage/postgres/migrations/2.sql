@@ -103,35 +103,6 @@ RETURNS TABLE (turn text, task bytea, id bytea, config bytea) LANGUAGE sql STABL
     WHERE conversation = _conversation AND split_part(caller, '/', 3) = 'webhook' ORDER BY number
 $$;
 
-CREATE FUNCTION sam_set_push_config(
-    _agent text, _conversation text, _task bytea, _id bytea, _config bytea
-) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM sam_open_conversation(_agent, _conversation);
-    PERFORM sam_write_push_config(_conversation, _task, _id, _config);
-    -- A replica of schema 1 must not go on with the setting that this one replaces.
-    DELETE FROM sam_turns WHERE turn IN (
-        SELECT turn FROM sam_webhook_turns(_conversation) WHERE task = _task AND id = _id
-    );
-END $$;
-
--- As in schema 1, but push settings that its replicas store reach the others too.
-CREATE OR REPLACE FUNCTION sam_settle(
-    _keys json, _request bytea, _outcome bytea, _state text, _ended_at double precision,
-    _ended_by text
-) RETURNS boolean LANGUAGE plpgsql AS $$
-DECLARE
-    asked record := sam_record(_keys, _request, NULL);
-BEGIN
-    IF asked.ended OR (SELECT begun FROM sam_turns WHERE turn = asked.turn) THEN
-        RETURN EXISTS (SELECT FROM sam_turns WHERE turn = asked.turn AND ended_by = _ended_by);
-    END IF;
-    PERFORM sam_end(asked.turn, _outcome, _state, _ended_at, _ended_by, false);
-    PERFORM sam_write_push_config(_keys ->> 'conversation', task, id, config)
-    FROM sam_webhook_turns(_keys ->> 'conversation') WHERE turn = asked.turn;
-    RETURN true;
-END $$;
-
 DO $$
 DECLARE
     _conversation text;
@@ -141,10 +112,6 @@ BEGIN
     LOOP
         PERFORM sam_write_push_config(_conversation, task, id, config)
         FROM sam_webhook_turns(_conversation);
-        -- A running replica of schema 1 still needs them for the tasks that it may finish.
-        CONTINUE WHEN sam_is_waiting(_conversation)
-            AND EXISTS (SELECT FROM sam_replicas WHERE seen_at + lease > now());
-        DELETE FROM sam_turns WHERE turn IN (SELECT turn FROM sam_webhook_turns(_conversation));
     END LOOP;
 END $$;
 

@@ -122,8 +122,8 @@ BEGIN
     RETURN (SELECT string_agg(each, '' ORDER BY n) FROM unnest(joined) WITH ORDINALITY u (each, n));
 END $$;
 
--- Stores whole again all that the thread's next turn can read: the latest checkpoint of the graph
--- and of each live subgraph, transcripts, and the history from which a DeltaChannel is rebuilt.
+-- For reading a thread with LangGraph's own saver. Stores whole again the latest checkpoint of the
+-- graph and of each live subgraph, transcripts, and the history of a DeltaChannel.
 CREATE FUNCTION sam_unchunk(_thread_id text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     root text := (
@@ -152,22 +152,4 @@ BEGIN
     END LOOP;
 END $$;
 
--- Releases that cannot read chunks claim by the name `sam_claim`, and get their thread whole.
 ALTER FUNCTION sam_claim RENAME TO sam_claim_turn;
-
-CREATE FUNCTION sam_claim(
-    _keys json, _request bytea, _replica text, _token bigint,
-    OUT result text, OUT leased_turn text, OUT same_request boolean, OUT attempt integer,
-    OUT is_canceled boolean, OUT is_empty boolean
-) LANGUAGE plpgsql AS $$
-DECLARE
-    _thread_id text;
-BEGIN
-    SELECT * INTO result, leased_turn, same_request, attempt, is_canceled, is_empty
-    FROM sam_claim_turn(_keys, _request, _replica, _token);
-    IF result = 'leased' THEN
-        SELECT thread_id INTO _thread_id FROM sam_turns WHERE turn = leased_turn;
-        -- A new branch starts from the conversation's own thread.
-        PERFORM sam_unchunk(CASE WHEN is_empty THEN sam_main_thread(_thread_id) ELSE _thread_id END);
-    END IF;
-END $$;
