@@ -22,7 +22,7 @@ LOCK     := $(UV) pip compile pyproject.toml --quiet --universal --python-versio
 CLUSTER_IMAGE := localhost/sam-langgraph-cluster-test
 LAST_RELEASE  := c687e74
 # The files left out test nothing that depends on LangGraph's release, and take long.
-OLDEST_TESTS ?= tests/engine tests/storage --ignore tests/engine/test_answers.py \
+OLDEST_TESTS ?= tests/engine tests/storage tests/random_graphs --ignore tests/engine/test_answers.py \
                 --ignore tests/storage/test_replicas.py --ignore tests/storage/test_startup.py
 
 # Tests start hundreds of processes, each of which would compile all that it imports.
@@ -30,7 +30,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
 .PHONY: help demo setup test coverage test-oldest test-image test-sam test-deploy lint image examples lock \
-        bench chaos soak test-tools test-cluster cluster-images
+        bench chaos graphs soak test-tools test-cluster cluster-images
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' Makefile
@@ -109,6 +109,9 @@ bench: .venv/.dev ## Measure the runtime beside the bare graph (ONLY="default up
 
 chaos: .venv/.dev ## Run the long fault test
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+graphs: .venv/.dev ## Compare random graphs, served and killed, with bare LangGraph
+	$(BIN)/python -m tests.random_graphs $(ARGS)
 
 soak: .venv/.dev ## Watch memory, threads and descriptors under steady load
 	$(BIN)/python -m tests.soak $(ARGS)
