@@ -163,5 +163,7 @@ async def test_past_the_budget_stalled_readers_go_and_steady_ones_stay(server, m
 async def test_even_steady_readers_hold_a_bounded_amount(server, monkeypatch):
     monkeypatch.setattr(stalls, "STEADY_BUDGETS", 1)
     readers = [(await server.client(get("/metrics")))[0] for _ in range(4)]
+    stream, _ = await server.client(get("/stream"))
     reading = (read_steadily(reader, 50_000, 20) for reader in readers)
     assert (await asyncio.gather(*reading, return_exceptions=True)).count(None) == 2
+    await read_steadily(stream, 0, 0)  # it held too little to be closed for their sake

@@ -14,6 +14,7 @@ MAX_STALLED = 1000
 SETTLE_SECONDS = 2  # a burst of healthy connections is through by then
 BEHIND_SECONDS = 5  # TCP shows a steady reader's progress in steps, some seconds apart
 STEADY_BUDGETS = 4  # replies that are being read may hold this many times the budget
+STREAM_BYTES = 128_000  # a stream waits before it holds more, so closing it would free little
 WRITTEN = "sam.written"  # in a request's scope: the bytes of its reply that uvicorn has been given
 
 
@@ -48,7 +49,7 @@ class Stalls:
             held, behind = waits[connection].unsent, now - waits[connection].kept_up_until
             is_slow = speed(connection)[0] < SLOWEST_BYTES_PER_SECOND
             budgets = 1 if is_slow and behind > BEHIND_SECONDS else STEADY_BUDGETS
-            too_much = held and unsent > max(budgets * self._max_unsent_bytes, held)
+            too_much = held > STREAM_BYTES and unsent > max(budgets * self._max_unsent_bytes, held)
             too_many = count > MAX_STALLED and is_slow and behind > SETTLE_SECONDS
             if behind > SILENT_SECONDS or too_many or too_much:
                 connection.transport.abort()
