@@ -7,7 +7,7 @@ from datetime import datetime
 from decimal import Decimal
 
 import pytest
-from langgraph.graph import MessagesState
+from langgraph.graph import START, MessagesState
 from langgraph.types import interrupt
 from pydantic import BaseModel
 
@@ -208,3 +208,30 @@ async def test_any_other_error_fails_the_task(nodes):
     deployment = await Deployment.of(chain(*nodes))
     await deployment.ask("go")
     assert (await deployment.ask("yes")).state == "failed"
+
+
+async def test_an_answer_outlives_an_attempt_that_went_on_to_a_subgraphs_question():
+    """The attempt stops when the subgraph has stored its question, and its caller nothing yet."""
+    may_end = asyncio.Event()
+
+    async def slow(state):
+        await may_end.wait()
+
+    inner = chain(("inner", lambda _: say(interrupt("Second?"))))
+    inner = inner.add_node(slow).add_edge(START, "slow").compile()
+
+    async def outer(state):
+        first = interrupt("First?")
+        return say(f"{first} then {(await inner.ainvoke(state))['messages'][-1].text}")
+
+    agent = await Deployment.of(chain(outer))
+    await agent.ask("go")
+    agent.send(answer := request("one"))
+    asked = "SELECT 1 FROM writes WHERE namespace <> '' AND channel = '__interrupt__'"
+    while not await agent.storage.database.fetch(asked):
+        await asyncio.sleep(0.01)
+    await agent.service.drain(0)
+    may_end.set()
+    agent = await Deployment.of(chain(outer), agent.storage)
+    assert (await agent.ask(answer)).content.text == "Second?"
+    assert (await agent.ask("two")).content.text == "one then two"

@@ -199,7 +199,13 @@ class GraphExecution:
             if [q for q in trial.questions if q.id in due] != [q for q in pending if q.id in due]:
                 text = f"{_QUESTION_CHANGED}\n\n{trial.content.text}"
                 return replace(trial, content=replace(trial.content, text=text))
-        return await self._resume_with(due) if due else await self._execute(None)
+        outcome = await (self._resume_with(due) if due else self._execute(None))
+        # If a dead attempt took a node past its question and on to a subgraph's, the node's answer
+        # was not stored, and so it has asked again.
+        unused = given.keys() - due.keys()
+        if unused and outcome.questions and (again := unused & await thread.last_raised()):
+            return await self._resume_with({key: given[key] for key in again})
+        return outcome
 
     async def _resume_with(self, due: dict[str, Any]) -> Outcome:
         try:

@@ -196,6 +196,11 @@ class GraphThread:
     async def pending_now(self) -> list[Question]:
         return pending_questions(self._graph, await self._snapshot())
 
+    async def last_raised(self) -> set[str]:
+        """The ids of the interrupts that ended the last run, whatever a subgraph has on record."""
+        tasks = (await self._snapshot()).tasks
+        return {each.id for task in tasks if task.result is None for each in task.interrupts}
+
     async def values_before_step(self) -> Any:
         """The state without the unfinished step's writes, as a checkpoint read by id gives it."""
         assert self.state
