@@ -81,6 +81,7 @@ async def test_timeouts_and_cancels_do_not_wait_for_the_database(site, mesh, pos
             SOLACE_BROKER_URL=site.url,
             SAM_NAMESPACE=site.namespace,
             SAM_DATABASE_URL=url,
+            SAM_QUEUE_TYPE="temporary",  # a durable one keeps its requests for other replicas
             SAM_TASK_TIMEOUT_SECONDS=4,
         )
         with agent:
