@@ -74,7 +74,7 @@ rules:
     labels: { severity: warning }
     annotations:
       summary: Sync nodes run on after their tasks have ended.
-      description: At 256 the pod fails its probes. Give the graph's blocking calls a timeout.
+      description: When 256 tasks have left threads behind, the pod fails its probes. Give the graph's blocking calls a timeout.
 
   {{- with include "agent.claim" . }}
   {{- $volume := printf "namespace=%q, persistentvolumeclaim=%q" $.Release.Namespace . }}

@@ -102,13 +102,15 @@ async def test_the_app_reads_its_settings_and_changes_nothing_in_its_host(monkey
         assert (await asyncio.to_thread(threading.current_thread)).name.startswith("asyncio")
 
 
-def test_the_ids_of_a_task_cannot_be_worked_out_from_its_message():
-    def ids():
+def test_the_ids_of_a_task_cannot_be_worked_out_from_its_message(tmp_path, monkeypatch):
+    def ids(folder):
+        monkeypatch.setenv("AGENT_STATE_DIR", str(tmp_path / folder))
         with TestClient(create_app(echo), "http://localhost", client=("127.0.0.1", 1)) as client:
             tasks = [client.post("/", json=SEND).json()["result"]["task"] for _ in range(2)]
         return {task[key] for task in tasks for key in ("id", "contextId")}
 
-    one, other = ids(), ids()
+    one, other = ids("one"), ids("other")
+    assert ids("one") == one
     assert len(one) == len(other) == 2 and not one & other
 
 

@@ -206,7 +206,7 @@ class Database:
 
     async def spare_connection(self) -> DatabaseConnection:
         """A connection for the caller to keep, if no heartbeat is likely to need its place."""
-        connection = await self._connect()
+        connection = await self.connect()
         try:
             async with _time_limit(connection, self._timeout):
                 [(spare,)] = await connection.fetch("SELECT sam_spare_connections()")
@@ -271,7 +271,7 @@ class Database:
 
     async def _connect_first(self) -> DatabaseConnection:
         try:
-            connection = await self._connect()
+            connection = await self.connect()
         except psycopg.OperationalError as error:
             if self._callers and not self._is_refused:
                 logger.warning("Cannot connect to the database: %s", describe(error))
@@ -280,7 +280,8 @@ class Database:
         self._is_refused = False
         return connection
 
-    async def _connect(self) -> DatabaseConnection:
+    async def connect(self) -> DatabaseConnection:
+        """A connection outside the pool, which the caller closes."""
         options = connection_options(latest(self._url, connection_options)) | self._options
         return await DatabaseConnection.connect(autocommit=True, prepare_threshold=None, **options)
 

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.resources import files
 
 import psycopg
@@ -38,11 +39,18 @@ _HAS_MEMORIES = r"SELECT FROM store WHERE prefix ~ '^[0-9a-f]{16}\.' LIMIT 1"
 
 async def prepare(database: Database, register: Callable[[Database], Awaitable[None]]) -> None:
     """`register` is the first write, so it shows whether the role can work here."""
-    try:
+    with explained():
         await _check_isolation(database)
         await migrate(database)
         await register(database)
         logger.info("The database's tables are in the schema %s", await _own_schema(database))
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turns an error at start into its cause and its fix."""
+    try:
+        yield
     except errors.InsufficientPrivilege as error:
         raise SetupError(
             f"SAM_DATABASE_URL: this role cannot set up or use the tables: {describe(error)}. "

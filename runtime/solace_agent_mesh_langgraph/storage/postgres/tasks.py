@@ -41,7 +41,7 @@ from .lease import PostgresLease
 from .mailbox import PostgresMailbox
 from .moving import Move
 from .replica import Replica
-from .schema import IF_CURRENT, prepare
+from .schema import IF_CURRENT, explained, prepare
 from .store import PostgresStore
 
 _STARTUP_SECONDS = 10
@@ -77,6 +77,10 @@ _STORED_BYTES = """SELECT sum(pg_total_relation_size(oid)) FROM pg_class
     WHERE relnamespace = quote_ident(current_schema())::regnamespace AND relname IN (
     'sam_turns', 'sam_conversations', 'sam_chunks', 'sam_push_configs', 'sam_peer_contexts',
     'checkpoints', 'checkpoint_blobs', 'checkpoint_writes', 'store', 'store_vectors')"""
+# An agent keeps the secret of its embedded database, so that a retry is still the same task.
+_SECRET = """SELECT coalesce(
+    (SELECT secret FROM sam_moves WHERE agent = $1 ORDER BY moved_at LIMIT 1), secret
+) FROM sam_secret"""
 _TASKS = """
     WITH last AS (
         SELECT DISTINCT ON (conversation, task) turn, task, number, changed_at,
@@ -103,6 +107,7 @@ _TASKS = """
 
 class PostgresStorage:
     durable = shared = True
+    is_waiting = False  # not even before a move, since an operator takes readiness for its end
     secret: bytes
 
     def __init__(
@@ -114,8 +119,7 @@ class PostgresStorage:
         embedded: Path | None = None,
     ) -> None:
         """A `pool` is borrowed. `embedded` is the agent's file, if it ran with no database."""
-        self._move = Move(embedded, agent)
-        self._url = url
+        self._url, self._embedded = url, embedded
         self._timeout = settings.lease_seconds
         self._store: PostgresStore | None = None
         self._agent = agent
@@ -142,10 +146,6 @@ class PostgresStorage:
         return [self.database, self._store.database] if self._store else [self.database]
 
     @property
-    def is_waiting(self) -> bool:
-        return self._move.is_waiting
-
-    @property
     def connections(self) -> dict[str, int]:
         return self.database.connections
 
@@ -155,8 +155,11 @@ class PostgresStorage:
             await keep_trying(attempt, _STARTUP_SECONDS if wait is None else wait)
             if self._store:
                 await self._store.open()
-            await self._move.run(self.database)
-            [(self.secret,)] = await self.database.run("SELECT secret FROM sam_secret")
+            if self._embedded:
+                has_index = bool(self._store and self._store.index_config)
+                await Move(self._embedded, self._agent).run(self.database, with_vectors=has_index)
+            with explained():
+                [(self.secret,)] = await self.database.run(_SECRET, self._agent)
         except BaseException:
             if self._store:
                 await self._store.close()

@@ -109,13 +109,15 @@ class SqliteDatabase:
     async def compact(self) -> None:
         """Gives free pages back to the disk, and leaves no deleted text in the file or its log."""
         vacuum = f"PRAGMA incremental_vacuum({_PAGES_AT_A_TIME})"
-        while await self.fetch("PRAGMA freelist_count") != [(0,)]:
-            await self.read(lambda db: db.executescript(vacuum) and None)  # its own transaction
-        for _ in range(20):  # a backup or another process's write keeps the log in use
-            [(is_busy, *_)] = await self.fetch("PRAGMA wal_checkpoint(TRUNCATE)")
-            if not is_busy:
-                return
-            await asyncio.sleep(_RETRY_SECONDS)
+        with suppress(sqlite3.OperationalError):  # on a full disk; the next call goes on with it
+            [(free_pages,)] = await self.fetch("PRAGMA freelist_count")
+            for _ in range(0, free_pages, _PAGES_AT_A_TIME):
+                await self.read(lambda db: db.executescript(vacuum) and None)  # it commits itself
+            for _ in range(20):  # a backup or another process's write keeps the log in use
+                [(is_busy, *_)] = await self.fetch("PRAGMA wal_checkpoint(TRUNCATE)")
+                if not is_busy:
+                    return
+                await asyncio.sleep(_RETRY_SECONDS)
 
     async def close(self) -> None:
         with self._closing:

@@ -7,6 +7,7 @@ import re
 import secrets
 import sqlite3
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from hashlib import sha256
@@ -26,6 +27,29 @@ def file_of(agent: str, folder: Path) -> Path:
     """The digest tells apart the names that a file system would take for one."""
     readable = re.sub(r"(%..|[^\w-])+", "-", agent)[-80:].strip("-")
     return folder / f"{readable}-{sha256(agent.encode()).hexdigest()[:12]}{SUFFIX}"
+
+
+def exists(path: Path) -> bool:
+    """A folder that cannot be read may hold the file, so that raises `SetupError`."""
+    with explained(path):
+        return path.exists()
+
+
+def set_aside(path: Path) -> Path:
+    """Renames a file whose contents are in Postgres now."""
+    with explained(path):
+        return path.rename(path.with_suffix(f".{time.time_ns()}{MOVED_SUFFIX}"))
+
+
+def check_not_moved(path: Path) -> None:
+    if not exists(path) and (
+        moved := max(path.parent.glob(f"{path.stem}.*{MOVED_SUFFIX}"), default=None)
+    ):
+        raise SetupError(
+            "This agent's conversations have moved to Postgres, so set SAM_DATABASE_URL. To go on "
+            f"from the day of the move instead, rename {moved} to {path.name}. To start with no "
+            "conversations, delete that file."
+        )
 
 
 def agents_in(folder: Path) -> dict[str, Path]:
@@ -111,15 +135,15 @@ class FileLock:
         self._path = path
         self._connection: sqlite3.Connection | None = None
 
-    async def acquire(self) -> None:
+    async def acquire(self, advice: str) -> None:
         try:
             while not self._try():
                 if not self.is_waiting:
                     log.warning(
                         "Another copy of this agent is using %s, so this one waits until that one "
-                        "stops. To run several copies at once, set SAM_DATABASE_URL. If the other "
-                        "is a different agent, give each a name of its own.",
+                        "stops. %s",
                         self._path,
+                        advice,
                     )
                 self.is_waiting = True
                 await asyncio.sleep(_LOCK_AGAIN_SECONDS)
@@ -165,6 +189,8 @@ def connect(path: Path | None, *, new_agent: str | None = None) -> sqlite3.Conne
             )
         if not version and new_agent:
             _create_tables(db, new_agent)
+        if new_agent:
+            db.execute("PRAGMA journal_mode = WAL").close()
         db.executescript(
             # A commit is on the disk before it counts, so not even a power cut loses it.
             "PRAGMA synchronous = FULL; PRAGMA secure_delete = FAST; PRAGMA temp_store = MEMORY;"
@@ -179,8 +205,7 @@ def connect(path: Path | None, *, new_agent: str | None = None) -> sqlite3.Conne
 def _create_tables(db: sqlite3.Connection, agent: str) -> None:
     schema = files(__package__).joinpath("schema.sql").read_text("utf-8")
     db.executescript(
-        "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;"
-        f"BEGIN; {schema}; PRAGMA user_version = {VERSION}"
+        f"PRAGMA auto_vacuum = INCREMENTAL;BEGIN; {schema}; PRAGMA user_version = {VERSION}"
     )
     db.execute("INSERT INTO agent (key, secret) VALUES (?, ?)", (agent, secrets.token_bytes()))
     db.commit()

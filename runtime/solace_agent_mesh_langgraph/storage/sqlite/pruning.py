@@ -26,11 +26,10 @@ _SNAPSHOT = f"""WITH RECURSIVE chain (number, parent_id, checkpoint) AS (
     ) SELECT min(number) FROM chain"""
 _DELETE_WRITES = f"""DELETE FROM writes WHERE {_HERE}
     AND checkpoint_id NOT IN (SELECT id FROM checkpoints WHERE {_HERE})"""
-_DELETE_BLOBS = f"""DELETE FROM blobs WHERE rowid IN (
-    SELECT rowid FROM blobs WHERE {_HERE}
+_DELETE_BLOBS = f"""DELETE FROM blobs WHERE {_HERE}
     AND channel NOT GLOB '{TRANSCRIPT_PREFIX}*' AND (channel, version) NOT IN (
         SELECT key, CAST(value AS TEXT)
-        FROM checkpoints, json_each(checkpoint, '$.channel_versions') WHERE {_HERE}))"""
+        FROM checkpoints, json_each(checkpoint, '$.channel_versions') WHERE {_HERE})"""
 # A conversation's threads are its own, and the branches that add a slash and an id to it.
 THREADS = "(thread = ?1 OR thread > ?1 || '/' AND thread < ?1 || '0')"
 _ROOTS = f"""SELECT blob FROM blobs WHERE {THREADS} AND type GLOB '{TYPE_PREFIX}*'

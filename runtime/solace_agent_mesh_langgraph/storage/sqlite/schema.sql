@@ -76,7 +76,7 @@ CREATE TABLE blobs (
     type TEXT NOT NULL,
     blob BLOB NOT NULL,
     PRIMARY KEY (thread, namespace, channel, version)
-);
+) WITHOUT ROWID;
 
 CREATE TABLE writes (
     thread TEXT,
@@ -89,7 +89,7 @@ CREATE TABLE writes (
     type TEXT NOT NULL,
     blob BLOB NOT NULL,
     PRIMARY KEY (thread, namespace, checkpoint_id, task_id, idx)
-);
+) WITHOUT ROWID;
 
 -- `links` repeats those of the chunk, so that a sweep reads no text.
 CREATE TABLE chunks (

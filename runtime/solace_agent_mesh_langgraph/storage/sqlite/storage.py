@@ -104,8 +104,13 @@ class SqliteStorage:
 
     async def open(self, wait: float | None = None) -> None:
         if self._lock:
-            await self._lock.acquire()
+            await self._lock.acquire(
+                "To run several copies at once, set SAM_DATABASE_URL. If the other is a different "
+                "agent, give each a name of its own."
+            )
         try:
+            if self._path:
+                files.check_not_moved(self._path)
             self.attach(serves=True)
         except BaseException:
             await self.close()

@@ -97,6 +97,15 @@ BEGIN
     DELETE FROM sam_conversations WHERE conversation = _conversation;
 END $$;
 
+-- The embedded databases that have been brought here. `holder` changes each time that one is served.
+CREATE TABLE sam_moves (
+    agent text,
+    holder bigint,
+    secret bytea NOT NULL,
+    moved_at timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (agent, holder)
+);
+
 -- Writes what a turn would, and takes it back. It fails on a full disk, and waits for a locked table.
 CREATE FUNCTION sam_try_writing() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
