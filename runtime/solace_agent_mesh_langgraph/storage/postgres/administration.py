@@ -21,7 +21,7 @@ from ..codec import decode_fields
 from ..namespaces import escape, unescape
 from .connection import Rows
 from .database import Database, describe
-from .schema import migrate
+from .schema import has_table, migrate
 from .store import root_label
 from .tasks import PostgresStorage
 
@@ -67,7 +67,7 @@ class PostgresAdministration(Administration):
     async def connected(self, *, writes: bool) -> AsyncIterator[None]:
         """Whoever `writes` first brings the tables up to date, as a starting replica does."""
         try:
-            if not await self._has_table("sam_turns"):
+            if not await has_table(self._database, "sam_turns"):
                 raise SetupError("No agent has used this database. Check SAM_DATABASE_URL.")
             if writes:
                 await migrate(self._database)
@@ -124,7 +124,7 @@ class PostgresAdministration(Administration):
         return root_label(self.key(agent, namespace))
 
     async def store_items(self, names: Collection[str]) -> list[StoreItem]:
-        if not await self._has_table("store"):
+        if not await has_table(self._database, "store"):
             return []
         rows = await self._run(
             """SELECT string_to_array(prefix, '.'), key FROM store
@@ -142,9 +142,6 @@ class PostgresAdministration(Administration):
                 [".".join((item.root, *escape(item.namespace))) for item in items],
                 [item.key for item in items],
             )
-
-    async def _has_table(self, name: str) -> bool:
-        return await self._run("SELECT to_regclass($1) IS NOT NULL", name) == [(True,)]
 
     async def _run(self, statement: str, *parameters: Any) -> Rows:
         return await self._database.run_once(statement, *parameters, timeout=_STATEMENT_SECONDS)
