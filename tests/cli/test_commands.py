@@ -15,7 +15,8 @@ def test_help_lists_every_command_and_the_version_is_the_packages():
     listed = command("--help").stdout.partition("Commands:\n")[2]
 
     names = {line.split()[0] for line in listed.splitlines()}
-    assert names == set("run dev check init send agents tasks erase backup broker health".split())
+    expected = "run dev check init send agents tasks erase backup queue broker health"
+    assert names == set(expected.split())
     assert version("solace-agent-mesh-langgraph") in command("--version").stdout
 
 

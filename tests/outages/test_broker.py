@@ -5,6 +5,7 @@ import asyncio
 import httpx
 import pytest
 
+from solace_agent_mesh_langgraph import runtime
 from solace_agent_mesh_langgraph.agent import build_agent
 from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.runtime import Runtime
@@ -100,3 +101,33 @@ async def test_a_wrong_password_is_not_waited_for(postgres_server, monkeypatch):
             await serve(SAM_DATABASE_URL=postgres_server.url().replace(PASSWORD, "wrong"))
         with pytest.raises(SetupError, match="refused the login"):
             await serve()
+
+
+async def test_a_copy_that_finds_another_once_the_broker_is_there_stops_serving_http(
+    site, monkeypatch, tmp_path, caplog
+):
+    await asyncio.to_thread(site.start)
+    card, port, stop = {"name": "Tester", "description": "d"}, free_port(), asyncio.Event()
+    agent = await build_agent(chain(("a", lambda _: say("hi"))), card, site.namespace, None)
+    with Relay(int(site.url.rpartition(":")[2])) as broker:
+        broker.refuse()
+        monkeypatch.setenv("SOLACE_BROKER_URL", broker.url)
+        settings = {
+            "SAM_NAMESPACE": site.namespace,
+            "SAM_STARTUP_WAIT_SECONDS": "100",
+            "SAM_TRANSPORTS": "solace,http",
+            "SAM_HTTP_PORT": str(port),
+            "AGENT_STATE_DIR": str(tmp_path),
+        }
+        copy = Runtime([agent], Config.from_env(settings))
+        serving = asyncio.create_task(copy.serve(stop))
+        await until(lambda: "Trying again" in caplog.text)
+        async with HttpCaller(f"http://127.0.0.1:{port}") as http:
+            assert (await http.ask("hello")).text == "hi"
+            broker.accept()
+            await until(lambda: copy.ready)
+            assert (await http.ask("hello")).response.status_code == 503
+        monkeypatch.setattr(runtime, "READY_WHILE_WAITING_SECONDS", 0)
+        assert not copy.ready
+        stop.set()
+        await serving

@@ -1,6 +1,7 @@
 """How a real broker can be set up, played by the development broker."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -88,3 +89,18 @@ async def test_a_refused_subscription_spoils_nothing(start_broker, connect, inbo
     await connection.subscribe(["yes"], inbox)
     await connection.deliver("yes", b"x")
     assert (await inbox.holds(1), connection.connected) == ([b"x"], True)
+
+
+async def test_only_a_long_silence_shows_that_a_message_was_not_waiting(
+    start_broker, connect, inbox, monkeypatch
+):
+    connection = await connect(start_broker(queues={"q": ["t"]}).url)
+    await connection.deliver("t", b"waited")
+    await connection.consume(SHARED, ["t"], inbox)
+    await inbox.holds(1)
+    monkeypatch.setattr(consumer, "QUIET_SECONDS", 0.3)
+    began = time.time()
+    await asyncio.sleep(0.5)
+    await connection.deliver("t", b"fresh")
+    await inbox.holds(2)
+    assert inbox[0].queued_after == 0 and began < inbox[1].queued_after < time.time()

@@ -13,8 +13,10 @@ from ..errors import SetupError
 from ..settings.service import QueueNames
 from .solace import Connection, QueueLock, QueueMissing, QueueSpec, QueueTaken
 
-PATIENCE_SECONDS = 1.0  # for a copy that holds a lock only in passing
+# For copies that hold a lock only in passing, as all replicas do at once after an outage.
+PATIENCE_SECONDS, REPLICA_PATIENCE_SECONDS = 1.0, 3.0
 RETRY_SECONDS = 0.5
+MAX_REFUSALS = 180  # in a row, which takes 90 seconds
 HEAD_START_SECONDS = 3.0  # for a holder that has only lost its connection
 
 ANOTHER_COPY = "Another copy of this agent is running without SAM_DATABASE_URL"
@@ -36,13 +38,15 @@ class AgentLock:
         self.is_durable = False  # whether the broker frees it as soon as its holder dies
         self._connection, self._names, self._on_lost = connection, names, on_lost
         self._is_replica, self._create = is_replica, create
+        self._patience = REPLICA_PATIENCE_SECONDS if is_replica else PATIENCE_SECONDS
+        self._exists = False  # whether the broker has ever let us use the lock
         self._places: list[QueueLock] = []
         self._lost = asyncio.Event()
 
     async def acquire(self, on_wait: Callable[[str], Awaitable[None]]) -> None:
         """Tells `on_wait` what is in the way, each time that it finds the lock taken."""
         was_taken = False
-        while (obstacle := await self.try_acquire()) or was_taken:
+        while (obstacle := await self._try_despite_refusals()) or was_taken:
             await self.release()
             if obstacle:
                 await on_wait(obstacle)
@@ -68,6 +72,17 @@ class AgentLock:
         self.is_held = False
         while self._places:
             await self._places.pop().close()
+
+    async def _try_despite_refusals(self) -> str | None:
+        """A broker that is coming back may refuse for a while what it allowed before."""
+        for _ in range(MAX_REFUSALS):
+            try:
+                return await self.try_acquire()
+            except SetupError:
+                if not self._exists:
+                    raise
+            await asyncio.sleep(RETRY_SECONDS)
+        return await self.try_acquire()
 
     async def _take_alone(self) -> str | None:
         if await self._has_replicas():  # asked first too, so as not to hold up those that start
@@ -99,22 +114,28 @@ class AgentLock:
         try:
             place = await self._get_in_line(self._names.lock, create=self._create)
         except QueueMissing:
+            if self.is_durable and self._create:  # other copies will take no temporary one
+                raise
             self.is_durable = False
             return await self._take_temporary_lock()
-        self.is_durable = True
-        return await place.is_first(PATIENCE_SECONDS)
+        self.is_durable = self._exists = True
+        return await place.is_first(self._patience)
 
     async def _take_temporary_lock(self) -> bool:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + self._patience
         while time.monotonic() < deadline:
             try:
                 await self._get_in_line(self._names.lock, durable=False)
             except QueueTaken:
                 await asyncio.sleep(PATIENCE_SECONDS / 4)
-                continue
             except SetupError:
-                pass  # this user may create no queue at all, so there is no lock to take
-            return True
+                if self._exists:
+                    raise
+                return True  # this user may create no queue at all, so there is no lock to take
+            else:
+                self._exists = True
+                return True
+        self._exists = True
         return False
 
     async def _get_in_line(

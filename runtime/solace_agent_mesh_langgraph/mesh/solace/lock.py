@@ -13,13 +13,14 @@ from .session import Session
 class QueueLock:
     """A place in line for an exclusive queue, whose first consumer the broker calls active.
 
-    An outage ends it for good, since another client may have had the lock meanwhile.
+    A temporary queue has no line: it refuses a second client.
+    An outage ends the place for good, since another client may have had the lock meanwhile.
     """
 
     def __init__(
         self, queue: QueueSpec, on_lost: Callable[[], None], on_change: Callable[[], None]
     ) -> None:
-        self.queue = queue
+        self._queue = queue
         self.ready = self.closed = self.is_lost = False
         self._on_lost, self._on_change = on_lost, on_change
         self._flow: Flow | None = None
@@ -27,12 +28,9 @@ class QueueLock:
 
     async def is_first(self, patience: float) -> bool:
         """The broker says nothing to a client that is not first, so that answer takes time."""
-        if self.queue.shared:  # a temporary queue refuses a second client at once
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._decided.wait(), patience)
-        return not self.is_lost and bool(
-            self._flow and (self._flow.active or not self.queue.shared)
-        )
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._decided.wait(), patience)
+        return bool(self._flow and self._flow.active) and not self.is_lost
 
     async def close(self) -> None:
         if not self.is_lost:  # a lost one leaves the line in `attach`, once the broker can hear it
@@ -46,7 +44,7 @@ class QueueLock:
             self._flow = Flow(
                 session, ByteLimit(), lambda *_: None, self._on_flow_down, self._on_active
             )
-            await session.call(self._flow.bind, self.queue)
+            await session.call(self._flow.bind, self._queue)
 
     def start(self) -> None:
         self.ready = True
@@ -59,7 +57,7 @@ class QueueLock:
             self._on_lost()
 
     def explain(self, error: ClientError) -> SetupError:
-        return self.queue.explain(error)
+        return self._queue.explain(error)
 
     async def _leave(self) -> None:
         self.closed = True
