@@ -22,7 +22,6 @@ class Embedded(Fleet):
 
     async def start(self):
         self._options |= {"AGENT_STATE_DIR": self._folder / "state", "HOLDER": 0}
-        self._options |= {"SAM_QUEUE_TYPE": "shared"}
         self._relay = self.enter_context(Relay(self._broker.port))
         self._waiting = []
         self._sent_at_kills = [0] * KILLS_OF_ONE_MESSAGE  # how many messages had been sent

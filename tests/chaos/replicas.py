@@ -21,7 +21,6 @@ class Replicas(Fleet):
     async def start(self):
         self._postgres = self.enter_context(PostgresServer())
         self._options |= {
-            "SAM_QUEUE_TYPE": "shared",
             "SAM_DATABASE_URL": self._postgres.url(),
             "SAM_LEASE_SECONDS": LEASE_SECONDS,
             "SAM_SHUTDOWN_GRACE_SECONDS": 0.3,  # so that some work is handed back
