@@ -308,7 +308,8 @@ class Generator:
         async def main(said: str, *, previous=None):
             await self._watcher.arrived()
             found = [*(previous or [])[-4:], said]
-            found.append(await inner.ainvoke({"log": [digest(found)]}))
+            # With no write to an output key, LangGraph returns None, unless it has resumed.
+            found.append(await inner.ainvoke({"log": [digest(found)], "facts": {"said": said}}))
             for tasks in steps:
                 given = digest(found)
                 found += await asyncio.gather(*(t(f"{given} {n}") for n, t in enumerate(tasks)))
