@@ -24,6 +24,8 @@ from .settings.service import ProcessSettings
 
 log = logging.getLogger(__name__)
 
+START_SECONDS = 30  # that a request waits for the agent to start
+
 
 def create_app(
     graph: object,
@@ -67,7 +69,10 @@ class AgentApp:
             await Router(lifespan=self.lifespan)(scope, receive, send)
             return
         try:
-            app = await self._started()
+            async with asyncio.timeout(START_SECONDS):
+                app = await self._started()
+        except TimeoutError:  # as when another worker has the embedded database
+            app = PlainTextResponse("The agent has not started yet; its log says why.\n", 503)
         except SetupError as error:
             log.error("%s", error)
             app = PlainTextResponse("The agent cannot start; its log has the details.\n", 503)

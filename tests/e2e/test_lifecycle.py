@@ -114,8 +114,9 @@ def failure_of(site, *args, **env):
 def test_an_unreachable_broker_or_a_refused_login_is_one_clear_line():
     with BrokerProcess(user="me", password="right") as broker:
         site, nowhere = Site(broker.url), f"tcp://127.0.0.1:{free_port()}"
-        [unreachable] = failure_of(site, SOLACE_BROKER_URL=nowhere).splitlines()
-        [refused] = failure_of(site, SOLACE_BROKER_PASSWORD="hunter2").splitlines()
+        quiet = {"LOG_LEVEL": "WARNING"}
+        [unreachable] = failure_of(site, SOLACE_BROKER_URL=nowhere, **quiet).splitlines()
+        [refused] = failure_of(site, SOLACE_BROKER_PASSWORD="hunter2", **quiet).splitlines()
     assert nowhere in unreachable
     assert "SOLACE_BROKER_PASSWORD" in refused and "hunter2" not in refused
 

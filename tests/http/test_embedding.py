@@ -11,8 +11,10 @@ import httpx
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
+from starlette.applications import Starlette
+from starlette.routing import Mount
 
-from solace_agent_mesh_langgraph import create_app
+from solace_agent_mesh_langgraph import asgi, create_app
 from tests.support.agent import AgentProcess
 from tests.support.exchange import until
 from tests.support.fixtures import AGENTS
@@ -112,6 +114,18 @@ def test_the_ids_of_a_task_cannot_be_worked_out_from_its_message(tmp_path, monke
     one, other = ids("one"), ids("other")
     assert ids("one") == one
     assert len(one) == len(other) == 2 and not one & other
+
+
+def test_a_second_worker_says_that_it_waits_and_then_takes_over(monkeypatch):
+    host = Starlette(routes=[Mount("/", create_app(echo))])
+    where = {"base_url": "http://localhost", "client": ("127.0.0.1", 1)}
+    with TestClient(host, **where) as second:
+        with TestClient(create_app(echo), **where) as first, monkeypatch.context() as patch:
+            patch.setattr(asgi, "START_SECONDS", 0.3)
+            task = first.post("/", json=SEND).json()
+            refused = second.post("/", json=SEND)
+            assert refused.status_code == 503 and "not started yet" in refused.text
+        assert second.post("/", json=SEND).json() == task
 
 
 def test_a_bad_card_stops_the_server_with_its_reason():

@@ -60,16 +60,27 @@ async def test_clients_on_kept_alive_connections_lose_nothing_to_sigterm(start):
     assert {state for _, state in answers} == {"completed"} and agent.wait() == 0
 
 
-async def test_a_task_that_outlasts_the_grace_period_fails_for_all_to_see(start, webhook):
-    agent = start(SAM_SHUTDOWN_GRACE_SECONDS=0.2, SAM_PUSH_ALLOW_LIST="127.0.0.1")
+async def test_a_task_that_outlasts_the_grace_period_goes_on_at_the_next_start(
+    start, webhook, tmp_path
+):
+    settings = {"SAM_SHUTDOWN_GRACE_SECONDS": 0, "SAM_PUSH_ALLOW_LIST": "127.0.0.1"}
+    settings |= {"AGENT_STATE_DIR": tmp_path, "TRACE_FILE": tmp_path / "trace"}
+    agent = start(**settings)
     async with agent.caller() as caller:
-        running = await caller.send("sleep 600", pushNotificationConfig={"url": webhook.url})
+        running = await caller.send("steps 3", pushNotificationConfig={"url": webhook.url})
         blocked = asyncio.create_task(caller.ask("sleep 600", stream=False))
+        await running.reached("second")
         while (await caller.call("tasks/list", {"status": "working"})).task["totalSize"] < 2:
             pass
         agent.process.terminate()
-        assert (await running.ended()).state == (await blocked).state == "failed"
-        assert agent.wait() == 0 and webhook.received[0][2]["status"]["state"] == "failed"
+        assert (await blocked).state == "working"
+        await until(lambda: running.closed)
+        assert agent.wait() == 0 and not running.replies
+    async with start(**settings).caller() as caller:
+        [(*_, task)] = await until(lambda: webhook.received)
+        assert (task["id"], task["status"]["state"]) == (running.task_id, "completed")
+        assert (await caller.cancel(blocked.result().task_id)).state == "canceled"
+    assert (tmp_path / "trace").read_text().split() == ["first", "second", "second"]
 
 
 async def test_any_replica_gets_answers_cancels_and_follows(start, shared):

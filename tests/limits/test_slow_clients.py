@@ -137,13 +137,14 @@ async def test_unread_replies_and_silent_connections_are_bounded(server, monkeyp
     await until(lambda: len(server.connections) == 5, 10)
 
 
-async def read_steadily(reader, step, steps):
-    """Reads so many steps slowly, and then the rest at once."""
+async def read_steadily(reader, step, steps, enough=lambda: False):
+    """Reads so many steps slowly, or fewer once that is `enough`, and then the rest at once."""
     await reader.readuntil(b"\r\n\r\n")
-    for _ in range(steps):
-        await reader.readexactly(step)
+    left = LARGE_REPLY
+    while left > LARGE_REPLY - step * steps and not enough():
+        left -= len(await reader.readexactly(step))
         await asyncio.sleep(0.05)
-    await reader.readexactly(LARGE_REPLY - step * steps)
+    await reader.readexactly(left)
 
 
 @pytest.mark.parametrize("path", ["/metrics", "/stream"])
@@ -156,8 +157,13 @@ async def test_a_slow_but_steady_reader_gets_all(server, path, monkeypatch):
 async def test_past_the_budget_stalled_readers_go_and_steady_ones_stay(server, monkeypatch):
     monkeypatch.setattr(stalls, "BEHIND_SECONDS", 0.5)
     readers = [(await server.client(get("/metrics")))[0] for _ in range(6)]
-    await asyncio.gather(*(read_steadily(reader, 50_000, 40) for reader in readers[:4]))
-    await until(lambda: len(server.connections) == 4, 10)
+    await until(lambda: len(server.connections) == 6)
+
+    def two_have_gone():
+        return len(server.connections) == 4
+
+    await asyncio.gather(*(read_steadily(each, 50_000, 200, two_have_gone) for each in readers[:4]))
+    assert two_have_gone()
 
 
 async def test_even_steady_readers_hold_a_bounded_amount(server, monkeypatch):

@@ -328,10 +328,11 @@ async def test_the_supervisor_example():
         BrokerProcess(refuse_publish="*/a2a/v1/agent/request/Calculator", refuse_count=1) as broker,
         Site(broker.url) as site,
     ):
-        calculator, *_ = (
+        # On a temporary queue it takes its card back as it stops, since no call could wait for it.
+        settings = QUICK | {"SAM_QUEUE_TYPE": "temporary"}
+        calculator = site.start(None, directory=EXAMPLES / "calculator", **settings)
+        for name in ("approval", "supervisor"):
             site.start(None, directory=EXAMPLES / name, **QUICK)
-            for name in ("calculator", "approval", "supervisor")
-        )
         async with site.caller("Supervisor") as caller:
 
             async def say(text):
