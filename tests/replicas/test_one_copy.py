@@ -86,6 +86,34 @@ async def test_a_copy_on_the_same_folder_waits_and_goes_on_after_a_crash(copies,
     assert copies.ran("hold") == ["first on a", "hold on a", "hold on b"]
 
 
+async def test_a_cancel_reaches_a_task_while_its_agent_drains(copies, mesh):
+    a = await copies.start("a")
+    held = await mesh.send("hold")
+    await copies.holding(1)
+    a.signal(signal.SIGTERM)
+    await asyncio.to_thread(a.wait_for_log, "Stopping")
+    while not held.replies:  # the first may come before the agent listens for it
+        await mesh.cancel(held.task_id)
+        await asyncio.sleep(0.2)
+        assert a.process.poll() is None or held.replies
+    assert held.state == "canceled"
+
+
+async def test_a_copy_that_returns_drops_what_another_folder_has_answered(copies, mesh, tmp_path):
+    a = await copies.start("a", AGENT_STATE_DIR=tmp_path / "a")
+    asked = await mesh.send("hold", context="chat")
+    await copies.holding(1)
+    a.kill()
+    for name in ("b", "a2"):
+        copies.open_gate(name)
+    b = await copies.start("b")
+    assert (await asked.ended()).text == "done by b"
+    await waiting(copies, "a2", AGENT_STATE_DIR=tmp_path / "a")
+    await asyncio.to_thread(b.stop)
+    assert (await mesh.ask("next", context="chat")).text == "done by a2"
+    assert len(asked.replies) == 1 and "hold on a2" not in copies.ran("hold")
+
+
 async def test_a_copy_on_another_folder_does_nothing_until_the_first_has_finished(copies, mesh):
     copies.env |= {"SAM_DISCOVERY_INTERVAL_SECONDS": 0.1, "SAM_STARTUP_WAIT_SECONDS": 100}
     a, port = await copies.start("a"), free_port()

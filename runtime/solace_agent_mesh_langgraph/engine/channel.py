@@ -20,7 +20,8 @@ class ReplyChannel:
     queued_after = 0.0  # a time at which the request was not yet on its queue
     call_depth = 0  # how many agents have called one another on the way here
     shows_sign_in = False  # whether a `SignIn` event can reach the user
-    expects_redelivery = False  # whether a queue will bring back `properties` that the turn needs
+    expects_redelivery = False  # whether a turn from storage should wait for its queue's copy
+    went_elsewhere = False  # whether the queue has given it to a copy with records of its own
     was_accepted = False  # whether the service has promised to run it, even during a drain
     properties: Mapping[str, Any] = {}  # what came with the request and is never stored
     user: User | None = None  # as a project's `authenticate` gave it; never stored either

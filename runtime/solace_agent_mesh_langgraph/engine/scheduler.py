@@ -116,8 +116,9 @@ class Scheduler:
             # Asked even with no room, since this is also what shows that the database is lost.
             abandoned = await self._storage.abandoned(*(max(limit, 0) for limit in batch))
             now = time.monotonic()
+            abandoned = [] if self.standby else abandoned
             seen = {request.turn_id: seen.get(request.turn_id, now) for request in abandoned}
-            for request in () if self.standby else abandoned:
+            for request in abandoned:
                 if request.origin in self.channels and not self.find(request):
                     channel, waited = self.channel_to(request), now - seen[request.turn_id]
                     if not channel.expects_redelivery or waited > REDELIVERY_SECONDS:
@@ -262,12 +263,12 @@ class Scheduler:
 
     async def _claim(self, turn: ActiveTurn) -> Lease | TurnRecord:
         """Gives the turn's lease, or its record if it has ended before."""
-        pause, suspect_attempts = 0.02, self._isolation.suspect_attempts
+        pause = 0.02
         # A claim counts an attempt until it is released, and a suspect could kill us in between.
         stored = await self._stored(turn.request) if turn.may_have_run else None
-        is_suspect = bool(stored and not stored.outcome and stored.attempts + 1 in suspect_attempts)
+        attempt = stored.attempts + 1 if stored and not stored.outcome else 0
         while True:
-            await self._wait_for_room(turn, is_suspect=is_suspect)
+            await self._wait_for_room(turn, attempt)
             claim = await self._storage.claim(turn.request)
             if isinstance(claim, TurnRecord):
                 return claim
@@ -276,22 +277,22 @@ class Scheduler:
                 with self.slots.waiting():  # for the replica that has the thread
                     await asyncio.sleep(pause := min(pause * 1.5, 0.25))
                 continue
-            is_suspect = claim.turn.attempts in suspect_attempts and not claim.stopped.done()
-            if is_suspect and not self._isolation.try_enter(turn):
+            attempt = 0 if claim.stopped.done() else claim.turn.attempts
+            if not self._isolation.try_enter(turn, attempt):
                 await claim.release()
             elif claim.turn.request.turn_id == turn.request.turn_id:
                 return claim
             else:
-                adopted, is_suspect = self._adopt(claim), False
+                adopted, attempt = self._adopt(claim), 0
                 self._isolation.leave(turn, successor=adopted)
                 turn.give_room_back()
                 await asyncio.wait([adopted.finished])
 
-    async def _wait_for_room(self, turn: ActiveTurn, *, is_suspect: bool = False) -> None:
+    async def _wait_for_room(self, turn: ActiveTurn, attempt: int = 0) -> None:
         while True:
             if not turn.request.withdraws:
                 await turn.take_room()
-            if not is_suspect or self._isolation.try_enter(turn):
+            if self._isolation.try_enter(turn, attempt):
                 return
             turn.give_room_back()
             with self.slots.waiting():

@@ -62,6 +62,8 @@ class Worker:
             return turn.ending
         if turn.request.withdraws:
             return outcomes.canceled()
+        if turn.channel.went_elsewhere:
+            return outcomes.canceled("Another copy of the agent took the task over.")
         if turn.attempt > (limit := self._settings.max_attempts):
             return outcomes.failed(f"The task was started {limit} times, and it died each time.")
         if turn.attempt == 1 and turn.on_first_run:

@@ -64,10 +64,13 @@ class Backlog:
             self._is_watching = True
             self._watcher = asyncio.create_task(self._watch_until_idle())
 
-    def close(self) -> None:
-        self._is_watching = True
+    async def close(self, *, keep_watching: bool) -> None:
+        was_watching, self._is_watching = self._is_watching, True
         if self._watcher:
             self._watcher.cancel()
+        if keep_watching and not was_watching:
+            with contextlib.suppress(TimeoutError):  # the broker is away
+                await asyncio.wait_for(self.watch(), 1)
 
     async def _watch_until_idle(self) -> None:
         if not (subscriber := await self.watch()):

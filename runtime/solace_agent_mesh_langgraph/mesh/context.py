@@ -23,5 +23,6 @@ class MeshContext:
     artifacts: Artifacts | None
     auth: AuthSettings
     queue_is_durable: bool = False  # known once the agent has joined
+    follows_another_copy: bool = False  # whether one that had other records has worked meanwhile
     background: BackgroundTasks = field(default_factory=BackgroundTasks)
     closing: asyncio.Event = field(default_factory=asyncio.Event)

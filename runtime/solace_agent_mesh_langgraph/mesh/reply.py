@@ -44,9 +44,10 @@ class MeshChannel(ReplyChannel):
         self.resumable = mesh.queue_is_durable
         self.queued_after = message.queued_after if message else 0
         self.properties = message.properties if message else {"userId": request.user_id}
-        self.expects_redelivery = (
-            not message and self.resumable and mesh.auth.trust
-        )  # for its token
+        is_left_over = not message and self.resumable and not request.withdraws
+        self.went_elsewhere = is_left_over and mesh.follows_another_copy
+        # Only the queue's copy has the user's token, and shows that a reply is still owed.
+        self.expects_redelivery = is_left_over and (mesh.auth.trust or self.went_elsewhere)
         self.shows_sign_in = bool(request.route["status_topic"])
         self.call_depth = whole_number(self.properties.get("callDepth")) or 0
         self._mesh, self._request, self._route = mesh, request, request.route
@@ -60,7 +61,8 @@ class MeshChannel(ReplyChannel):
 
     def open(self) -> None:
         self.can_give_back = bool(self._message and self._message.can_give_back)
-        self._keep_alive(FIRST_UPDATE_SECONDS)
+        if not self.went_elsewhere:
+            self._keep_alive(FIRST_UPDATE_SECONDS)
 
     def close(self, *, answered: bool) -> None:
         self._stop_keeping_alive()
@@ -104,6 +106,8 @@ class MeshChannel(ReplyChannel):
         return await self._attachments.pack(outcome)
 
     async def deliver(self, outcome: Outcome, *, repeated: bool) -> None:
+        if self.went_elsewhere:  # its caller has had that copy's reply
+            return
         self._stop_keeping_alive()
         self._stream(self._undecided)
         self._undecided = ""

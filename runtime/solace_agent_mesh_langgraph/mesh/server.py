@@ -92,7 +92,7 @@ class MeshServer:
                 "have SAM_DATABASE_URL and the durable queue.",
                 obstacle,
             )
-        self._service.standby = True
+        self._service.standby, self._mesh.follows_another_copy = True, not self._service.shared
         self._note_started()
         if self._announcer:
             self._announcer.cancel()
@@ -144,7 +144,10 @@ class MeshServer:
             if self._serving:
                 self._serving.cancel()
             return
-        self._backlog.close()
+        # A cancel would wait on the paused queue, while its task ran on.
+        await self._backlog.close(
+            keep_watching=self._mesh.queue_is_durable and self._service.is_busy
+        )
         if self._mesh.queue_is_durable:
             self._pause_or_resume()
         else:
