@@ -12,8 +12,9 @@ from langgraph.types import interrupt
 from pydantic import BaseModel
 
 from solace_agent_mesh_langgraph.engine.answers import answer_to
+from solace_agent_mesh_langgraph.storage.contract import LeaseLost
 from solace_agent_mesh_langgraph.tasks import Content
-from tests.support.deployment import Deployment, chain, request, say
+from tests.support.deployment import Deployment, Listener, chain, request, say
 
 
 def delete(state):
@@ -235,3 +236,23 @@ async def test_an_answer_outlives_an_attempt_that_went_on_to_a_subgraphs_questio
     agent = await Deployment.of(chain(outer), agent.storage)
     assert (await agent.ask(answer)).content.text == "Second?"
     assert (await agent.ask("two")).content.text == "one then two"
+
+
+async def test_an_answer_that_is_run_again_does_not_reach_the_nodes_next_question():
+    class LosesItsLease(Listener):
+        has_lost = False
+
+        async def prepare(self, outcome):
+            """Fails once, with the next question saved and no outcome stored."""
+            if not self.has_lost:
+                self.has_lost = True
+                raise LeaseLost
+            return outcome
+
+    def pay(state):
+        return say(f"{interrupt('First?')} {interrupt('Pay?')}")
+
+    deployment = await Deployment.of(chain(pay))
+    await deployment.ask("go")
+    assert (await deployment.ask("yes", LosesItsLease())).content.text == "Pay?"
+    assert (await deployment.ask("no")).content.text == "yes no"

@@ -194,25 +194,27 @@ async def test_a_search_holds_little_of_a_large_store_in_memory(open_store):
     assert peak < 5_000_000
 
 
-async def test_erasing_gives_the_space_back_and_leaves_no_trace(open_store, tmp_path):
+async def test_erasing_gives_the_space_back_and_a_rewrite_leaves_no_trace(open_store, tmp_path):
     store, draw = await open_store(), random.Random(2)
-    for n in range(60):
+    for n in range(400):
         user = draw.choice(["leaver", "stayer"])
-        text = f"<{user}>" * draw.choice([1, 100, 20_000])
-        message = request(str(n % 5), user_id=user, content=Content(text))
-        await run_turn(store, chain(note), {"log": [f"{n}{text}"]}, message)
+        text = f"<{user}>" * draw.choice([1, 10, 30, 100, 2000])
+        message = request(str(n % 20), user_id=user, content=Content(text))
+        await store.settle(message, outcome(text=text))
     before = await store.stored_bytes()
-    for n in range(5):
+    for n in range(20):
         await store.erase(f"leaver/{n}")
+    assert await store.stored_bytes() < 0.75 * before
+    assert await store.database.rewrite()
     files = subprocess.run("cat state/*", shell=True, cwd=tmp_path, capture_output=True).stdout
     assert b"<stayer>" in files and b"leaver" not in files
-    assert len(files) < 0.75 * before
 
 
 async def test_a_disk_that_is_nearly_full_takes_no_new_work_and_ends_the_old(
     open_store, monkeypatch
 ):
-    store, free = await open_store(), 10**9
+    made, free = [], 10**9
+    store = await open_store(prepare=lambda each: made.append(each.make_store({})))
     monkeypatch.setattr("shutil.disk_usage", lambda _: (10**10, 0, free))
     running, greedy, stored = [await store.claim(request(name)) for name in "abc"]
     await stored.finish(outcome())
@@ -220,6 +222,8 @@ async def test_a_disk_that_is_nearly_full_takes_no_new_work_and_ends_the_old(
     free = database.RESERVE_BYTES + 3_000_000
     with pytest.raises(StorageFull):
         await invoke(greedy, rewriting(5_000_000), {"text": b""})
+    with pytest.raises(StorageFull):  # which fits once, but not in the log as well
+        await made[0].aput(("notes",), "key", {"text": "x" * 2_500_000})
     assert not store.is_full and await count(store, "chunks") == 0
 
     free = database.RESERVE_BYTES - 1
@@ -227,6 +231,7 @@ async def test_a_disk_that_is_nearly_full_takes_no_new_work_and_ends_the_old(
         with pytest.raises(StorageFull):
             await refused
     assert store.is_full and await count(store, "turns") == 3
+    assert not await store.database.rewrite()
     assert (await store.claim(stored.turn.request)).outcome
     await write(running)
     await running.finish(outcome())

@@ -129,6 +129,20 @@ async def test_a_conversation_that_postgres_has_already_keeps_its_state(url, ope
     assert "1 conversations have gone on" in caplog.text
 
 
+async def test_what_went_on_from_the_moved_file_replaces_its_old_copy(url, open_memory, tmp_path):
+    for text in ("first", "second"):
+        old = await open_memory()
+        await run_turn(old.storage, chain(note), {"log": [text]})
+        await old.aput(ANN, "drink", {"text": text})
+        await old.storage.close()
+        [file] = tmp_path.glob("state/*.sqlite")
+        new = await open_memory(url)
+        next(tmp_path.glob("state/*.moved")).rename(file)
+    assert (await new.aget(ANN, "drink")).value == {"text": "second"}
+    state = await run_turn(new.storage, chain(note), {"log": []})
+    assert state["log"] == ["first", "noted", "second", "noted", "noted"]
+
+
 async def test_an_agent_that_is_killed_in_the_move_makes_it_again(url, open_store, tmp_path):
     def agent(**env):
         settings = {"FOLDER": tmp_path, "AGENT_STATE_DIR": tmp_path / "moved"}

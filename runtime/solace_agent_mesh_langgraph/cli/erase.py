@@ -83,6 +83,12 @@ class Eraser:
         for agent in agents:
             await self._erase_records(admin, agent, agents)
         await self._erase_store(admin, agents, users)
+        for agent in () if self.dry_run else agents:
+            if not await admin.scrub(agent):
+                self.not_reached.append(
+                    f"Scraps of deleted text in the file of the agent {agent!r}. Run the command "
+                    "again when its disk has room for two copies of it, and no backup is running."
+                )
         await self._erase_files(artifacts)
         self._note_namesakes(admin, users)
         self.not_reached = [*dict.fromkeys(self.not_reached), *OUT_OF_REACH]

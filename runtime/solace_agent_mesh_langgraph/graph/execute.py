@@ -190,7 +190,9 @@ class GraphExecution:
             return outcomes.canceled("Stopped, as you asked.")
         if BREAKPOINT in given and pending and pending[0].id == BREAKPOINT:
             return await self._resume_breakpoint(asked[0], given[BREAKPOINT])
-        due = {q.id: given[q.id] for q in pending if q.id in given and q.id != BREAKPOINT}
+        # The id is not enough: early releases of LangGraph give all of a node's questions one.
+        seen = [(q.id, q.value) for q in asked if q.id in given and q.id != BREAKPOINT]
+        due = {q.id: given[q.id] for q in pending if (q.id, q.value) in seen}
         if due and thread.may_ask_otherwise and not is_checked:
             # LangGraph hands an answer to whichever `interrupt()` is in the old one's place.
             trial = await self._execute(None, interrupt_after="*")
@@ -202,7 +204,7 @@ class GraphExecution:
         outcome = await (self._resume_with(due) if due else self._execute(None))
         # If a dead attempt took a node past its question and on to a subgraph's, the node's answer
         # was not stored, and so it has asked again.
-        unused = given.keys() - due.keys()
+        unused = given.keys() - {q.id for q in pending}
         if unused and outcome.questions and (again := unused & await thread.last_raised()):
             return await self._resume_with({key: given[key] for key in again})
         return outcome

@@ -103,6 +103,10 @@ class Administration(ABC):
     async def delete_store_items(self, items: list[StoreItem]) -> None:
         """Their vectors go with them."""
 
+    async def scrub(self, agent: str) -> bool:
+        """Removes what deleted rows have left in the agent's file. False if some may remain."""
+        return True
+
     def is_ours(self, stored_namespace: str) -> bool:
         return stored_namespace == as_stored(self.namespace)
 

@@ -1,8 +1,11 @@
 """The serialised values of one thread. A large one is a tree of chunks."""
 
 import asyncio
+import math
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -11,9 +14,11 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from ...tasks import Request
 from ..chunks.cache import ChunkCache
 from ..chunks.format import CHUNK, TYPE_PREFIX, UPLOAD_AS_BASE64, Link, decode
-from ..chunks.splitter import SMALLEST_VALUE, Splitter, Upload
+from ..chunks.splitter import SMALLEST_VALUE, Splitter, TooLong, Upload
 from .tables import Chunks, Row, Serialised, ThreadTables
 
+_ON_THE_LOOP_BYTES = 8_000_000  # more is split in a thread, so that other tasks go on meanwhile
+_THREAD = ThreadPoolExecutor(2, "splitter")
 _FEW_CHUNKS = 8  # cheaper to send again than to ask about
 _LINKED_UPLOADS = 64  # of one request; each long text is searched for each of them
 
@@ -43,17 +48,18 @@ class ThreadValues:
         """`values` pairs a row's other columns with its value. `send` stores them all at once."""
         if self._inherits:
             await self._inherit()
-        splitter = Splitter(serde, self._cache, self._stored, self._uploads)
-        rows: list[Row] = []
-        for columns, value in values:
-            kind, blob = splitter.dumps_typed(value)
-            rows.append(columns | {"type": kind, "blob": blob})
-        if not splitter.chunks:
+        values = list(values)
+        try:
+            rows, chunks = self._split(serde, values, _ON_THE_LOOP_BYTES)
+        except TooLong:
+            split = partial(self._split, serde, values, math.inf)
+            rows, chunks = await asyncio.get_running_loop().run_in_executor(_THREAD, split)
+        if not chunks:
             await send(rows, {})
             return
         # A step's writes and its checkpoint come together, and hold the same new messages.
         async with self._sending:
-            new = {k: chunk for k, chunk in splitter.chunks.items() if k not in self._stored}
+            new = {k: chunk for k, chunk in chunks.items() if k not in self._stored}
             if len(new) > _FEW_CHUNKS:
                 roots = _roots((row["type"], row["blob"]) for row in rows)
                 new = await self._lacking(new, roots.values())
@@ -71,6 +77,16 @@ class ThreadValues:
                 kind, blob = kind.removeprefix(TYPE_PREFIX), _joined(roots[index], found)
             loaded.append(serde.loads_typed((kind, blob)))
         return loaded
+
+    def _split(
+        self, serde: SerializerProtocol, values: list[tuple[Row, Any]], limit: float
+    ) -> tuple[list[Row], Chunks]:
+        splitter = Splitter(serde, self._cache, self._stored, self._uploads, limit)
+        rows = []
+        for columns, value in values:
+            kind, blob = splitter.dumps_typed(value)
+            rows.append(columns | {"type": kind, "blob": blob})
+        return rows, splitter.chunks
 
     async def _lacking(
         self, chunks: dict[Link, bytes], roots: Iterable[list[bytes]]

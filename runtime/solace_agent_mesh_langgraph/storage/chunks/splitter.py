@@ -1,5 +1,6 @@
 """Cuts serialised values into chunks: long texts, objects, and runs of a long list's items."""
 
+import math
 from base64 import b64encode
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -56,6 +57,10 @@ class Upload:
         return upload_link(kind, self.turn_id, self.start, self.content)
 
 
+class TooLong(Exception):
+    """The values are more than the splitter's `limit`."""
+
+
 class Splitter:
     """Splits the values of one write. `chunks` collects those that are not yet `stored`."""
 
@@ -65,7 +70,9 @@ class Splitter:
         cache: ChunkCache,
         stored: Container[bytes],
         uploads: Sequence[Upload] = (),
+        limit: float = math.inf,
     ) -> None:
+        self._bytes_left = limit
         self.chunks: dict[Link, bytes] = {}
         self._serde, self._links, self._stored, self._uploads = serde, cache.links, stored, uploads
         self._budget = _MOST_VALUES
@@ -76,6 +83,7 @@ class Splitter:
         kind, data = self._serde.dumps_typed(value)
         if len(data) < SMALLEST_VALUE:
             return kind, data
+        self._spend(len(data))
         view = memoryview(data)
         parts = self._document(view) if kind == "msgpack" else [self._text(view, 0)]
         return TYPE_PREFIX + kind, encode(parts)
@@ -84,13 +92,17 @@ class Splitter:
         """Serialises only the messages that are new or changed, in place or not."""
         items: list[Part] = []
         for message in messages:
-            key = _fingerprint(message)
+            held = _contents(message)
+            self._spend(len(held))
+            # The prefix keeps these keys apart from the digests of serialised values.
+            key = held and b"message" + sha256(held).digest()
             if link := key and self._known(key):
                 items.append(link)
                 continue
             kind, data = self._serde.dumps_typed([message])
             if kind != "msgpack" or data[0] != msgpack.ARRAY_OF_ONE:
                 return None
+            self._spend(0 if held else len(data))
             parts = self._document(memoryview(data)[1:])
             if sum(map(len, parts)) >= _SMALLEST_CONTAINER:  # a message as a dictionary
                 parts = [self._chunk(parts)]
@@ -185,6 +197,11 @@ class Splitter:
             self.chunks[link] = chunk
         return link
 
+    def _spend(self, size: int) -> None:
+        self._bytes_left -= size
+        if self._bytes_left < 0:
+            raise TooLong
+
     def _known(self, key: bytes) -> Link | None:
         link = self._links.get(key)
         return link if link in self._stored or link in self.chunks else None
@@ -196,16 +213,15 @@ def _is_history(value: Any) -> bool:
     return isinstance(value[0], BaseMessage) or (type(value[0]) is dict and "role" in value[0])
 
 
-def _fingerprint(message: Any) -> bytes | None:
-    """A digest of all that the message holds, several times cheaper than serialising it."""
+def _contents(message: Any) -> bytes:
+    """All that the message holds, if that is plain data. Far cheaper than serialising it."""
     if type(message) is dict:
         held: Any = ["dict", message]
     elif BaseMessage in (kind := type(message)).__mro__ and not message.__pydantic_private__:
         held = [kind.__module__, kind.__qualname__, vars(message), message.__pydantic_extra__]
     else:
-        return None
+        return b""
     try:
-        # The prefix keeps these keys apart from the digests of serialised values.
-        return b"message" + sha256(ormsgpack.packb(held, option=_PLAIN_ONLY)).digest()
+        return ormsgpack.packb(held, option=_PLAIN_ONLY)
     except ormsgpack.MsgpackEncodeError:
-        return None
+        return b""

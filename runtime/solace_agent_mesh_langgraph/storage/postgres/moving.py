@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _BATCH_ROWS, _BATCH_BYTES = 1000, 4_000_000
 
-# `taken` holds the conversations that Postgres has already, whose state there stays as it is.
+# `taken` holds the conversations that have gone on in Postgres, whose state there stays as it is.
 _FREE = "conversation NOT IN taken"
 _FREE_THREAD = f"thread IN (SELECT thread FROM turns WHERE {_FREE})"
 # Each is where the rows go, with the form of one row there, and their query in the file.
@@ -80,6 +80,7 @@ _TABLES = [
 ]
 _ITEMS = """store (prefix, key, value, created_at, updated_at, expires_at, ttl_minutes)
     VALUES (%s, %s, %s::jsonb, to_timestamp(%s), to_timestamp(%s), to_timestamp(%s), %s)"""
+_DELETE_OLDER = "DELETE FROM store WHERE prefix = %s AND key = %s AND updated_at < to_timestamp(%s)"
 # Only for the items that came from the file, and not for those that Postgres had under their names.
 _VECTORS = """store_vectors (prefix, key, field_name, embedding) SELECT prefix, key, %s, %s::vector
     FROM store WHERE prefix = %s AND key = %s AND updated_at = to_timestamp(%s)"""
@@ -103,7 +104,7 @@ class Move:
                 ):
                     await self._copy_once(db, database, with_vectors)
                 kept = files.set_aside(path)
-                log.info("The move is done. Its file is now %s, which you can delete.", kept)
+                log.info("The move is done. The file is now %s, and is no longer used.", kept)
         except psycopg.Error as error:
             raise SetupError(
                 f"SAM_DATABASE_URL: could not move {path} to Postgres: {describe(error)}. Nothing "
@@ -126,21 +127,32 @@ class Move:
             for target, query in _TABLES:
                 await _insert(postgres, target, db.execute(query, names))
             if has_items:
+                older = ((prefix, key, at) for prefix, key, _, _, at, *_ in self._items(db))
+                await _execute(postgres, _DELETE_OLDER, older)
                 await _insert(postgres, _ITEMS, self._items(db))
             if has_items and with_vectors:
                 await _insert(postgres, _VECTORS, self._vectors(db))
 
     async def _note_taken(self, db: sqlite3.Connection, postgres: DatabaseConnection) -> None:
+        """The file replaces a conversation of which Postgres has only turns that it has too."""
         db.execute("CREATE TEMP TABLE taken (conversation TEXT PRIMARY KEY)")
         prefix, taken = f"{self._agent}/", 0
-        statement = "SELECT DISTINCT conversation FROM sam_turns WHERE conversation = ANY($1)"
+        statement = """SELECT conversation, array_agg(turn) FROM sam_turns
+            WHERE conversation = ANY($1) GROUP BY conversation"""
         for batch in _batches(db.execute("SELECT ? || conversation FROM conversations", (prefix,))):
-            for (key,) in await postgres.fetch(statement, ([key for (key,) in batch],)):
-                taken += db.execute("INSERT INTO taken VALUES (?)", (key[len(prefix) :],)).rowcount
+            for key, theirs in await postgres.fetch(statement, ([key for (key,) in batch],)):
+                name = key.removeprefix(prefix)
+                ours = db.execute(
+                    "SELECT ? || turn FROM turns WHERE conversation = ?", (prefix, name)
+                )
+                if {turn for (turn,) in ours}.issuperset(theirs):
+                    await postgres.fetch("SELECT sam_erase($1)", (key,))
+                else:
+                    taken += db.execute("INSERT INTO taken VALUES (?)", (name,)).rowcount
         if taken:
             log.warning(
                 "%d conversations have gone on in Postgres already, and keep the state that they "
-                "have there. Their earlier state stays in the file alone.",
+                "have there. Keep the file if you need their state in it.",
                 taken,
             )
 
@@ -168,9 +180,13 @@ def _as_jsonb(text: str) -> str:
 
 
 async def _insert(postgres: DatabaseConnection, target: str, rows: Iterable[Any]) -> None:
+    await _execute(postgres, f"INSERT INTO {target} ON CONFLICT DO NOTHING", rows)
+
+
+async def _execute(postgres: DatabaseConnection, statement: str, rows: Iterable[Any]) -> None:
     async with postgres.cursor() as cursor:
         for batch in _batches(rows):
-            await cursor.executemany(f"INSERT INTO {target} ON CONFLICT DO NOTHING", batch)
+            await cursor.executemany(statement, batch)
 
 
 def _batches(rows: Iterable[Any]) -> Iterator[list[Any]]:

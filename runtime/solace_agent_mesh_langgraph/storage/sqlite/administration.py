@@ -35,7 +35,7 @@ _TASKS = f"""
         SELECT *, CASE
             WHEN state IS NULL THEN CASE attempts WHEN 0 THEN 'submitted' ELSE 'working' END
             WHEN state = 'input-required' AND NOT EXISTS (
-                SELECT 1 FROM turns INDEXED BY open_turns WHERE paused
+                SELECT 1 FROM turns INDEXED BY paused_turns WHERE paused
                 AND conversation = t.conversation AND thread = t.thread
                 AND changed_at = t.changed_at
             ) THEN 'superseded'
@@ -64,7 +64,10 @@ class SqliteAdministration(Administration):
                     self._attach(agent, path)
                 yield
             except sqlite3.Error as error:
-                raise SetupError(f"AGENT_STATE_DIR: cannot use {self._folder}: {error}.") from None
+                raise SetupError(
+                    f"AGENT_STATE_DIR: cannot use {self._folder}: {error}. If its disk is full, "
+                    "free a few megabytes there or enlarge it, and run the command again."
+                ) from None
 
     def storage(self, agent: str) -> SqliteStorage:
         """An agent with no file has an empty database, which is gone with the command."""
@@ -134,6 +137,10 @@ class SqliteAdministration(Administration):
             for item in (item for item in items if item.root == root):
                 await database.execute(statement, prefix_of(escape(item.namespace)), item.key)
             await database.compact()
+
+    async def scrub(self, agent: str) -> bool:
+        storage = self.storage(agent)
+        return not storage.durable or await storage.database.rewrite()
 
     def _attach(self, agent: str, path: Path | None) -> SqliteStorage:
         storage = self._storages[agent] = SqliteStorage(path, self._settings, agent)

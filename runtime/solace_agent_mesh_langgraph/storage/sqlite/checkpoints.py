@@ -178,7 +178,7 @@ class SqliteTables:
 
         def put(db: Connection) -> None:
             if needs:
-                self._database.require_room(needs)
+                self._database.require_room(LARGEST_TEXT, later=needs)
             conversation = self._conversation
             rows = (
                 (conversation, k, b"".join(links_in(chunk)), chunk) for k, chunk in chunks.items()

@@ -27,6 +27,7 @@ Work = Callable[[sqlite3.Connection], T]
 
 # New work is refused this far from a full disk, so that running work can end and `erase` can run.
 RESERVE_BYTES, RESERVE_SHARE = 32_000_000, 0.1  # whichever is less
+STORED_BYTES = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
 _RETRY_SECONDS = 0.2
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)  # the second for a quota, among others
 _PAGES_AT_A_TIME = 256
@@ -51,8 +52,9 @@ class _Job:
 class SqliteDatabase:
     """A write may be rolled back and run again, so its `work` changes nothing but the database."""
 
-    def __init__(self, db: sqlite3.Connection, folder: Path | None) -> None:
-        self._db, self._folder = db, folder
+    def __init__(self, db: sqlite3.Connection, folder: Path | None, *, waits: bool) -> None:
+        """Unless it `waits` for room, a write that the disk refuses raises."""
+        self._db, self._folder, self._waits = db, folder, waits
         self._jobs = SimpleQueue[_Job | None]()
         self._stalled: list[_Job] = []  # until the disk has room, or another process has committed
         self._done: list[_Job] = []
@@ -73,10 +75,13 @@ class SqliteDatabase:
                 total, _, free = shutil.disk_usage(self._folder)
                 self._room = free - min(RESERVE_BYTES, total * RESERVE_SHARE)
 
-    def require_room(self, size: int) -> None:
-        """For work that is refused on a full disk. Any other waits."""
+    def require_room(self, size: int, later: int = 0) -> None:
+        """For work that is refused on a full disk. Any other waits.
+
+        A transaction's `size` is needed twice, in the log and in the file. More may follow `later`.
+        """
         self.measure_room()
-        if self._has_failed or self._room < size:
+        if self._has_failed or self._room < 2 * size + later:
             raise StorageFull
 
     async def read(self, work: Work[T]) -> T:
@@ -107,17 +112,43 @@ class SqliteDatabase:
         return await self.write(lambda db: db.execute(statement, parameters).rowcount)
 
     async def compact(self) -> None:
-        """Gives free pages back to the disk, and leaves no deleted text in the file or its log."""
+        """Gives free pages back to the disk. On a full one, the next call goes on with that."""
         vacuum = f"PRAGMA incremental_vacuum({_PAGES_AT_A_TIME})"
-        with suppress(sqlite3.OperationalError):  # on a full disk; the next call goes on with it
+        with suppress(sqlite3.OperationalError):
             [(free_pages,)] = await self.fetch("PRAGMA freelist_count")
             for _ in range(0, free_pages, _PAGES_AT_A_TIME):
                 await self.read(lambda db: db.executescript(vacuum) and None)  # it commits itself
-            for _ in range(20):  # a backup or another process's write keeps the log in use
-                [(is_busy, *_)] = await self.fetch("PRAGMA wal_checkpoint(TRUNCATE)")
-                if not is_busy:
-                    return
-                await asyncio.sleep(_RETRY_SECONDS)
+            await self._empty_log()
+
+    async def rewrite(self) -> bool:
+        """Writes the whole file anew, since SQLite leaves scraps of deleted rows in its pages.
+
+        Other writers wait meanwhile. False if there is no room, or a reader keeps the old pages.
+        """
+        folder = str(self._folder).replace("'", "''")
+
+        def vacuum(db: sqlite3.Connection) -> None:
+            self.require_room(db.execute(STORED_BYTES).fetchone()[0])
+            try:  # its copy goes on this disk, and not into memory or a read-only /tmp
+                db.executescript(
+                    f"PRAGMA temp_store = FILE; PRAGMA temp_store_directory = '{folder}'; VACUUM"
+                )
+            finally:
+                db.executescript("PRAGMA temp_store_directory = ''")
+
+        try:
+            await self.read(vacuum)
+        except StorageFull:
+            return False
+        return await self._empty_log()
+
+    async def _empty_log(self) -> bool:
+        for _ in range(20):  # a backup or another process's write keeps it in use
+            [(is_busy, *_)] = await self.fetch("PRAGMA wal_checkpoint(TRUNCATE)")
+            if not is_busy:
+                return True
+            await asyncio.sleep(_RETRY_SECONDS)
+        return False
 
     async def close(self) -> None:
         with self._closing:
@@ -140,7 +171,7 @@ class SqliteDatabase:
                 retry_at = time.monotonic() + _RETRY_SECONDS
             self._run_all(jobs)
             del jobs  # which may hold an upload, while the next may be long in coming
-            if was_full != (was_full := self.is_full):
+            if self._waits and was_full != (was_full := self.is_full):
                 self._report_room()
         for job in self._stalled:
             job.error = Closed()
@@ -202,7 +233,7 @@ class SqliteDatabase:
         elif jobs[1:]:  # one at a time, so that only the job at fault fails
             for job in jobs:
                 self._run([job])
-        elif code in _NO_ROOM and jobs[0].writes:
+        elif code in _NO_ROOM and jobs[0].writes and self._waits:
             self._stalled += jobs
             if not self._has_failed:
                 self._has_failed = True

@@ -1,10 +1,12 @@
 """An agent's file in the state folder: its name, its lock and its first contents."""
 
 import asyncio
+import errno
 import logging
 import os
 import re
 import secrets
+import shutil
 import sqlite3
 import tempfile
 import time
@@ -15,6 +17,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from ...errors import SetupError
+from .database import RESERVE_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +81,8 @@ def back_up(path: Path, copy: Path) -> None:
     try:
         unfinished.unlink(missing_ok=True)
         create_privately(unfinished)
+        if shutil.disk_usage(copy.parent).free < path.stat().st_size + RESERVE_BYTES:
+            raise OSError(errno.ENOSPC, "it would fill that disk")
         with closing(connect(path)) as source, closing(sqlite3.connect(unfinished)) as target:
             source.backup(target)
         unfinished.replace(copy)

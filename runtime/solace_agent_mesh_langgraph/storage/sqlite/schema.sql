@@ -30,7 +30,8 @@ CREATE TABLE turns (
 );
 CREATE INDEX turns_by_task ON turns (task);
 CREATE INDEX turns_by_conversation ON turns (conversation);
-CREATE INDEX open_turns ON turns (conversation) WHERE state IS NULL OR paused;
+CREATE INDEX unfinished_turns ON turns (conversation) WHERE state IS NULL;
+CREATE INDEX paused_turns ON turns (conversation) WHERE paused;
 
 -- Apart from their turns, since SQLite writes a whole row again to change one column.
 CREATE TABLE requests (number INTEGER PRIMARY KEY, request BLOB NOT NULL);

@@ -43,10 +43,10 @@ from ..retention import start_retention
 from ..store import Config
 from . import files, turns
 from .checkpoints import SqliteTables
-from .database import SqliteDatabase
+from .database import STORED_BYTES, SqliteDatabase
 from .lease import SqliteLease
 from .store import SqliteStore
-from .turns import OPEN, RECORDS, TurnRow
+from .turns import PAUSED, RECORDS, UNFINISHED, TurnRow
 
 log = logging.getLogger(__name__)
 
@@ -55,11 +55,12 @@ _FREE_PAGES = 1000  # that may lie unused in the file
 _ANNOUNCE_SECONDS = 60  # for a command that dies before it takes its order back
 _MAX_INTEGER = 2**63 - 1
 
-_ABANDONED = f"""SELECT number FROM {OPEN} WHERE state IS NULL AND holder IS NOT ?1
-    AND thread NOT IN (SELECT thread FROM {OPEN} WHERE state IS NULL AND holder = ?1 AND lease)
-    ORDER BY number LIMIT ?2"""
-_COUNT_PAUSED = f"""SELECT count(*) FROM {OPEN}
-    WHERE paused AND thread NOT IN (SELECT thread FROM {OPEN} WHERE state IS NULL)"""
+_ABANDONED = f"""SELECT number FROM {UNFINISHED} WHERE state IS NULL AND holder IS NOT ?1
+    AND thread NOT IN (
+        SELECT thread FROM {UNFINISHED} WHERE state IS NULL AND holder = ?1 AND lease
+    ) ORDER BY number LIMIT ?2"""
+_COUNT_PAUSED = f"""SELECT count(*) FROM {PAUSED}
+    WHERE paused AND thread NOT IN (SELECT thread FROM {UNFINISHED} WHERE state IS NULL)"""
 _LAST_TURNS = """FROM (
         SELECT max(number) AS number, task, changed_at,
             coalesce(state, CASE attempts WHEN 0 THEN 'submitted' ELSE 'working' END) AS state
@@ -68,7 +69,7 @@ _LAST_TURNS = """FROM (
 _TASK_BYTES = """SELECT sum(length(request) + coalesce(length(outcome), 0))
     FROM turns JOIN requests USING (number) LEFT JOIN outcomes USING (number) WHERE task = ?"""
 _EXPIRED = f"""SELECT conversation FROM conversations c WHERE used_at < ? AND NOT EXISTS (
-    SELECT 1 FROM {OPEN} WHERE conversation = c.conversation AND state IS NULL)"""
+    SELECT 1 FROM {UNFINISHED} WHERE conversation = c.conversation AND state IS NULL)"""
 
 
 class SqliteStorage:
@@ -127,7 +128,7 @@ class SqliteStorage:
             if serves:  # which ends the leases of the process before
                 db.execute("UPDATE agent SET holder = ?", (self._holder,))
             [(self.secret,)] = db.execute("SELECT secret FROM agent")
-        self._database = SqliteDatabase(db, self._path.parent if self._path else None)
+        self._database = SqliteDatabase(db, self._path.parent if self._path else None, waits=serves)
 
     async def close(self) -> None:
         for chore in self._chores:
@@ -230,7 +231,7 @@ class SqliteStorage:
         return not await self.database.fetch("SELECT 1 FROM turns WHERE turn = ?", request.turn_id)
 
     async def paused(self, conversation: str) -> list[TurnRecord]:
-        numbers = f"SELECT number FROM {OPEN} WHERE conversation = ? AND paused"
+        numbers = f"SELECT number FROM {PAUSED} WHERE conversation = ? AND paused"
         statement = f"{RECORDS} WHERE number IN ({numbers}) ORDER BY number"
         return [decode_turn(*row) for row in await self.database.fetch(statement, conversation)]
 
@@ -238,8 +239,7 @@ class SqliteStorage:
         return int((await self.database.fetch(_COUNT_PAUSED))[0][0])
 
     async def stored_bytes(self) -> int:
-        statement = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-        return int((await self.database.fetch(statement))[0][0])
+        return int((await self.database.fetch(STORED_BYTES))[0][0])
 
     async def tasks(
         self,
@@ -358,7 +358,7 @@ class SqliteStorage:
     async def _check_leases(self) -> None:
         """Stops the turns that have been canceled or erased, by this process or by a command."""
         tokens = list(self._leases)
-        statement = f"SELECT lease, canceled FROM {OPEN} WHERE state IS NULL AND holder = ?"
+        statement = f"SELECT lease, canceled FROM {UNFINISHED} WHERE state IS NULL AND holder = ?"
         canceled = dict(await self.database.fetch(statement, self._holder))
         for token in tokens:
             if (lease := self._leases.get(token)) and canceled.get(token, True):

@@ -10,8 +10,8 @@ from .pruning import THREADS, prune_thread, sweep_chunks
 
 RECORDS = """SELECT request, outcome, attempts
     FROM turns JOIN requests USING (number) LEFT JOIN outcomes USING (number)"""
-# Without the hint, SQLite may read all the turns of a long chat to find the few that are open.
-OPEN = "turns INDEXED BY open_turns"
+# Without these hints, SQLite may read all the turns of a long chat to find the few that are open.
+UNFINISHED, PAUSED = "turns INDEXED BY unfinished_turns", "turns INDEXED BY paused_turns"
 _COLUMNS = "number, conversation, thread, state, begun, attempts, canceled, holder, lease"
 
 
@@ -34,7 +34,9 @@ def find(db: Connection, request: Request) -> TurnRow | None:
 
 def begun_in(db: Connection, conversation: str) -> list[TurnRow]:
     """The turns that have run and not ended. A thread has at most one."""
-    statement = f"SELECT {_COLUMNS} FROM {OPEN} WHERE conversation = ? AND state IS NULL AND begun"
+    statement = (
+        f"SELECT {_COLUMNS} FROM {UNFINISHED} WHERE conversation = ? AND state IS NULL AND begun"
+    )
     return list(map(TurnRow._make, db.execute(statement, (conversation,))))
 
 
@@ -77,7 +79,7 @@ def finish(db: Connection, turn: TurnRow, outcome: Outcome, record: bytes) -> No
         outcome.state == "input-required",
     )
     db.execute(
-        f"UPDATE {OPEN} SET paused = 0 WHERE conversation = ? AND paused AND thread = ?",
+        f"UPDATE {PAUSED} SET paused = 0 WHERE conversation = ? AND paused AND thread = ?",
         (conversation, thread),
     )
     end(db, turn, outcome, record, is_paused)
@@ -91,7 +93,7 @@ def finish(db: Connection, turn: TurnRow, outcome: Outcome, record: bytes) -> No
 
 def release(db: Connection, holder: int, lease: int) -> None:
     db.execute(
-        f"""UPDATE {OPEN} SET attempts = attempts - 1, holder = NULL, lease = NULL
+        f"""UPDATE {UNFINISHED} SET attempts = attempts - 1, holder = NULL, lease = NULL
         WHERE state IS NULL AND holder = ? AND lease = ?""",
         (holder, lease),
     )
