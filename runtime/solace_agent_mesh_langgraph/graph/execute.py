@@ -17,18 +17,14 @@ from ..settings.service import EngineSettings
 from ..storage.contract import LeaseLost
 from ..tasks import Content, Outcome, Question, State, Usage
 from . import inputs, outputs, shape
-from .activity import Activity
 from .history import added_since, continues, messages_in, stored_messages, with_history
 from .interrupts.breakpoints import BREAKPOINT, state_update, with_review
 from .interrupts.misfit import explain_misfit
 from .interrupts.pending import has_breakpoints
 from .interrupts.questions import ask, other_reading, read_answers
 from .results import Results
-from .run import GraphRun
 from .size import SMALL_STATE_BYTES, size_of_state
-from .stream.answer import AnswerStream
-from .stream.policy import StreamPolicy
-from .stream.text import TextStream
+from .stream.view import CallerView
 from .threads import LAST_EARLIER_MESSAGE, GraphChanged, GraphThread
 from .user import with_user
 
@@ -50,20 +46,18 @@ class GraphExecution:
         turn: ActiveTurn,
         thread: GraphThread,
         settings: EngineSettings,
-        stream_policy: StreamPolicy,
+        view: CallerView,
     ) -> None:
         self._agent, self._graph, self._thread = agent, agent.graph, thread
         self._turn, self._request = turn, turn.request
-        self._text, self._stream_policy = TextStream(turn.emit), stream_policy
-        self._activity = Activity(self._text.emit, show_tool_data=settings.show_tool_data)
-        self._show_tool_data = settings.show_tool_data
+        self._view, self._settings = view, settings
         self._earlier: list[BaseMessage] = []  # the history before this turn
         self._has_run = False
         self._was_refused = False  # whether it failed before the thread held any of its work
 
     @property
     def usage(self) -> dict[str, Usage]:
-        return self._activity.usage
+        return self._view.usage
 
     async def run(self) -> Outcome:
         try:
@@ -76,8 +70,7 @@ class GraphExecution:
 
     def stop(self) -> None:
         self._thread.saver.revoke()
-        self._text.end_step()
-        self._text.flush()
+        self._view.stop()
 
     async def abandon(self, state: State) -> None:
         try:
@@ -89,8 +82,7 @@ class GraphExecution:
             log.warning("Could not close the turn's open steps: %s", type(error).__name__)
 
     def stream_rest(self, text: str) -> None:
-        self._text.say(text)
-        self._text.flush()
+        self._view.stream_rest(text)
 
     async def _run(self) -> Outcome:
         request, thread = self._request, self._thread
@@ -249,14 +241,12 @@ class GraphExecution:
         self._has_run = True
         thread, graph = self._thread, self._graph
         results = self._start_results(given)
-        answer = AnswerStream(self._text, self._stream_policy, graph, self._added)
-        streams = self._turn.channel.streams
-        callbacks: list[Any] = [self._activity, answer] if streams else [self._activity]
-        run = GraphRun(graph, results, answer, streams=streams)
-        await run.follow(
+        run = await self._view.follow(
+            graph,
             given,
-            with_user(thread.config, self._turn)
-            | {"callbacks": callbacks, "run_name": self._agent.name},
+            with_user(thread.config, self._turn) | {"run_name": self._agent.name},
+            results,
+            self._added,
             context=thread.context,
             durability="sync",
             **options,
@@ -270,9 +260,10 @@ class GraphExecution:
         elif mapper := self._agent.output_mapper:
             outcome = Outcome("completed", outputs.from_value(await _awaited(mapper(values))))
         else:
-            content = outputs.from_state(self._agent, values, added, results, self._show_tool_data)
+            show_tool_data = self._settings.show_tool_data
+            content = outputs.from_state(self._agent, values, added, results, show_tool_data)
             outcome = Outcome("completed", content)
-        answer.finish(outcome.content.text, is_paused=bool(outcome.questions))
+        self._view.finish(outcome)
         return outcome
 
     def _start_results(self, given: Any) -> Results:

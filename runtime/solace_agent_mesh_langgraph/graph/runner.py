@@ -16,6 +16,7 @@ from .execute import GraphExecution
 from .fencing import FencedStore
 from .preparation import PreparedExecution
 from .stream.policy import StreamPolicy
+from .stream.view import CallerView
 from .threads import GraphThread, Threads
 from .user import GuardedStore
 
@@ -45,7 +46,8 @@ class GraphRunner:
         thread = GraphThread(self._threads, turn.request, lease)
 
         def execution_for(agent: Agent) -> GraphExecution:
-            return GraphExecution(agent, turn, thread, self._settings, self._stream_policy)
+            view = CallerView(turn, self._settings, self._stream_policy)
+            return GraphExecution(agent, turn, thread, self._settings, view)
 
         storage = self._threads.storage
         return PreparedExecution(self._agent, turn, thread, storage, execution_for)

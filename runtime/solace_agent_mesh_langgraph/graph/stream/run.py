@@ -5,10 +5,10 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
-from .history import has_messages
-from .interrupts.pending import has_breakpoints
-from .results import Results
-from .stream.answer import AnswerStream
+from ..history import has_messages
+from ..interrupts.pending import has_breakpoints
+from ..results import Results
+from .answer import AnswerStream
 
 _INTERRUPT = "__interrupt__"
 

@@ -1,0 +1,55 @@
+"""All that a caller watches of one turn: its text, its status line and its activity."""
+
+from collections.abc import Callable
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+
+from ...engine.turn import ActiveTurn
+from ...settings.service import EngineSettings
+from ...tasks import Outcome, Usage
+from ..activity import Activity
+from ..results import Results
+from .answer import AnswerStream
+from .policy import StreamPolicy
+from .run import GraphRun
+from .text import TextStream
+
+
+class CallerView:
+    def __init__(self, turn: ActiveTurn, settings: EngineSettings, policy: StreamPolicy) -> None:
+        self._text, self._policy = TextStream(turn.emit), policy
+        self._activity = Activity(self._text.emit, show_tool_data=settings.show_tool_data)
+        self._streams = turn.channel.streams
+
+    @property
+    def usage(self) -> dict[str, Usage]:
+        return self._activity.usage
+
+    async def follow(
+        self,
+        graph: Any,
+        given: Any,
+        config: Any,
+        results: Results,
+        added: Callable[[Any], list[BaseMessage]],
+        **options: Any,
+    ) -> GraphRun:
+        """Runs the graph. `added` gives the messages of a state that belong to this turn."""
+        self._answer = AnswerStream(self._text, self._policy, graph, added)
+        callbacks = [self._activity, self._answer] if self._streams else [self._activity]
+        run = GraphRun(graph, results, self._answer, streams=self._streams)
+        await run.follow(given, config | {"callbacks": callbacks}, **options)
+        return run
+
+    def finish(self, outcome: Outcome) -> None:
+        """Shows what the graph said before the outcome of its run."""
+        self._answer.finish(outcome.content.text, is_paused=bool(outcome.questions))
+
+    def stop(self) -> None:
+        self._text.end_step()
+        self._text.flush()
+
+    def stream_rest(self, text: str) -> None:
+        self._text.say(text)
+        self._text.flush()
