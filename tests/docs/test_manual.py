@@ -60,6 +60,8 @@ def test_links_and_variables_exist(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+    if page.name == "CHANGELOG.md":  # it also names the variables that are gone
+        return
     known = {name for field in fields() for name in variables(field)} | {"SAM_NORMALIZE_ENV"}
     for name in set(re.findall(r"\b(?:SAM|AGENT|SOLACE)_[A-Z_]*[A-Z]\b", text)):
         assert name in known | {"SAM_VENV", "SAM_DATA_DIR"} or name.removesuffix("_FILE") in known
