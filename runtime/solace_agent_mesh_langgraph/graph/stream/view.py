@@ -21,6 +21,7 @@ class CallerView:
         self._text, self._policy = TextStream(turn.emit), policy
         self._activity = Activity(self._text.emit, show_tool_data=settings.show_tool_data)
         self._streams = turn.channel.streams
+        self._answer: AnswerStream | None = None
 
     @property
     def usage(self) -> dict[str, Usage]:
@@ -44,9 +45,11 @@ class CallerView:
 
     def finish(self, outcome: Outcome) -> None:
         """Shows what the graph said before the outcome of its run."""
+        assert self._answer
         self._answer.finish(outcome.content.text, is_paused=bool(outcome.questions))
 
     def stop(self) -> None:
+        self._answer = None  # it refers back to the execution, and a cycle would keep the state
         self._text.end_step()
         self._text.flush()
 
