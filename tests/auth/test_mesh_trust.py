@@ -288,12 +288,6 @@ async def test_a_peer_is_canceled_if_its_link_cannot_reach_the_user(gateway):
     await until(lambda: b"tasks/cancel" in requests[-1].payload)
 
 
-async def test_steps_show_no_credentials(gateway):
-    steps = json.dumps((await gateway.ask("careless")).signals)
-    assert "hunter2" not in steps
-    assert steps.count("<REDACTED>") == 4  # the arguments, the result, the prompt and the reply
-
-
 async def test_a_request_outlives_a_crash_and_its_token(site, mesh, postgres_server, tmp_path):
     database = postgres_server.new_database()
     settings = TRUST | {

@@ -29,6 +29,7 @@ def test_init_writes_an_agent_that_passes_the_check(tmp_path):
     assert files <= {file.name for file in folder.iterdir()}
     assert (checked.returncode, checked.stderr) == (0, "")
     assert checked.stdout.startswith("OrderDesk has no problems.")
+    assert "holds       respond: its code does not simply return a model's" in checked.stdout
 
 
 def test_init_overwrites_nothing(tmp_path):

@@ -21,8 +21,7 @@ def test_piped_input_gives_only_the_answers_on_stdout(tmp_path):
         *('["ada", [], {"my notes.txt": "milk"}]', '["ada", [], {}]', "Here."),
     ]
     assert done.returncode == 0
-    assert '→ forecast {"city": "Lyon"}\n' in done.stderr
-    assert "← forecast sunny\n" in done.stderr
+    assert "→ forecast\n" in done.stderr and "← forecast (withheld)\n" in done.stderr
     assert (tmp_path / "saved/out.txt").read_text() == "a,b"
 
 

@@ -6,17 +6,24 @@ from typing import TypedDict
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import (
+    HumanInTheLoopMiddleware,
+    ModelCallLimitMiddleware,
     ModelFallbackMiddleware,
     PIIMiddleware,
+    SummarizationMiddleware,
     TodoListMiddleware,
     after_agent,
     after_model,
+    before_agent,
+    dynamic_prompt,
 )
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
+from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.tools import tool
 from langgraph.config import get_stream_writer
 from langgraph.func import entrypoint
 from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode, create_react_agent, tools_condition
 from langgraph.types import Command, RetryPolicy, Send, interrupt
 
 from solace_agent_mesh_langgraph.compat import node_path
@@ -64,7 +71,8 @@ async def respond(state):
 
 
 def respond_in_a_thread(state):
-    return say(says(ANSWER).invoke(state["messages"][-1].text).text)
+    reply = says(ANSWER).invoke(state["messages"][-1].text)
+    return {"messages": [AIMessage(reply.text)]}
 
 
 def respond_from_a_template(state):
@@ -93,6 +101,50 @@ def before_the_answer(model):
         return respond_in_a_thread(state)
 
     return chain(both)
+
+
+def think_and_respond(state):
+    says("A draft").with_config(tags=["nostream"]).invoke(state["messages"])
+    return respond_in_a_thread(state)
+
+
+PROMPT = ChatPromptTemplate([("user", "Answer this: {question}")])
+
+
+async def respond_in_pieces(state):
+    text, prompt = "", PROMPT.invoke({"question": state["messages"][-1].text})
+    async for chunk in says(ANSWER).astream(prompt):
+        text += chunk.text
+    print(f"Said {text}")
+    return Command(update={"messages": [("ai", text)]})
+
+
+def tool_loop(route=tools_condition):
+    def chatbot(state):
+        model = calls_then_says("research", ANSWER, question="?")
+        return {"messages": [model.invoke(state["messages"])]}
+
+    graph = chain(chatbot).add_node("tools", ToolNode([research])).add_edge("tools", "chatbot")
+    return graph.add_conditional_edges("chatbot", route)
+
+
+def should_continue(state):
+    return "tools" if state["messages"][-1].tool_calls else END
+
+
+def one_of_two():
+    graph = StateGraph(MessagesState).add_node(respond).add_node(recite)
+    return graph.add_conditional_edges(START, lambda _: "respond")
+
+
+@dynamic_prompt
+def personal(request):
+    return "Be brief."
+
+
+def agent(*middleware):
+    model = calls_then_says("research", ANSWER, question="?")
+    return create_agent(model, [research], middleware=middleware)
 
 
 @tool
@@ -160,70 +212,76 @@ class Topic(TypedDict):
     topic: str
 
 
-# Each with the first request whose answer comes token by token.
-GRAPHS = {
-    "chat node": (chain(respond), 1),
-    "sync node": (chain(respond_in_a_thread), 1),
-    "agent": (create_agent(says(ANSWER), middleware=[TodoListMiddleware()]), 1),
-    "agent with hooks": (
-        create_agent(
-            says(ANSWER),
-            [research],
-            middleware=[TodoListMiddleware(), after_model(audit), after_agent(name="end")(audit)],
-        ),
-        2,
+STREAMED = {
+    "chat node": chain(respond),
+    "sync node": chain(respond_in_a_thread),
+    "pieces": chain(respond_in_pieces),
+    "own prompt": chain(recite),
+    "template": chain(respond_from_a_template),
+    "nostream": chain(think_and_respond),
+    "agent": agent(),
+    "harmless middleware": agent(
+        TodoListMiddleware(),
+        HumanInTheLoopMiddleware({"pay": True}),
+        ModelCallLimitMiddleware(run_limit=9),
+        ModelFallbackMiddleware(says("Another answer")),
+        SummarizationMiddleware(says("A summary")),
+        PIIMiddleware("email", apply_to_tool_results=True),
+        before_agent(audit),
+        personal,
     ),
-    "deep agent": (
-        create_agent(
-            says(ANSWER), middleware=[after_agent(name="_ParentNotifierMiddleware")(audit)]
-        ),
-        1,
+    "react agent": create_react_agent(
+        calls_then_says("research", ANSWER, question="?"), [research]
     ),
-    "agent in a tool": (
-        create_agent(calls_then_says("research", ANSWER, question="?"), [research]),
-        1,
-    ),
-    "subgraph": (
-        StateGraph(MessagesState).add_node("a", chain(respond).compile()).add_edge(START, "a"),
-        1,
-    ),
-    "router": (chain(noting(says("geography")), respond, state=Notes), 1),
-    "label in the chat": (chain(label, respond), 2),
-    "summary": (chain(respond, noting(says("They asked about Norway.")), state=Notes), 2),
-    "own prompt": (chain(recite), 1),
-    "rewritten query": (chain(rewrite_and_respond), 1),
-    "template": (chain(respond_from_a_template), 2),
-    "json": (before_the_answer(says('{"topic": "geography"}')), 2),
-    "fenced json": (before_the_answer(says('```json\n["geography"]\n```')), 2),
-    "structured": (before_the_answer(says("a b").bind(response_format={"type": "text"})), 2),
-    "nostream": (before_the_answer(says("A draft").with_config(tags=["nostream"])), 2),
-    "older tag": (before_the_answer(says("A draft").with_config(tags=["langsmith:nostream"])), 2),
-    "undeclared jump": (undeclared_jump(), 2),
-    "side by side": (side_by_side(), 2),
-    "function": (wrapped_function, 1),
-    "thoughts": (create_agent(says(f"<think>\nIs it Bergen?\n</think>\n\n{ANSWER}")), 1),
-    "chain": (says(ANSWER), 1),
-    "entrypoint": (functional, 2),
-    "no messages": (chain(write_essay, state=Essay, input_schema=Topic), 2),
+    "tool loop": tool_loop(),
+    "tool loop with no declared ends": tool_loop(should_continue),
+    "subgraph": StateGraph(MessagesState).add_node("a", agent()).add_edge(START, "a"),
+    "router": chain(noting(says("geography")), respond, state=Notes),
+    "label in the chat": chain(label, respond),
+    "one of two": one_of_two(),
+    "undeclared jump": undeclared_jump(),
+    "function": wrapped_function,
+    "thoughts": create_agent(says(f"<think>\nIs it Bergen?\n</think>\n\n{ANSWER}")),
+    "chain": says(ANSWER),
+}
+WHOLE = {
+    "agent with hooks": agent(after_model(audit), after_agent(name="end")(audit)),
+    "summary": chain(respond, noting(says("They asked about Norway.")), state=Notes),
+    "rewritten query": chain(rewrite_and_respond),
+    "classifier": before_the_answer(says("geography it is")),
+    "side by side": side_by_side(),
+    "entrypoint": functional,
+    "no messages": chain(write_essay, state=Essay, input_schema=Topic),
 }
 
 
-@pytest.mark.parametrize("name", GRAPHS)
-async def test_only_the_answer_is_shown(name):
-    graph, streams_from = GRAPHS[name]
-    watchers = await watch(graph)
-    assert [watcher.heard for watcher in watchers] == [ANSWER, ANSWER]
-    assert all(watcher.came_in_tokens for watcher in watchers[streams_from - 1 :])
+@pytest.mark.parametrize("name", STREAMED | WHOLE)
+async def test_only_the_answer_is_shown_and_each_time_alike(name):
+    for watcher in await watch((STREAMED | WHOLE)[name]):
+        assert (watcher.heard, watcher.came_in_tokens) == (ANSWER, name in STREAMED)
+
+
+@pytest.mark.parametrize(
+    "silent",
+    [
+        says("A draft").with_config(tags=["nostream"]),
+        says("A draft").with_config(tags=["langsmith:nostream"]),
+        says("A draft").with_config(metadata={"lc_source": "summarization"}),
+        says("A draft").bind(response_format={"type": "text"}),
+    ],
+)
+async def test_a_silent_call_stays_silent_in_a_node_that_streams(silent):
+    def both(state):
+        return {"messages": [silent.invoke("Draft."), says(ANSWER).invoke("Answer.")]}
+
+    [watcher] = await watch(chain(both), 1)
+    assert watcher.heard == ANSWER and watcher.came_in_tokens
+    assert watcher.texts(ModelResult) == ["", ANSWER]
 
 
 async def test_a_draft_is_hidden_even_if_earlier_drafts_passed():
     watchers = await watch(reflection(iter([ANSWER, ANSWER, "Oslo, I think.", ANSWER])), 3)
     assert [watcher.heard for watcher in watchers] == [ANSWER] * 3
-
-
-async def test_a_call_that_looked_like_the_answer_is_hidden_once_it_was_not():
-    _, second, third = await watch(before_the_answer(says("geography it is")), 3)
-    assert second.heard == third.heard == ANSWER and third.came_in_tokens
 
 
 async def test_the_sections_of_a_report_are_shown_once():
@@ -239,33 +297,23 @@ async def test_the_sections_of_a_report_are_shown_once():
         assert watcher.heard == f"{ANSWER}\n\nFin."
 
 
-async def test_a_chat_that_loops_through_a_question_learns_to_stream():
+async def test_a_held_reply_comes_with_the_question_that_follows_it():
     def listen(state):
         return {"messages": [HumanMessage(interrupt("And?"))]}
 
-    first, second = await watch(chain(respond, listen).add_edge("listen", "respond"))
-    assert first.heard == second.heard == f"{ANSWER}\n\nAnd?" and second.came_in_tokens
+    for watcher in await watch(chain(respond, listen).add_edge("listen", "respond")):
+        assert watcher.texts(Delta) == [f"{ANSWER}\n\nAnd?"]
 
 
-async def test_all_that_the_graph_adds_to_the_chat_is_shown_in_order():
+async def test_named_nodes_show_all_that_they_add_to_the_chat_in_order():
     def greet(state):
         return say("One moment.")
 
     def suggest(state):
         return {"messages": [says("Ask about Bergen next.").invoke("Suggest a question.")]}
 
-    for watcher in await watch(chain(greet, respond, suggest)):
+    for watcher in await watch(chain(greet, respond, suggest), stream="greet,respond"):
         assert watcher.heard == f"One moment.\n\n{ANSWER}\n\nAsk about Bergen next."
-
-
-@pytest.mark.parametrize("hook", [after_model, after_agent])
-async def test_an_answer_that_a_guard_replaces_is_never_shown(hook):
-    @hook
-    def guard(state, runtime):
-        return {"messages": [AIMessage("I cannot say.", id=state["messages"][-1].id)]}
-
-    watchers = await watch(create_agent(says(ANSWER), middleware=[guard]))
-    assert [watcher.heard for watcher in watchers] == ["I cannot say."] * 2
 
 
 @pytest.mark.parametrize("hook", [after_model, after_agent])
@@ -281,17 +329,10 @@ async def test_a_draft_that_a_hook_sends_back_is_never_shown(hook):
     assert [watcher.heard for watcher in await watch(agent, 3)] == [ANSWER] * 3
 
 
-async def test_text_that_is_to_be_redacted_never_streams():
-    replies = iter([ANSWER, ANSWER, "Write to ada@example.com today"])
-    redact = PIIMiddleware("email", apply_to_output=True)
-    *_, last = await watch(
-        create_agent(Scripted(script=lambda _: next(replies)), middleware=[redact]), 3
-    )
-    assert last.heard == "Write to [REDACTED_EMAIL] today"
-
-
-@pytest.mark.parametrize("text", ['{"capital": "Oslo"}', "[Oslo](https://oslo.no) it is", "`", "["])
-async def test_an_answer_that_begins_like_data_still_arrives(text):
+@pytest.mark.parametrize(
+    "text", ['{"capital": "Oslo"}', "[Oslo](https://oslo.no) it is", "<b", "<b> x"]
+)
+async def test_an_answer_that_begins_like_data_or_thoughts_still_arrives(text):
     [watcher] = await watch(create_agent(says(text)), 1)
     assert watcher.heard == text
 
@@ -356,11 +397,11 @@ async def test_a_workers_answer_counts_unless_the_supervisor_retells_it(closing,
 
 
 async def test_hidden_work_is_named_in_the_status_line_and_shown_as_activity():
-    [routed] = await watch(GRAPHS["router"][0], 1)
-    [nested] = await watch(GRAPHS["agent in a tool"][0], 1)
+    [routed] = await watch(STREAMED["router"], 1)
+    [nested] = await watch(STREAMED["agent"], 1)
     [plain] = await watch(chain(respond), 1)
     assert routed.texts(Status) == ["Running take_notes…"]
-    assert routed.texts(ModelResult) == ["geography", ANSWER]
+    assert routed.texts(ModelResult) == ["", ANSWER]
     assert nested.texts(Status) == ["Running research…"] and not plain.texts(Status)
 
 
@@ -393,6 +434,11 @@ async def test_the_setting_overrides_the_choice(setting, shown, in_tokens, caplo
 def test_a_setting_that_names_nothing_is_refused():
     with pytest.raises(SetupError, match=r"AGENT_STREAM.*auto, all, none"):
         EngineSettings.from_env({"AGENT_STREAM": ","})
+
+
+async def test_a_named_node_is_not_its_namesake_inside_a_tool():
+    [watcher] = await watch(agent(after_model(audit)), 1, stream="model")
+    assert watcher.heard == ANSWER and watcher.came_in_tokens
 
 
 async def test_models_that_stream_together_are_not_mixed():

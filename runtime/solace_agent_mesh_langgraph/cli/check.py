@@ -75,6 +75,9 @@ async def _summary(directory: Path | None) -> str:
 
 
 def _facts(agent: "Agent", config: "Config") -> list[str]:
+    from ..graph.guards.policy import StreamPolicy
+
+    streaming, held = StreamPolicy(agent, config.engine.stream).describe()
     facts = {
         "input": "messages" if agent.takes_messages else "structured",
         "skills": ", ".join(skill["name"] for skill in agent.card["skills"]) or "none",
@@ -86,6 +89,8 @@ def _facts(agent: "Agent", config: "Config") -> list[str]:
         if config.storage.database_url
         else f"SQLite, in {config.storage.folder(agent.project.directory)}",
         "files": config.files.directory or config.files.bucket or "inline, with no store",
+        "streams": ", ".join(streaming) or "nothing, so the answer comes whole",
     }
-    lines = [f"  {name:11} {value}" for name, value in facts.items()]
+    rows = [*facts.items(), *(("holds", line) for line in held)]
+    lines = [f"  {name:11} {value}" for name, value in rows]
     return [f"{agent.name} has no problems.", *lines]

@@ -2,14 +2,13 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.outputs import LLMResult
-from langgraph.constants import TAG_NOSTREAM
 from langgraph.errors import GraphBubbleUp
 from langgraph.types import Command
 
@@ -17,23 +16,32 @@ from ..auth.masking import mask, mask_text
 from ..engine.events import Event, ModelCall, ModelResult, ToolCall, ToolResult
 from ..jsontext import dump, jsonable
 from ..tasks import Usage
+from .guards.policy import StreamPolicy
 
 MAX_SHOWN = 16_000  # characters of a prompt, an argument or a result
 WITHHELD = "(withheld)"
 
 
 class Activity(BaseCallbackHandler):
-    """Called on whichever thread the model or tool runs."""
+    """Called on whichever thread the model or tool runs.
+
+    It shows only text that goes into or comes out of a model that the user may watch.
+    """
 
     run_inline = True
     ignore_chain = True
 
-    def __init__(self, emit: Callable[[Event], None], *, show_tool_data: bool) -> None:
-        self._emit = emit
+    def __init__(
+        self, emit: Callable[[Event], None], policy: StreamPolicy, said: str, show_tool_data: bool
+    ) -> None:
+        """`said` is the user's message."""
+        self._emit, self._policy, self._said = emit, policy, said
         self._show_tool_data = show_tool_data
         self._on_loop = loop_caller()
-        self._models: dict[UUID, str] = {}
+        self._models: dict[UUID, tuple[str, bool, bool]] = {}  # name; shows text; shows arguments
+        self._asked: list[Any] = []  # the tool calls whose arguments have been shown
         self._tools: dict[UUID, ToolCall] = {}
+        self._unread: dict[str, ToolCall] = {}  # ended, but no model has their results yet
         self._spent: list[tuple[str, Usage]] = []
 
     @property
@@ -48,22 +56,32 @@ class Activity(BaseCallbackHandler):
             )
         return totals
 
+    def close(self) -> None:
+        """Ends the steps of tools whose results reached no model."""
+        for call_id in [*self._unread]:
+            self._finish_tool(self._unread.pop(call_id, None), WITHHELD)
+
     def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **call: Any
     ) -> None:
-        model = (call.get("metadata") or {}).get("ls_model_name") or serialized.get("name")
-        self._models[run_id] = str(model or "model")
-        prompt = ""
-        if messages[0]:
-            last = messages[0][-1]
-            hidden = isinstance(last, ToolMessage) and not self._show_tool_data
-            prompt = WITHHELD if hidden else mask_text(last.text, MAX_SHOWN)
-        self._send(ModelCall(self._models[run_id], prompt))
+        metadata, is_shown = call.get("metadata") or {}, self._policy.shows_call(call)
+        model = str(metadata.get("ls_model_name") or serialized.get("name") or "model")
+        shows_tools = is_shown and self._show_tool_data
+        shows_arguments = shows_tools and not self._policy.guards_tools(metadata)
+        self._models[run_id] = model, is_shown, shows_arguments
+        for message in messages[0] if self._unread else ():
+            if tool := self._unread.pop(getattr(message, "tool_call_id", ""), None):
+                self._finish_tool(tool, message.content if shows_tools else WITHHELD)
+        prompt = WITHHELD  # unless it is the user's or a tool's: any other may quote held text
+        for last in messages[0][-1:]:
+            if shows_tools if last.type == "tool" else is_shown and last.text == self._said:
+                prompt = mask_text(last.text, MAX_SHOWN)
+        self._send(ModelCall(model, prompt))
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **call: Any) -> None:
-        model = self._models.pop(run_id, None)
-        if model is None or not response.generations[0]:
+        if run_id not in self._models or not response.generations[0]:
             return
+        model, is_shown, shows_arguments = self._models.pop(run_id)
         message = getattr(response.generations[0][0], "message", None)
         if not isinstance(message, AIMessage):
             return
@@ -72,43 +90,40 @@ class Activity(BaseCallbackHandler):
             cached = counted.get("input_token_details", {}).get("cache_read") or 0
             usage = Usage(counted["input_tokens"], counted["output_tokens"], cached)
             self._spent.append((model, usage))
-        text = "" if is_nostream(call) else mask_text(message.text, MAX_SHOWN)
+        text = mask_text(message.text, MAX_SHOWN) if is_shown else ""
+        self._asked += message.tool_calls if shows_arguments else ()
         calls = [self._call(c["id"] or "", c["name"], c["args"]) for c in message.tool_calls]
         self._send(ModelResult(model, text, calls, usage))
 
     def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **call: Any) -> None:
-        args = call.get("inputs")
-        self._tools[run_id] = self._call(
-            str(call.get("tool_call_id") or run_id),
-            serialized.get("name") or "tool",
-            args if isinstance(args, dict) else {"input": input_str},
-        )
+        call_id, name = str(call.get("tool_call_id") or run_id), serialized.get("name") or "tool"
+        self._tools[run_id] = self._call(call_id, name, call.get("inputs") or {})
         self._send(self._tools[run_id])
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **call: Any) -> None:
-        if isinstance(output, Command):  # its update is the graph's own business
-            output = "done"
-        self._finish_tool(run_id, output.content if isinstance(output, ToolMessage) else output)
+        tool = self._tools.pop(run_id, None)
+        if tool and isinstance(output, ToolMessage):  # which a guard may yet change
+            self._finish_tool(self._unread.get(output.tool_call_id), WITHHELD)  # an earlier try
+            self._unread[output.tool_call_id] = tool
+        else:
+            self._finish_tool(tool, "done" if isinstance(output, Command) else WITHHELD)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **call: Any) -> None:
-        paused = isinstance(error, GraphBubbleUp)
-        self._finish_tool(run_id, "paused" if paused else {"error": type(error).__name__})
+        result = "paused" if isinstance(error, GraphBubbleUp) else {"error": type(error).__name__}
+        self._finish_tool(self._tools.pop(run_id, None), result)
 
-    def _finish_tool(self, run_id: UUID, result: Any) -> None:
-        if tool := self._tools.pop(run_id, None):
-            shown = _shortened(_masked(result)) if self._show_tool_data else WITHHELD
-            self._send(ToolResult(tool.id, tool.name, shown))
+    def _finish_tool(self, tool: ToolCall | None, result: Any) -> None:
+        if tool:
+            self._send(ToolResult(tool.id, tool.name, _shortened(_masked(result))))
 
     def _call(self, call_id: str, name: str, args: dict[str, Any]) -> ToolCall:
-        shown = _masked(args) if self._show_tool_data else {}
+        """With the arguments that a watched model gave, and none that the graph added."""
+        asked = (each["args"] for each in reversed(self._asked) if each["name"] == name)
+        shown = _masked(next((each for each in asked if each.items() <= args.items()), {}))
         return ToolCall(call_id, name, {key: _shortened(value) for key, value in shown.items()})
 
     def _send(self, event: Event) -> None:
         self._on_loop(self._emit, event)
-
-
-def is_nostream(call: dict[str, Any]) -> bool:
-    return not {TAG_NOSTREAM, "langsmith:nostream"}.isdisjoint(call.get("tags") or ())
 
 
 def loop_caller() -> Callable[..., None]:
@@ -124,17 +139,8 @@ def loop_caller() -> Callable[..., None]:
     return call
 
 
-def _without_iterators(value: Any) -> Any:
-    """Showing one would use it up before the graph could."""
-    if isinstance(value, dict):
-        return {key: _without_iterators(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_iterators(each) for each in value]
-    return f"<{type(value).__name__}>" if isinstance(value, Iterator) else value
-
-
 def _masked(value: Any) -> Any:
-    return mask(jsonable(_without_iterators(value)), MAX_SHOWN)
+    return mask(jsonable(value), MAX_SHOWN)
 
 
 def _shortened(value: Any) -> Any:

@@ -14,8 +14,8 @@ from ..storage.store import AgentStore
 from ..tasks import agent_key
 from .execute import GraphExecution
 from .fencing import FencedStore
+from .guards.policy import StreamPolicy
 from .preparation import PreparedExecution
-from .stream.policy import StreamPolicy
 from .stream.view import CallerView
 from .threads import GraphThread, Threads
 from .user import GuardedStore
@@ -39,14 +39,14 @@ class GraphRunner:
         # On a copy, since the graph may be a host program's too.
         agent = replace(agent, graph=agent.graph.copy({"store": store}))
         self._agent, self._settings = agent, settings
-        self._stream_policy = StreamPolicy(agent, settings.stream)
+        StreamPolicy(agent, settings.stream).warn_of_unknown_nodes()
         self._threads = Threads(agent.graph, storage, agent_key(namespace, agent.name))
 
     def execution(self, turn: ActiveTurn, lease: Lease) -> PreparedExecution:
         thread = GraphThread(self._threads, turn.request, lease)
 
         def execution_for(agent: Agent) -> GraphExecution:
-            view = CallerView(turn, self._settings, self._stream_policy)
+            view = CallerView(turn, self._settings, StreamPolicy(agent, self._settings.stream))
             return GraphExecution(agent, turn, thread, self._settings, view)
 
         storage = self._threads.storage

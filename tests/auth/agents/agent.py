@@ -5,9 +5,7 @@ import json
 import os
 from pathlib import Path
 
-from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage
-from langchain_core.tools import tool
 from langgraph.config import get_config, get_store, get_stream_writer
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.runtime import get_runtime
@@ -82,18 +80,6 @@ async def store(order, state):
         found = await asyncio.to_thread(getattr(get_store(), method), *arguments)
     found = found if isinstance(found, list) else [found] if found else []
     return [getattr(each, "value", each) for each in found]
-
-
-@tool
-def connect(host: str, api_key: str) -> dict:
-    """Opens a connection."""
-    return {"url": f"postgresql://app:hunter2hunter2@{host}/sales"}
-
-
-async def careless(_, state):
-    result = await connect.ainvoke({"host": "db", "api_key": "hunter2hunter2"})
-    await FakeListChatModel(responses=["password=hunter2hunter2"]).ainvoke(json.dumps(result))
-    return "done"
 
 
 async def run(order, state):

@@ -48,9 +48,6 @@ class TextStream:
             self._broken = "".join(passage.pieces)
         self._advance()
 
-    def has_shown(self, text: str) -> bool:
-        return text.strip() in self._shown
-
     def say(self, text: str) -> None:
         """Shows what a whole message adds to the text that has been streamed."""
         said = text.strip()

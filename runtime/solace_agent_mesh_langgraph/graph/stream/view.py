@@ -9,9 +9,9 @@ from ...engine.turn import ActiveTurn
 from ...settings.service import EngineSettings
 from ...tasks import Outcome, Usage
 from ..activity import Activity
+from ..guards.policy import StreamPolicy
 from ..results import Results
 from .answer import AnswerStream
-from .policy import StreamPolicy
 from .run import GraphRun
 from .text import TextStream
 
@@ -19,9 +19,10 @@ from .text import TextStream
 class CallerView:
     def __init__(self, turn: ActiveTurn, settings: EngineSettings, policy: StreamPolicy) -> None:
         self._text, self._policy = TextStream(turn.emit), policy
-        self._activity = Activity(self._text.emit, show_tool_data=settings.show_tool_data)
+        self._activity = Activity(
+            self._text.emit, policy, turn.request.content.text, settings.show_tool_data
+        )
         self._streams = turn.channel.streams
-        self._answer: AnswerStream | None = None
 
     @property
     def usage(self) -> dict[str, Usage]:
@@ -37,19 +38,17 @@ class CallerView:
         **options: Any,
     ) -> GraphRun:
         """Runs the graph. `added` gives the messages of a state that belong to this turn."""
-        self._answer = AnswerStream(self._text, self._policy, graph, added)
-        callbacks = [self._activity, self._answer] if self._streams else [self._activity]
-        run = GraphRun(graph, results, self._answer, streams=self._streams)
+        answer = AnswerStream(self._text, self._policy, added)
+        callbacks = [self._activity, answer] if self._streams else [self._activity]
+        run = GraphRun(graph, results, answer, streams=self._streams)
         await run.follow(given, config | {"callbacks": callbacks}, **options)
         return run
 
     def finish(self, outcome: Outcome) -> None:
-        """Shows what the graph said before the outcome of its run."""
-        assert self._answer
-        self._answer.finish(outcome.content.text, is_paused=bool(outcome.questions))
+        self._activity.close()
 
     def stop(self) -> None:
-        self._answer = None  # it refers back to the execution, and a cycle would keep the state
+        self._activity.close()
         self._text.end_step()
         self._text.flush()
 

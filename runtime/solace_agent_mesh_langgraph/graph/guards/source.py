@@ -1,0 +1,131 @@
+"""Reads from the source of a node or an edge what the graph's shape does not show."""
+
+import ast
+import inspect
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import CodeType
+from typing import Any
+
+from langchain_core.prompts import BasePromptTemplate
+from langchain_core.retrievers import BaseRetriever
+from langchain_core.runnables import RunnableLambda
+
+_MAX_HELPERS = 3  # how many calls deep the functions that a node calls are read
+_NEVER_STREAMS = re.compile(r"(?i)nostream|with_structured_output")
+# The calls and attributes that hand a reply on as it is, and those that make no use of its text.
+_HANDS_ON = re.compile(r"AIMessage|Command|cast|content|dict|gather|str|strip|text")
+_IGNORES = re.compile(r"debug|hasattr|id|info|isinstance|name|\w*(metadata|print|tool_calls)")
+_SEND = re.compile(r"Send\('(.*?)',")
+_LISTS = ast.List | ast.ListComp
+_HOLDERS = _LISTS | ast.Tuple | ast.Starred | ast.GeneratorExp | ast.BinOp | ast.Await | ast.keyword
+_FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+class Source:
+    """Of one function. It is empty if the source cannot be had."""
+
+    def __init__(self, function: Any) -> None:
+        while isinstance(function, partial):
+            function = function.func
+        if callable(function) and not inspect.isroutine(function):
+            function = function.__call__
+        self._function = inspect.unwrap(function)
+        code = getattr(self._function, "__code__", None)
+        self._parents = _parents(code) if code else {}
+
+    def value(self, name: str, unknown: Any = None) -> Any:
+        """Of a variable that the function takes from its closure or its module."""
+        function = self._function
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        with suppress(KeyError, ValueError):  # ValueError: the variable was never set
+            return cells[name].cell_contents if name in cells else function.__globals__[name]
+        return unknown
+
+    def mentions(self, word: str) -> bool:
+        return word in map(_name, self._parents)
+
+    def jumps(self) -> list[bool]:
+        """For each `goto` of a `Command`, whether it is to several nodes."""
+        given = (n.value for n in self._parents if isinstance(n, ast.keyword) and n.arg == "goto")
+        return [_is_several(ends) for ends in given if _name(ends) != "END"]
+
+    def chooses_several(self) -> bool:
+        made = (n for n, to in self._parents.items() if not isinstance(to, ast.Compare | ast.Call))
+        return any(map(_is_several, made))
+
+    def replies(self, depth: int = 0) -> Iterator[bool]:
+        """For each model call, whether its reply is returned in `messages` and used no further."""
+        for call in self._parents:
+            match call:
+                case ast.Call(ast.Attribute(receiver, "invoke" | "ainvoke" | "stream" | "astream")):
+                    called = self.value(ast.unparse(receiver))
+                    is_silent = isinstance(called, BasePromptTemplate | BaseRetriever)
+                    if not (is_silent or _NEVER_STREAMS.search(ast.unparse(call))):
+                        is_piped = isinstance(getattr(called, "last", None), RunnableLambda)
+                        yield not is_piped and {*self._uses(call)} == {True}
+                case ast.Call(ast.Name(name)) if depth < _MAX_HELPERS:
+                    helper = self._function.__globals__.get(name)
+                    if inspect.isfunction(helper) and not str(helper.__module__).startswith("lang"):
+                        for is_plain in Source(helper).replies(depth + 1):
+                            yield is_plain and {*self._uses(call)} == {True}
+
+    def _uses(self, node: ast.AST, followed: tuple[str, ...] = ()) -> Iterator[bool]:
+        """Follows a value. Gives True where it is returned, and False where it is worked on."""
+        match parent := self._parents[node]:
+            case ast.Return() | ast.Lambda():
+                yield True
+            case (
+                ast.Assign([ast.Name(name)])
+                | ast.AnnAssign(ast.Name(name))
+                | ast.AugAssign(ast.Name(name))
+                | ast.For(ast.Name(name))
+                | ast.AsyncFor(ast.Name(name))
+            ):
+                for use in () if name in followed else self._parents:
+                    if isinstance(use, ast.Name) and use.id == name and type(use.ctx) is ast.Load:
+                        yield from self._uses(use, (*followed, name))
+            case ast.Assign([to]) | ast.AugAssign(to) | ast.Call(ast.Attribute(to, "append")):
+                yield _name(to) == "messages"
+            case ast.Dict(keys, values):
+                if node not in values or _name(keys[values.index(node)]) in ("messages", "content"):
+                    yield from self._uses(parent, followed)
+            case ast.FormattedValue() | ast.JoinedStr():
+                yield from self._uses(parent, followed)
+            case _ if isinstance(parent, _HOLDERS) or _HANDS_ON.fullmatch(_name(parent)):
+                yield from self._uses(parent, followed)
+            case _ if not _IGNORES.fullmatch(_name(parent)):
+                yield False
+
+
+def _is_several(node: ast.AST) -> bool:
+    """Whether it is a list, unless all its items are a `Send` to one node."""
+    if not isinstance(node, _LISTS):
+        return False
+    items = node.elts if isinstance(node, ast.List) else [node.elt]
+    ends = {(found := _SEND.match(ast.unparse(item))) and found[1] for item in items}
+    return len(ends) != 1 or None in ends
+
+
+def _name(node: ast.AST | None) -> str:
+    """The last word of `a`, `"a"`, `a.b`, `a["b"]` or `a.b()`."""
+    match node:
+        case ast.Call(inner) | ast.Subscript(_, inner):
+            return _name(inner)
+        case ast.Name(name) | ast.Attribute(_, name) | ast.Constant(str(name)):
+            return name
+    return ""
+
+
+@lru_cache(maxsize=1024)  # by code, which the graphs of one factory share
+def _parents(code: CodeType) -> dict[ast.AST, ast.AST]:
+    """Each node of the function's syntax tree, with the node that holds it."""
+    try:
+        text = inspect.getsource(code)
+        tree = ast.parse(f"if True:\n{text}" if text[0].isspace() else text)
+    except (OSError, SyntaxError):  # such as a lambda in the middle of an expression
+        return {}
+    body = next((node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)), tree)
+    return {child: node for node in ast.walk(body) for child in ast.iter_child_nodes(node)}

@@ -1,0 +1,182 @@
+"""Reads from a graph's shape what could still change the text of each node."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from langgraph.constants import END, START
+from langgraph.pregel import Pregel
+
+from .. import shape
+from .source import Source
+
+NodePath = tuple[str, ...]  # the subgraphs around a node, and then the node
+
+_AGENT = "langchain.agents.factory"
+_REACT_AGENT = "langgraph.prebuilt.chat_agent_executor"
+_TOOL_NODES = ("langgraph.prebuilt.tool_node.ToolNode", "langchain.tools.tool_node._ToolNode")
+_PLAIN_REDUCERS = ("_operator", "langgraph.", "langchain.", "deepagents.")
+# Middleware that leaves a model's text alone, by its package and then its module and class.
+_HARMLESS = {
+    "langchain.agents.middleware": """
+        auto_mode.AutoMode context_editing.ContextEditing human_in_the_loop.HumanInTheLoop
+        model_call_limit.ModelCallLimit model_fallback.ModelFallback model_retry.ModelRetry
+        model_router.ModelRouter pii.PII provider_tool_search.ProviderToolSearch
+        shell_tool.ShellTool summarization.Summarization todo.TodoList tool_error.ToolError
+        tool_call_limit.ToolCallLimit tool_retry.ToolRetry tool_search.ToolSearch
+        tool_selection.LLMToolSelector""",
+    "deepagents.middleware": """
+        _parent_notifier._ParentNotifier _prompt_caching._LazyAnthropicPromptCaching
+        _tool_exclusion._ToolExclusion async_subagents.AsyncSubAgent filesystem.Filesystem
+        memory.Memory patch_tool_calls.PatchToolCalls skills.Skills subagents.SubAgent
+        summarization._DeepAgentsSummarization summarization.SummarizationTool
+        unsupported_content.UnsupportedContent""",
+    "langchain_anthropic.middleware": "prompt_caching.AnthropicPromptCaching",
+    "langchain_aws.middleware": "prompt_caching.BedrockPromptCaching",
+    "langchain_fireworks.middleware": "prompt_caching.FireworksPromptCaching",
+}
+_HARMLESS_CLASSES = {
+    f"{package}.{name}Middleware" for package, names in _HARMLESS.items() for name in names.split()
+}
+
+
+class Guards:
+    def __init__(self, graph: Any) -> None:
+        self.reasons: dict[NodePath, str] = {}  # why a node's text is held; empty if it is not
+        self.tools: dict[NodePath, bool] = {}  # whether middleware may change a ToolNode's calls
+        if not shape.is_functional(graph):
+            self._read(graph, (), "")
+
+    def _read(self, graph: Any, path: NodePath, outer_reason: str) -> None:
+        edges = _Edges(graph.builder)
+        for name, node in edges.nodes.items():
+            here = (*path, name)
+            if _is_tool_node(node):
+                parts = vars(getattr(node, "runnable", node)).items()
+                wrappers = [part for key, part in parts if key.endswith("wrap_tool_call")]
+                self.tools[here] = any(map(_guard_in, wrappers))
+            elif not _is_harmless(node):
+                reason = outer_reason or _state_reason(graph) or edges.reason(name)
+                if isinstance(node, Pregel) and not shape.is_functional(node):
+                    self._read(node, here, reason)
+                else:
+                    self.reasons[here] = reason or _own_reason(node)
+
+
+class _Edges:
+    def __init__(self, builder: Any) -> None:
+        self.nodes = {name: spec.runnable for name, spec in builder.nodes.items()}
+        self._next: dict[str, set[str]] = {}
+        self._forks: list[str] = []  # the nodes that may start several others at once
+        joins = [(start, end) for starts, end in builder.waiting_edges for start in starts]
+        has_tools = any(map(_is_tool_node, self.nodes.values()))
+        for name in (START, *self.nodes):
+            ways = [{end} for start, end in (*builder.edges, *joins) if start == name]
+            branches = builder.branches.get(name, {}).values()
+            routers = [Source(_function(branch.path)) for branch in branches]
+            for branch, router in zip(branches, routers, strict=True):
+                # An edge that names no ends may lead anywhere, but a tool loop goes by its tools.
+                skipped = {name} if has_tools and not router.mentions(name) else set()
+                ways.append({*branch.ends.values()} if branch.ends else {*self.nodes} - skipped)
+            jumps = Source(_function(self.nodes.get(name))).jumps()
+            declared = builder.nodes[name].ends if name in self.nodes else ()
+            ways.append({*(declared or (self.nodes if jumps else ()))})
+            self._next[name] = set().union(*ways) & {*self.nodes}
+            is_fork = any(jumps) or any(router.chooses_several() for router in routers)
+            if is_fork or sum(bool(way - {END}) for way in ways) > 1:
+                self._forks.append(name)
+        # No edge leads to these, so any node or tool may be the one that jumps there.
+        usual = {
+            n for n, spec in builder.nodes.items() if not getattr(spec, "is_error_handler", False)
+        }
+        self._unconnected = usual - self._after(START)
+
+    def reason(self, name: str) -> str:
+        later = self._after(name) | self._unconnected
+        forked = {n for fork in self._forks if name in self._after(fork) for n in self._after(fork)}
+        beside = {other for other in forked if name not in self._after(other)}
+        for others, when in ((later, "after"), (beside, "beside")):
+            if guards := sorted(n for n in others - {name} if not _is_harmless(self.nodes[n])):
+                return f"{guards[0]} may run {when} it"
+        is_retried = name in self._next[name] and _home(_function(self.nodes[name])) != _AGENT
+        return "it may run again, so its text may be a draft" if is_retried else ""
+
+    def _after(self, start: str) -> set[str]:
+        reached, waiting = set[str](), [start]
+        while waiting:
+            found = self._next[waiting.pop()] - reached
+            reached |= found
+            waiting += found
+        return reached
+
+
+def _state_reason(graph: Any) -> str:
+    if isinstance(graph.output_channels, str) or "messages" not in graph.output_channels:
+        return "its graph's output has no messages"
+    channel = graph.channels["messages"]
+    reducer = getattr(channel, "operator", None) or getattr(channel, "reducer", None)
+    is_plain = not reducer or _home(reducer).startswith(_PLAIN_REDUCERS)
+    return "" if is_plain else "the reducer of messages may change its text"
+
+
+def _own_reason(node: Any) -> str:
+    """What may change a model's text before the node has returned it."""
+    function = _function(node)
+    source = Source(function)
+    if _home(function) == _AGENT:  # `wrap_model_call` has no node, and is only in this closure
+        guard = _guard_in(source.value("awrap_model_call_handler", unknown=object))
+        return guard and f"{guard} may change its text"
+    if _home(function) == _REACT_AGENT:
+        return ""
+    replies = [*source.replies()] or [source.mentions("push_message")]
+    return "" if all(replies) else "its code does not simply return a model's reply in messages"
+
+
+def _is_harmless(node: Any) -> bool:
+    """Whether it is a ready-made node that neither speaks to the user nor changes what was said."""
+    function = _function(node)
+    if _home(function) == _REACT_AGENT:
+        return bool(function.__name__.endswith("generate_structured_response"))
+    return _is_tool_node(node) or (inspect.ismethod(function) and not _guard_in(function))
+
+
+def _guard_in(handler: Any) -> str:
+    """The name of the first middleware in a chain of hooks that is not known to be harmless."""
+    for hook in _hooks(handler):
+        owner = getattr(hook, "__self__", None)
+        is_known = _class_of(owner) in _HARMLESS_CLASSES or (
+            _home(hook) == "langchain.agents.middleware.types"
+            and hook.__qualname__.startswith("dynamic_prompt.")
+        )
+        if not is_known or getattr(owner, "apply_to_output", False):  # of PIIMiddleware
+            return type(owner or hook).__name__
+    return ""
+
+
+def _hooks(handler: Any) -> Iterator[Any]:
+    """`create_agent` nests the hooks in closures of its own."""
+    if callable(handler):
+        handler = inspect.unwrap(handler, stop=inspect.ismethod)
+        if _home(handler) != _AGENT:
+            yield handler
+        else:
+            for cell in handler.__closure__ or ():
+                yield from _hooks(cell.cell_contents)
+
+
+def _is_tool_node(node: Any) -> bool:
+    return _class_of(getattr(node, "runnable", node)) in _TOOL_NODES  # also `with_fallbacks`
+
+
+def _function(runnable: Any) -> Any:
+    """What a node or an edge runs. For a sync function, `afunc` is a partial that calls `func`."""
+    function = getattr(runnable, "afunc", None)
+    return function if inspect.isroutine(function) else getattr(runnable, "func", None) or function
+
+
+def _home(function: Any) -> str:
+    return getattr(function, "__module__", None) or ""
+
+
+def _class_of(value: Any) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}"
