@@ -3,16 +3,21 @@
 Each has a test that fails when it changes.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from itertools import count
+from types import FrameType, FunctionType
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from langgraph import errors
+import langgraph.types
 from langgraph._internal import _constants
 from langgraph._internal._constants import (
     CONFIG_KEY_CHECKPOINT_MAP,
     CONFIG_KEY_CHECKPOINTER,
     CONFIG_KEY_RESUMING,
+    CONFIG_KEY_SCRATCHPAD,
+    CONFIG_KEY_SEND,
     ERROR,
     NO_WRITES,
     NULL_TASK_ID,
@@ -22,7 +27,9 @@ from langgraph._internal._constants import (
 from langgraph.checkpoint import base
 from langgraph.checkpoint.base import id as checkpoint_ids
 from langgraph.checkpoint.serde import jsonplus, types
+from langgraph.config import get_config
 from langgraph.pregel._loop import AsyncPregelLoop, PregelLoop
+from pydantic import TypeAdapter
 
 __all__ = [
     "CONFIG_KEY_CHECKPOINTER",
@@ -35,7 +42,6 @@ __all__ = [
     "TranscriptEntry",
     "TranscriptRef",
     "TranscriptWrite",
-    "is_invalid_resume",
 ]
 
 if TYPE_CHECKING or hasattr(base, "TranscriptConflictError"):
@@ -51,11 +57,8 @@ else:  # with no TranscriptChannel, no value is of these types
 # What a checkpoint holds for a DeltaChannel or a TranscriptChannel, in place of the value itself.
 STAND_INS = getattr(types, "_DeltaSnapshot", TranscriptRef), TranscriptRef
 
-# LangGraph 1.0 has no error handlers, and checks no answer against a schema.
+# LangGraph 1.0 has no error handlers.
 ERROR_SOURCE_NODE: str = getattr(_constants, "ERROR_SOURCE_NODE", "__error_source_node__")
-is_invalid_resume: Callable[[BaseException], bool] = getattr(
-    errors, "is_invalid_resume", lambda _: False
-)
 
 # A checkpoint says which node runs next by the names of its channels.
 EDGE_PREFIX = "branch:to:"  # then the node
@@ -83,6 +86,67 @@ def resume_only_its_own_call(configurable: dict[str, Any], metadata: Mapping[str
     parents = configurable.get(CONFIG_KEY_CHECKPOINT_MAP)
     if configurable.get(CONFIG_KEY_RESUMING) and metadata.get("parents", parents) != parents:
         configurable[CONFIG_KEY_RESUMING] = False
+
+
+class InterruptCall:
+    """A call of `interrupt()` that has yet to return or raise."""
+
+    def __init__(self, frame: FrameType, value: Any, options: dict[str, Any]) -> None:
+        self.frame, self.value, self._options = frame, value, options
+        named = options.get("response_schema") or {}
+        self.schema = named if isinstance(named, dict) else TypeAdapter(named).json_schema()
+        self._configurable = get_config()["configurable"]
+        scratchpad = self._configurable[CONFIG_KEY_SCRATCHPAD]
+        # Its counter of the node's calls cannot be read without moving it, so it is put back.
+        self._answers, self._index = scratchpad.resume, scratchpad.interrupt_counter()
+        scratchpad.interrupt_counter._counter = count(self._index).__next__
+        self.id = _interrupt_id(self._configurable["checkpoint_ns"], self._index)
+        self.key = f"{self.id}/{self._index}"  # early releases give all of a node's calls one id
+        self.is_answered = self._index < len(self._answers)
+        self.is_last_answer = self._index == len(self._answers) - 1
+        self.answer = self._answers[self._index] if self.is_answered else None
+
+    def give(self, answer: Any) -> Any:
+        """What the call returns for this form of its answer."""
+        result = _interrupt(self.value, **self._options)
+        return result if self.schema else answer
+
+    def pause(self) -> NoReturn:
+        """Asks, and forgets any answer to this call and to the node's later ones."""
+        if self.is_answered:
+            del self._answers[self._index :]
+            self._configurable[CONFIG_KEY_SEND]([(RESUME, self._answers)])
+        _interrupt(self.value, **self._options)
+        raise AssertionError("interrupt() returned with no answer")
+
+
+def _interrupt_id(namespace: str, index: int) -> str:
+    if numbered := getattr(langgraph.types, "_interrupt_id", None):
+        return str(numbered(namespace, index))
+    return langgraph.types.Interrupt.from_ns(None, namespace).id
+
+
+_interrupt = FunctionType(langgraph.types.interrupt.__code__, vars(langgraph.types))
+_interrupt.__kwdefaults__ = langgraph.types.interrupt.__kwdefaults__
+
+
+def intercept_interrupts() -> None:
+    """Has `interrupt()` go through its checkpointer's `on_interrupt`, if that has one.
+
+    Graphs have imported the function by now, so its code is replaced, and not its name.
+    """
+
+    def dispatch(value: Any, **options: Any) -> Any:
+        saver = get_config()["configurable"].get(CONFIG_KEY_CHECKPOINTER)
+        if handle := getattr(saver, "on_interrupt", None):
+            return handle(InterruptCall(sys._getframe(2), value, options))
+        return _interrupt(value, **options)
+
+    def interrupt(value: Any, **options: Any) -> Any:
+        return globals()["_sam_dispatch"](value, **options)
+
+    vars(langgraph.types)["_sam_dispatch"] = dispatch
+    langgraph.types.interrupt.__code__ = interrupt.__code__
 
 
 def make_later_ids(checkpoint_id: str) -> None:

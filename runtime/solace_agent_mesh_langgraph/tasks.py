@@ -48,6 +48,15 @@ class Question:
     schema: dict[str, Any] = field(default_factory=dict)  # of the answer, if it names one
 
 
+class Pause(TypedDict, total=False):
+    """What is needed to check the answers to an outcome's questions. Keys are only added."""
+
+    deciding: list[str]  # the ids of the questions whose node tests the answer for truth
+    approved: dict[str, Any]  # what paused nodes have asked before, and had a yes to
+    is_repeat: bool  # whether it was asked because the question before it had changed
+    user_message: str | None  # which led a calling model to the question
+
+
 @dataclass(frozen=True)
 class Usage:
     input_tokens: int = 0
@@ -64,6 +73,7 @@ class Outcome:
     questions: list[Question] = field(default_factory=list)
     usage: dict[str, Usage] = field(default_factory=dict)  # by model name
     ended_at: float = field(default_factory=clock.now)
+    pause: Pause = field(default_factory=Pause)
 
 
 class WorkflowNode(TypedDict):
@@ -87,6 +97,7 @@ class Route(TypedDict, total=False):
     sam2: bool
     forms: bool  # whether the caller can show a question as a form
     node: WorkflowNode
+    unattended: bool  # whether a schedule, an event or an evaluation began it, and not a person
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ async def test_an_ordinary_message_answers_too_and_the_forms_task_ends(sam):
     "properties",
     [
         {"traceId": "t", "gatewayCapabilities": '{"interactive_user_input": false}'},
-        {"traceId": "t", "trigger": "scheduled"},
+        {"traceId": "t"},
         {"gatewayCapabilities": {"interactive_user_input": True}},
     ],
 )

@@ -18,7 +18,6 @@ from langgraph.pregel._loop import AsyncPregelLoop
 from langgraph.types import Command, Send, interrupt
 from packaging.requirements import Requirement
 from packaging.version import Version
-from pydantic import ValidationError
 
 from solace_agent_mesh_langgraph import compat
 from solace_agent_mesh_langgraph.graph.interrupts.consent import BareNo
@@ -121,14 +120,33 @@ async def test_a_node_that_took_its_answer_in_silence_does_not_ask_again():
     assert answers == ["up"]
 
 
-@pytest.mark.newer_langgraph
-def test_an_answer_against_its_schema_is_told_from_other_errors():
-    thread = Thread(side_by_side(a=lambda _: interrupt("How many?", response_schema=int)))
+def test_an_intercepted_interrupt_knows_its_id_its_answer_and_its_caller():
+    calls = []
+
+    def on_interrupt(call):
+        calls.append(call)
+        return call.give(call.answer.upper()) if call.is_answered else call.pause()
+
+    def ask(state):
+        return {"log": [interrupt("One?"), interrupt("Two?")]}
+
+    compat.intercept_interrupts()
+    graph = side_by_side(ask=ask).compile(saver := InMemorySaver())
+    saver.on_interrupt, config = on_interrupt, {"configurable": {"thread_id": "t"}}
+    paused = graph.invoke({"log": []}, config)
+    for answer in "ab":
+        [asked] = paused["__interrupt__"]
+        assert (calls[-1].id, calls[-1].frame.f_code) == (asked.id, ask.__code__)
+        paused = graph.invoke(Command(resume={asked.id: answer}), config)
+    assert paused["log"] == ["A", "B"]
+    assert [call.is_last_answer for call in calls] == [False, True, False, False, True]
+
+
+def test_a_graph_that_is_not_served_gets_its_answer_unchanged():
+    compat.intercept_interrupts()
+    thread = Thread(side_by_side(a=lambda _: {"log": [bool(interrupt("Go?"))]}))
     thread.run()
-    with pytest.raises(ValidationError) as raised:
-        thread.run(Command(resume="many"))
-    assert compat.is_invalid_resume(raised.value)
-    assert not compat.is_invalid_resume(ValueError())
+    assert thread.run(Command(resume="maybe"))["log"] == [True]
 
 
 @pytest.mark.newer_langgraph

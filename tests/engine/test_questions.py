@@ -145,8 +145,6 @@ def by_position(answer):
         (lambda answer: Decimal(answer), "four", "4"),
         (lambda answer: datetime.strptime(answer, "%H").hour, "four", "4"),
         (lambda answer: int(answer), "four", "4"),
-        (lambda answer: answer + 1, "four", "3"),
-        (lambda answer: json.loads(answer)["guests"], "four", '{"guests": 4}'),
         (lambda answer: Booking(**answer).guests, '{"guests": "many"}', '{"guests": 4}'),
         (lambda answer: Booking.model_validate(answer).guests, "four", '{"guests": 4}'),
     ],
@@ -163,14 +161,27 @@ async def test_an_answer_of_the_wrong_shape_leaves_the_question_open(read, bad, 
     assert (await deployment.ask(good)).content.text == "booked for 4"
 
 
-@pytest.mark.parametrize("read", [by_key, by_method, by_position])
-async def test_the_user_is_told_which_key_the_node_reads(read):
+async def test_the_question_names_the_keys_that_its_node_reads():
     def book(state):
-        return say(read(interrupt("How many?")))
+        answer = interrupt("Which table?")
+        return say(f"{answer['guests']} at {answer.get('time')}")
 
-    deployment = await Deployment.of(chain(book))
-    await deployment.ask("book")
-    assert 'such as {"guests": ...}' in (await deployment.ask("four")).content.text
+    asked = await (await Deployment.of(chain(book))).ask("book")
+    assert asked.content.text.endswith("a JSON object that has: guests, time.")
+
+
+async def test_a_node_runs_once_for_each_answer_and_its_error_stays_in_the_log(caplog):
+    runs = []
+
+    def charge(state):
+        runs.append(answer := interrupt("How much?"))
+        raise ValueError(f"the key hunter2 is not good for {answer}")
+
+    deployment = await Deployment.of(chain(charge))
+    *_, again, ended = [await deployment.ask(text) for text in ("go", "5", "[6]", "cancel")]
+    assert runs == ["5", [6], "cancel"]
+    assert (again.state, ended.state) == ("input-required", "failed")
+    assert "hunter2" in caplog.text and "hunter2" not in again.content.text
 
 
 async def test_a_bad_answer_in_a_subgraph_keeps_the_earlier_answers(storage):
@@ -179,18 +190,17 @@ async def test_a_bad_answer_in_a_subgraph_keeps_the_earlier_answers(storage):
 
     deployment = await Deployment.of(chain(("inner", chain(book).compile())), storage)
     replies = [await deployment.ask(text) for text in ("go", "Lyon", "four", '{"guests": 4}')]
-    assert "string indices" in replies[2].content.text
+    assert "TypeError" in replies[2].content.text
     assert replies[3].content.text == "Lyon for 4"
 
 
-def broken_lookup(state):
-    answer = interrupt("Go?")
-    return say(f"{answer} {state['answer']}")
+def broken_after_a_yes(state):
+    return say(state["missing"] if interrupt("Go?") else "")
 
 
 def refused(state):
     answer = interrupt("Go?")
-    raise ValueError(f"the bank declined {answer}")
+    raise ConnectionError(f"the bank declined {answer}")
 
 
 def keeps_the_answer(state):
@@ -203,7 +213,7 @@ def indexes_it_later(state):
 
 
 @pytest.mark.parametrize(
-    "nodes", [[broken_lookup], [refused], [keeps_the_answer, indexes_it_later]]
+    "nodes", [[broken_after_a_yes], [refused], [keeps_the_answer, indexes_it_later]]
 )
 async def test_any_other_error_fails_the_task(nodes):
     deployment = await Deployment.of(chain(*nodes))

@@ -27,9 +27,9 @@ def inbox_request(allowed=ALL):
     return {"action_request": ACTION, "config": config, "description": "Send this?"}
 
 
-def inbox(value, use=lambda responses: responses):
+def inbox(value):
     def review(state):
-        return say(json.dumps(use(interrupt(value))))
+        return say(json.dumps(interrupt(value)))
 
     return chain(review)
 
@@ -67,10 +67,20 @@ async def test_an_inbox_request_gets_only_a_response_that_it_allows(allowed, sai
     assert not response or json.loads(answered.content.text) == [response]
 
 
-@pytest.mark.parametrize("use", [lambda got: got[0]["type"], lambda got: got["type"]])
-async def test_a_single_request_gets_a_list_or_else_its_one_response(use):
-    _, answered = await converse(inbox(inbox_request(), use), "write", "yes")
-    assert answered.content.text == '"accept"'
+@pytest.mark.parametrize(
+    "review",
+    [
+        lambda _: say(interrupt(inbox_request())[0]["type"]),
+        lambda _: say(interrupt(inbox_request())["type"]),
+    ],
+)
+async def test_a_single_request_gets_a_list_or_else_its_one_response(review):
+    _, answered = await converse(
+        StateGraph(MessagesState).add_node("review", review).add_edge(START, "review"),
+        "write",
+        "yes",
+    )
+    assert answered.content.text == "accept"
 
 
 @pytest.mark.parametrize("said", ["1: yes\n2: no", json.dumps([ACCEPTED, IGNORED])])

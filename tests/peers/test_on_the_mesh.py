@@ -157,6 +157,37 @@ async def test_a_models_second_call_is_no_answer_to_its_first(caller):
     assert [text for _, text in results] == ['got "Lyon"', "echo: hello"]
 
 
+def own_call(task, **more):
+    return f"own_tools {json.dumps([('peer_Tester', {'task': task, **more})])}"
+
+
+async def test_our_own_model_approves_only_after_our_user_has_spoken(caller):
+    chat = new_id()
+    *_, (_, refused) = await reply_to(caller, f"{own_call('confirm')} and insist", context=chat)
+    *_, (_, done) = await reply_to(caller, own_call("yes"), context=chat)
+
+    assert (refused.startswith("Only the user can approve"), done) == (True, "done")
+
+
+async def test_our_own_model_answers_a_plain_question(caller):
+    chat = new_id()
+    await caller.ask(own_call("ask"), context=chat)
+    *_, (_, done) = await reply_to(caller, own_call("Lyon", is_answer=True), context=chat)
+
+    assert done == 'got "Lyon"'
+
+
+async def test_a_calling_model_cannot_approve_through_an_agent_in_between(caller):
+    chat, parent = new_id(), new_id()
+
+    async def delegate(text, parent):
+        return await (await caller.delegate(text, context=chat, parent=parent)).ended()
+
+    await delegate(order("confirm", ask_user=True), parent)
+    assert "Only the user can approve" in (await delegate("yes", parent)).text
+    assert json.loads((await delegate("yes", new_id())).text)["text"] == "done"
+
+
 async def test_a_new_request_closes_the_open_question(caller):
     chat = new_id()
     asked, fresh, history = [

@@ -16,12 +16,21 @@ from .outcomes import rejected
 
 # In a message's metadata: the ids of the questions that it answers. With none, it is a new request.
 ANSWERS = "answersQuestions"
+# Set by a caller on this runtime: whether a model wrote the answer, and its user's latest message.
+BY_MODEL = "answeredByModel"
+USER_MESSAGE = "userMessageId"
+ASK_THE_USER = (
+    "Only the user can approve this, so nothing has been done. Put the question to your user, "
+    "and send their answer once they have replied."
+)
 _REPEATED = "Your message was sent before this question, so it does not count as the answer.\n\n"
 
 
 def is_answer(request: Request, asked: TurnRecord) -> bool:
     if asked.outcome is None or is_new(request):
         return False
+    if request.route.get("unattended") and request.parent_task_id != asked.request.parent_task_id:
+        return False  # the schedule's next run
     if ids := _named_ids(request):
         return any(question.id in ids for question in asked.outcome.questions)
     if "answers" in request.route:
@@ -32,8 +41,32 @@ def is_answer(request: Request, asked: TurnRecord) -> bool:
 
 
 def is_new(request: Request) -> bool:
-    """Whether it says that it is no answer. It then replaces its thread's open question."""
-    return bool(request.metadata.get(ANSWERS) == [])
+    """Whether it cannot be an answer. It then replaces its thread's open question."""
+    return request.metadata.get(ANSWERS) == [] or nobody_can_answer(request)
+
+
+def nobody_can_answer(request: Request) -> bool:
+    """Whether it comes straight from a scheduler, an event gateway or an evaluation."""
+    return request.route.get("unattended", False) and not request.parent_task_id
+
+
+def is_from_a_model(request: Request) -> bool:
+    """A program names the question that it answers. SAM's agents name only their own task."""
+    is_delegated = bool(request.parent_task_id) and not names_its_question(request)
+    return is_delegated or request.metadata.get(BY_MODEL) is True
+
+
+def user_message(request: Request) -> str | None:
+    """For a call from an agent: an id that changes only when that agent's user speaks again."""
+    if request.route.get("unattended"):
+        return None
+    return str(request.metadata.get(USER_MESSAGE) or "") or request.parent_task_id
+
+
+def may_approve(request: Request, asked: Outcome) -> bool:
+    """A calling model's yes counts only if its user has spoken since the question was asked."""
+    has_spoken = user_message(request) not in (None, asked.pause.get("user_message"))
+    return has_spoken or not is_from_a_model(request)
 
 
 def names_its_question(request: Request) -> bool:

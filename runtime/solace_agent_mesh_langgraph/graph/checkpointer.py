@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import inspect
-from collections.abc import AsyncIterator, Collection, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 from langchain_core.runnables import RunnableConfig
@@ -20,6 +20,7 @@ from ..compat import (
     ERROR,
     ERROR_SOURCE_NODE,
     RESUME,
+    InterruptCall,
     make_later_ids,
     marked_if_finished,
     resume_only_its_own_call,
@@ -37,6 +38,8 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
         self.stamp: dict[str, Any] = {}  # added to each checkpoint's metadata
         self.hides_writes = False  # whether to read as if the unfinished step had written nothing
         self.unstored: tuple[str, ...] = ()  # keys of `configurable` that may hold secrets
+        self.on_interrupt: Callable[[InterruptCall], Any] | None = None
+        self.after_step: Callable[[], None] | None = None  # may raise, so that no other follows
         self._inner = inner
         self._thread_id = thread_id
         self._loop = asyncio.get_running_loop()
@@ -116,6 +119,8 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         self._begin_write()
+        if self.after_step and not config["configurable"].get("checkpoint_ns"):
+            self.after_step()
         # A checkpointer copies `configurable` into the metadata, but for keys that are there.
         stamped = {**dict.fromkeys(self.unstored), **metadata, **self.stamp}
         stored = await self._write("put", self._inward(config), checkpoint, stamped, new_versions)

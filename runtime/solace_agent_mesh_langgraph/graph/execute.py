@@ -3,6 +3,7 @@
 import inspect
 import logging
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from langchain_core.messages import BaseMessage
@@ -15,13 +16,14 @@ from ..engine.turn import ActiveTurn
 from ..errors import TaskError
 from ..settings.service import EngineSettings
 from ..storage.contract import LeaseLost
-from ..tasks import Content, Outcome, Question, State, Usage
+from ..tasks import Content, Outcome, Pause, Question, Request, State, Usage
 from . import inputs, outputs, shape
 from .history import added_since, continues, messages_in, stored_messages, with_history
 from .interrupts.breakpoints import BREAKPOINT, state_update, with_review
-from .interrupts.misfit import explain_misfit
+from .interrupts.handover import Handover
+from .interrupts.misfit import explain_misfit, may_misfit
 from .interrupts.pending import has_breakpoints
-from .interrupts.questions import ask, other_reading, read_answers
+from .interrupts.questions import approves_any, ask, ask_again, read_answers
 from .results import Results
 from .size import SMALL_STATE_BYTES, size_of_state
 from .stream.view import CallerView
@@ -33,10 +35,6 @@ log = logging.getLogger(__name__)
 # Keys in a checkpoint's metadata.
 _STALE = "sam_stale"
 _BEFORE_FEEDBACK = "sam_before_feedback"
-
-_QUESTION_CHANGED = (
-    "The agent has been changed and asks something else, so your answer was not used."
-)
 
 
 class GraphExecution:
@@ -52,6 +50,7 @@ class GraphExecution:
         self._turn, self._request = turn, turn.request
         self._view, self._settings = view, settings
         self._earlier: list[BaseMessage] = []  # the history before this turn
+        self._asked: Outcome | None = None  # the questions that this turn answers
         self._has_run = False
         self._was_refused = False  # whether it failed before the thread held any of its work
 
@@ -61,7 +60,7 @@ class GraphExecution:
 
     async def run(self) -> Outcome:
         try:
-            return await self._run()
+            return _with_user_message(await self._run(), self._request)
         except GraphChanged:
             raise
         except Exception:
@@ -98,11 +97,12 @@ class GraphExecution:
             if not answers.is_answer(request, asked):
                 return answers.repeat(asked.outcome)
             await thread.check_resumable()
-            is_checked = asked.outcome.content.text.startswith(_QUESTION_CHANGED)
-            return await self._answer(asked.outcome.questions, pending, content, is_checked)
+            return await self._answer(
+                _with_user_message(asked.outcome, asked.request), pending, content
+            )
         elif pending and thread.in_own_checkpointer:  # which can outlive our records
             await thread.check_resumable()
-            return await self._answer(pending, pending, content, is_checked=False)
+            return await self._answer(_with_user_message(ask(pending), request), pending, content)
         elif pending:  # the user's last reply was a failure, not this question
             return ask(pending)
         elif answers.names_its_question(request):
@@ -163,68 +163,59 @@ class GraphExecution:
                 raise TaskError(f"Invalid input. {name}: Field required.") from error
             raise
 
-    async def _answer(
-        self, asked: list[Question], pending: list[Question], reply: Content, is_checked: bool
-    ) -> Outcome:
+    async def _answer(self, asked: Outcome, pending: list[Question], reply: Content) -> Outcome:
         """Only what was `asked` is answered: a dead attempt may have reached the next one."""
         thread = self._thread
         # With nothing pending, what an earlier attempt wrote is this turn's own work.
         values = (
             thread.state.values if thread.state and pending else await thread.values_before_step()
         )
-        self._earlier = messages_in(values)
-        given = read_answers(asked, reply)
+        self._earlier, self._asked = messages_in(values), asked
+        given = read_answers(asked.questions, reply)
         if not given:
-            shown = asked if asked[0].id == BREAKPOINT else pending or asked  # with its review
-            return ask(shown, "That is not a clear answer, so nothing has been done.")
+            return ask_again(asked, "That is not a clear answer, so nothing has been done.")
+        if not answers.may_approve(self._request, asked) and approves_any(asked, given):
+            return ask_again(asked, answers.ASK_THE_USER)
         thread.mark(self._earlier[-1].id if self._earlier else None)
         if given.get(BREAKPOINT) is False:
             return outcomes.canceled("Stopped, as you asked.")
         if BREAKPOINT in given and pending and pending[0].id == BREAKPOINT:
-            return await self._resume_breakpoint(asked[0], given[BREAKPOINT])
+            return await self._resume_breakpoint(asked, given[BREAKPOINT])
         # The id is not enough: early releases of LangGraph give all of a node's questions one.
-        seen = [(q.id, q.value) for q in asked if q.id in given and q.id != BREAKPOINT]
+        seen = [(q.id, q.value) for q in asked.questions if q.id in given and q.id != BREAKPOINT]
         due = {q.id: given[q.id] for q in pending if (q.id, q.value) in seen}
-        if due and thread.may_ask_otherwise and not is_checked:
-            # LangGraph hands an answer to whichever `interrupt()` is in the old one's place.
-            trial = await self._execute(None, interrupt_after="*")
-            if not trial.questions or trial.questions[0].id == BREAKPOINT:
-                raise thread.unasked()
-            if [q for q in trial.questions if q.id in due] != [q for q in pending if q.id in due]:
-                text = f"{_QUESTION_CHANGED}\n\n{trial.content.text}"
-                return replace(trial, content=replace(trial.content, text=text))
-        outcome = await (self._resume_with(due) if due else self._execute(None))
+        outcome = await (self._resume_with(asked, due) if due else self._execute(None))
         # If a dead attempt took a node past its question and on to a subgraph's, the node's answer
         # was not stored, and so it has asked again.
         unused = given.keys() - {q.id for q in pending}
         if unused and outcome.questions and (again := unused & await thread.last_raised()):
-            return await self._resume_with({key: given[key] for key in again})
+            return await self._resume_with(asked, {key: given[key] for key in again})
         return outcome
 
-    async def _resume_with(self, due: dict[str, Any]) -> Outcome:
+    async def _resume_with(self, asked: Outcome, due: dict[str, Any]) -> Outcome:
+        """A node that raises on its answer keeps its question open, for another answer."""
         try:
             return await self._execute(Command(resume=due))
         except Exception as error:
-            problem = explain_misfit(error, list(due.values()))
+            problem = explain_misfit(error)
             pending = await self._thread.pending_now() if problem else []
-            if not any(question.id in due for question in pending):  # then a later node raised it
+            open_ids = {question.id for question in pending}
+            still_open = [q for q in asked.questions if q.id in open_ids]
+            if not (problem and any(may_misfit(q, due[q.id]) for q in still_open if q.id in due)):
                 raise
-        # Text comes first, since a node may parse it by itself.
-        parsed = {q.id: other_reading(q, due[q.id]) for q in pending if q.id in due}
-        if any(value is not due[key] for key, value in parsed.items()):
-            return await self._resume_with(parsed)
-        return ask(pending, f"That answer does not fit. {problem}")
+            log.warning("A node raised an error on its answer", exc_info=error)
+            return ask_again(replace(asked, questions=still_open), problem)
 
-    async def _resume_breakpoint(self, asked: Question, answer: Any) -> Outcome:
+    async def _resume_breakpoint(self, asked: Outcome, answer: Any) -> Outcome:
         """Feedback is for one round: a later yes puts back what its key held before."""
-        thread, key = self._thread, asked.value.get("feedback", {}).get("key")
+        thread, key = self._thread, asked.questions[0].value.get("feedback", {}).get("key")
         assert thread.state
         before, values = dict(thread.marks.get(_BEFORE_FEEDBACK, {})), thread.state.values
         try:
             given = answer if isinstance(answer, dict) else {}
             update = state_update(self._graph, given, self._request.turn_id)
         except TaskError as error:
-            return ask([asked], str(error))
+            return ask_again(asked, str(error))
         if "messages" in update and shape.overwrites_messages(self._graph):
             update["messages"] = [*stored_messages(values), *update["messages"]]
         elif key in update and key != "messages":
@@ -237,10 +228,10 @@ class GraphExecution:
         thread.saver.stamp[_BEFORE_FEEDBACK] = before
         return await self._execute(Command(update=update) if update else None)
 
-    async def _execute(self, given: Any, **options: Any) -> Outcome:
+    async def _execute(self, given: Any) -> Outcome:
         self._has_run = True
         thread, graph = self._thread, self._graph
-        results = self._start_results(given)
+        results, handover = self._start_results(given), self._start_handover(given)
         run = await self._view.follow(
             graph,
             given,
@@ -249,14 +240,13 @@ class GraphExecution:
             self._added,
             context=thread.context,
             durability="sync",
-            **options,
         )
         values, added = run.values, self._added(run.values)
         may_be_paused = run.was_interrupted or has_breakpoints(graph)
         if may_be_paused and (pending := await thread.pending_now()):
             pending = [with_review(graph, each, run.last_update or values) for each in pending]
             added += self._added(run.paused_values) if run.paused_values else []
-            outcome = outputs.question(pending, values, added, results)
+            outcome = outputs.question(partial(handover.ask, pending), values, added, results)
         elif mapper := self._agent.output_mapper:
             outcome = Outcome("completed", outputs.from_value(await _awaited(mapper(values))))
         else:
@@ -265,6 +255,20 @@ class GraphExecution:
             outcome = Outcome("completed", content)
         self._view.finish(outcome)
         return outcome
+
+    def _start_handover(self, given: Any) -> Handover:
+        thread = self._thread
+        due: Any = (isinstance(given, Command) and given.resume) or {}
+        is_new_code = bool(due) and thread.may_ask_otherwise
+        handover = Handover(self._graph, self._asked, due, is_new_code=is_new_code)
+
+        def check_that_it_asked() -> None:
+            if not handover.has_reached_all:
+                raise thread.unasked()
+
+        thread.saver.on_interrupt = handover
+        thread.saver.after_step = check_that_it_asked if is_new_code else None
+        return handover
 
     def _start_results(self, given: Any) -> Results:
         thread, goes_on = self._thread, given is None or isinstance(given, Command)
@@ -285,6 +289,13 @@ class GraphExecution:
         if earlier and not (begun and replaced) and continues(messages, earlier):
             messages = messages[len(earlier) :]
         return added_since(messages, {last_earlier, *(message.id for message in earlier)})
+
+
+def _with_user_message(outcome: Outcome, request: Request) -> Outcome:
+    """Notes which message of a calling model's user has led to a question, unless that is known."""
+    if not outcome.questions:
+        return outcome
+    return replace(outcome, pause=Pause(user_message=answers.user_message(request)) | outcome.pause)
 
 
 async def _awaited(result: Any) -> Any:

@@ -3,7 +3,7 @@
 import base64
 import mimetypes
 import re
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +13,11 @@ from ..agent.definition import Agent
 from ..auth.masking import mask_text
 from ..engine.current import running_task
 from ..jsontext import json_block, jsonable
-from ..tasks import Content, File, Outcome, Question
+from ..tasks import Content, File, Outcome
 from . import shape
 from .activity import MAX_SHOWN
 from .history import has_messages, text_of, without_thoughts
 from .inputs import user_message
-from .interrupts.questions import ask
 from .results import RESULT_NAME, Results
 
 NO_ANSWER = "The agent finished without an answer."
@@ -51,11 +50,11 @@ def from_state(
 
 
 def question(
-    pending: list[Question], values: Any, added: list[BaseMessage], results: Results
+    ask: Callable[[str], Outcome], values: Any, added: list[BaseMessage], results: Results
 ) -> Outcome:
-    """A draft that is up for approval goes out with the question."""
+    """A draft that is up for approval goes out with the question, as its preface."""
     draft = from_messages(added)
-    outcome = ask(pending, draft.text)
+    outcome = ask(draft.text)
     files = [*draft.files, *results.files(values)]
     return replace(outcome, content=replace(outcome.content, files=files))
 

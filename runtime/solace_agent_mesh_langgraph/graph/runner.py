@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from ..agent.definition import Agent
-from ..compat import allow_subgraphs_without_checkpoints
+from ..compat import allow_subgraphs_without_checkpoints, intercept_interrupts
 from ..engine.fence import check_write
 from ..engine.turn import ActiveTurn
 from ..settings.service import EngineSettings
@@ -28,6 +28,7 @@ class GraphRunner:
         self, agent: Agent, storage: TaskStorage, settings: EngineSettings, namespace: str
     ) -> None:
         allow_subgraphs_without_checkpoints()
+        intercept_interrupts()
         store: Any = agent.graph.store
         if store is None:
             store = cast(AgentStore, storage.make_store(agent.store_config))

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import lru_cache, wraps
 from inspect import isfunction, signature
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from types import NoneType, UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 from weakref import WeakKeyDictionary
 
 from langgraph.channels import LastValue
@@ -96,6 +97,14 @@ def takes_text(hint: Any) -> bool:
     except ValidationError:
         return False
     return True
+
+
+def type_of_key(graph: Any, key: str) -> Any:
+    """What the graph's state, or else a subgraph's, declares for the key, apart from None."""
+    graphs = (graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True)))
+    hint = next((inspection.channel_type(g, key) for g in graphs if key in g.channels), Any)
+    kinds = set(get_args(hint)) - {NoneType} if get_origin(hint) in (Union, UnionType) else {hint}
+    return kinds.pop() if len(kinds) == 1 else Any
 
 
 def overwrites_messages(graph: Any) -> bool:

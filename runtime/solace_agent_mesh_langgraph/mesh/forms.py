@@ -3,8 +3,8 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from ..graph.interrupts.kinds import QuestionKind, ToolApproval
-from ..graph.interrupts.questions import kinds
+from ..graph.interrupts.kinds import ToolApproval
+from ..graph.interrupts.questions import QuestionKind, kinds
 from ..protocol.jsonrpc import Json
 from ..tasks import Content, Outcome
 

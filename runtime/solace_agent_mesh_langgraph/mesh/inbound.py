@@ -64,6 +64,8 @@ def read_request(
     delegator = properties.get("delegating_agent_name") or metadata.get("workflow_name") or ""
     route, sent_at = _route(call, properties, topics, node), _sent_at(message)
     route["trace"] = _trace(properties, metadata)
+    if _is_unattended(properties, str(sent.get("contextId"))):
+        route["unattended"] = True
     route["clock_lag"] = 0 if may_have_waited else clock.now() - sent_at
     return Request(
         task_id=task_id,
@@ -144,6 +146,15 @@ def _route(
             "has_schema": bool(node.get("output_schema")),
         }
     return route
+
+
+def _is_unattended(properties: dict[str, Any], context_id: str) -> bool:
+    """SAM 2 names the trigger. In SAM 1.28 the context shows it, to a peer of the target too."""
+    return (
+        properties.get("trigger") in ("scheduled", "event", "eval")
+        or str(properties.get("clientId")).startswith("scheduler_")
+        or context_id.startswith(("scheduled_task_", "event-mesh-session-"))
+    )
 
 
 def _trace(properties: dict[str, Any], metadata: dict[str, Any]) -> dict[str, str]:

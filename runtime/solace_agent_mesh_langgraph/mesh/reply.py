@@ -10,11 +10,12 @@ from typing import Any
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential
 
 from .. import clock
+from ..engine.answers import nobody_can_answer
 from ..engine.channel import ReplyChannel
 from ..engine.events import Delta, Event, SignIn
 from ..engine.turn import active_turn
 from ..errors import TaskError
-from ..protocol.jsonrpc import Json, write_result
+from ..protocol.jsonrpc import INTERNAL_ERROR, Json, RpcError, write_error, write_result
 from ..protocol.parts import data_part, file_part, text_part
 from ..tasks import Content, Outcome, Request, Requester, TurnRecord
 from . import forms, workflow
@@ -101,6 +102,8 @@ class MeshChannel(ReplyChannel):
         await active_turn.get().make_room_for(size)
 
     async def prepare(self, outcome: Outcome) -> Outcome:
+        if outcome.questions and nobody_can_answer(self._request):
+            raise TaskError(f"Nobody is there to answer its question:\n\n{outcome.content.text}")
         if "node" in self._route:
             return await workflow.node_output(outcome, self._attachments)
         return await self._attachments.pack(outcome)
@@ -125,9 +128,17 @@ class MeshChannel(ReplyChannel):
     async def _end(self, outcome: Outcome) -> None:
         # SAM 2 would show a streamed file twice. Other callers may read only the Task.
         task = self._encoder.task(outcome, with_files=not (self.streams and self._route["sam2"]))
-        refusal = await self._confirmed(self._route["reply_topic"], task)
+        reply: Json | RpcError = task
+        if outcome.state != "completed" and self._takes_any_task_for_success:
+            reply = RpcError(INTERNAL_ERROR, outcome.content.text)
+        refusal = await self._confirmed(self._route["reply_topic"], reply)
         if refusal and refusal.permanent:
             raise TaskError("The broker refused the answer; it may be too large.")
+
+    @property
+    def _takes_any_task_for_success(self) -> bool:
+        """A workflow reads a Task's state, and ignores errors."""
+        return nobody_can_answer(self._request) and "workflow_name" not in self._request.metadata
 
     async def _open_form(self, outcome: Outcome) -> None:
         """The task stays open for SAM, but its turn is over: any replica can take the answer."""
@@ -163,9 +174,14 @@ class MeshChannel(ReplyChannel):
         turns = await self._mesh.service.get(request.task_id, requester)
         return bool(turns) and turns[-1].request.turn_id != request.turn_id
 
-    async def _confirmed(self, topic: str, result: Json) -> PublishError | None:
+    async def _confirmed(self, topic: str, reply: Json | RpcError) -> PublishError | None:
         """Returns once the broker has the message, or with its last refusal."""
-        payload = write_result(self._route["rpc_id"], result)
+        rpc_id = self._route["rpc_id"]
+        payload = (
+            write_error(rpc_id, reply)
+            if isinstance(reply, RpcError)
+            else write_result(rpc_id, reply)
+        )
         deliver = self._mesh.connection.deliver
         try:
             try:

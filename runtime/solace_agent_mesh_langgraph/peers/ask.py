@@ -9,6 +9,7 @@ from typing import Any
 from langgraph.types import interrupt
 
 from ..auth.oauth import TokenSource
+from ..engine.answers import is_from_a_model
 from ..engine.turn import active_turn
 from ..jsontext import jsonable
 from ..services import current_services
@@ -101,9 +102,12 @@ async def _until_answered(call: PeerCall) -> Reply:
         while reply.state == "input-required":
             files += reply.files
             with _left_open(call, reply):
-                answer = interrupt(_question(reply))
+                answer: str = interrupt(_question(reply))
             content = Content(str(answer)) if isinstance(answer, str) else Content(data=[answer])
-            reply = await recorded(replace(call, content=content, answering=reply), exchange)
+            turn = active_turn.get(None)
+            by_model = turn is not None and is_from_a_model(turn.request)
+            answered = replace(call, content=content, answering=reply, by_model=by_model)
+            reply = await recorded(answered, exchange)
     earlier = [file for file in dict.fromkeys(files) if file not in reply.files]
     return replace(reply, files=earlier + reply.files)
 

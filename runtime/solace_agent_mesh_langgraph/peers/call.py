@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from ..auth.oauth import TokenSource
-from ..engine.answers import ANSWERS
+from ..engine.answers import ANSWERS, BY_MODEL, USER_MESSAGE
 from ..errors import TaskError
 from ..tasks import Content, File
 
@@ -49,10 +49,12 @@ class PeerCall:
     headers: Mapping[str, str] = field(repr=False)
     tokens: TokenSource | None = None
     answering: Reply | None = None
+    by_model: bool = False  # whether it is an answer that no person or program has given
     tool_call_id: str | None = None  # set if a model's call already shows in Activity
     # Filled in just before sending.
     message_id: str = ""
     context_id: str | None = None
+    user_message: str | None = None
     depth: int = 1
     budget: Mapping[str, Any] = field(default_factory=dict)  # metadata; see budget.py
     deadline: asyncio.Timeout | None = None
@@ -76,9 +78,12 @@ class PeerCall:
     @property
     def intent(self) -> dict[str, Any]:
         """Metadata that tells an agent on this runtime which questions, if any, this answers."""
-        if self.answering is None:
-            return {ANSWERS: []}
-        return {ANSWERS: ids} if (ids := self.answering.question_ids) else {}
+        intent: dict[str, Any] = {USER_MESSAGE: self.user_message} if self.user_message else {}
+        if self.answering and self.answering.question_ids:
+            intent[ANSWERS] = self.answering.question_ids
+        elif not (self.answering or self.by_model):
+            intent[ANSWERS] = []
+        return intent | ({BY_MODEL: True} if self.by_model else {})
 
     @property
     def files(self) -> list[File]:

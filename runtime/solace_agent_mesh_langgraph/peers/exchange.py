@@ -9,12 +9,13 @@ from typing import Any, Protocol, cast
 from weakref import WeakKeyDictionary
 
 from ..auth.masking import mask_text
+from ..engine import answers
 from ..engine.events import ModelResult, ToolCall, ToolResult
 from ..engine.fence import active_fence
 from ..engine.turn import ActiveTurn, active_turn
 from ..graph.activity import MAX_SHOWN, WITHHELD
 from ..services import current_services
-from ..tasks import MAX_CALL_DEPTH
+from ..tasks import MAX_CALL_DEPTH, Request
 from . import budget
 from .call import PeerCall, PeerError, Reply, digest, tool_name
 from .steps import position
@@ -112,6 +113,12 @@ async def _send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
         raise PeerError(f"{call.agent} did not answer within {call.timeout:g} seconds.") from None
 
 
+def _user_message(request: Request) -> str:
+    """The latest message of the person behind the request, however many agents lie between."""
+    is_nobodys = request.route.get("unattended")
+    return request.context_id if is_nobodys else answers.user_message(request) or request.turn_id
+
+
 def _with_ids(call: PeerCall, turn: ActiveTurn | None) -> PeerCall:
     here = position()
     if turn:
@@ -137,5 +144,6 @@ def _with_ids(call: PeerCall, turn: ActiveTurn | None) -> PeerCall:
         message_id=message_id,
         context_id=context_id,
         remember=context_id == remembered,
+        user_message=_user_message(turn.request) if turn else None,
         depth=(turn.channel.call_depth if turn else 0) + 1,
     )

@@ -1,16 +1,20 @@
 """`agent_tools()`: other agents as tools for a model."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
+from weakref import WeakKeyDictionary
 
 from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool, ToolException
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
 from ..auth.oauth import TokenSource
+from ..engine.answers import ASK_THE_USER
 from ..engine.current import running_task
-from ..engine.turn import active_turn
+from ..engine.turn import ActiveTurn, active_turn
+from ..graph.interrupts.consent import begins_with_yes, consent
 from ..jsontext import dump
 from ..services import current_services
 from ..tasks import Content, File
@@ -18,7 +22,10 @@ from .ask import converse, new_call
 from .call import PeerError, Reply, is_url, shown_name, tool_name
 
 Result = tuple[str, Any]  # what the model reads, and the ToolMessage's artifact
-Ask = Callable[[str, str, list[str], str | None], Awaitable[Result]]
+Ask = Callable[..., Awaitable[Result]]
+
+# The agents that have asked a turn's model a question, which its user has not seen yet.
+_asking: WeakKeyDictionary[ActiveTurn, set[str]] = WeakKeyDictionary()
 
 
 class NoArguments(BaseModel):
@@ -28,6 +35,10 @@ class NoArguments(BaseModel):
 class TaskArguments(BaseModel):
     task: str = Field(description="The whole request. The agent cannot see this conversation.")
     files: list[str] = Field([], description="Names of the user's attached files to pass on.")
+
+
+class AnswerArguments(BaseModel):
+    is_answer: bool = Field(False, description="Whether `task` answers the agent's last question.")
 
 
 class NamedAgentArguments(TaskArguments):
@@ -54,7 +65,19 @@ def agent_tools(
     the agents that the task's user has no scope for.
     """
 
-    async def ask(agent: str, task: str, files: list[str], tool_call_id: str | None) -> Result:
+    model_answers = remember and not ask_user
+
+    async def ask(
+        agent: str,
+        task: str,
+        files: Sequence[str] = (),
+        tool_call_id: str | None = None,
+        is_answer: bool = False,
+    ) -> Result:
+        turn = active_turn.get(None)
+        asking = _asking.setdefault(turn, set()) if turn else set()
+        if agent in asking and begins_with_yes(task):
+            return ASK_THE_USER, None
         call = new_call(
             agent,
             Content(task, files=_attached(files)),
@@ -64,18 +87,32 @@ def agent_tools(
             token=token,
             headers=headers,
         )
-        reply = await converse(replace(call, tool_call_id=tool_call_id), ask_user)
+        by_model = model_answers and (is_answer or consent(task) is not None)
+        call = replace(call, tool_call_id=tool_call_id, by_model=by_model)
+        reply = await converse(call, ask_user)
+        if reply.state == "input-required":
+            asking.add(agent)
         if reply.state not in ("completed", "input-required"):
             raise PeerError(f"{reply.agent} ended as {reply.state}: {reply.text}")
-        return _for_a_model(reply), reply.as_dict()
+        return _for_a_model(reply, model_answers), reply.as_dict()
 
     described: dict[str, str] = {}
     for each in agents:
         names = [each] if isinstance(each, str) else each
         described |= each if isinstance(each, Mapping) else dict.fromkeys(names, "")
     if not agents:
-        return _discovery_tools(ask)
-    return [_agent_tool(ask, agent, described[agent]) for agent in filter(_is_offered, described)]
+        return _discovery_tools(ask, _arguments(AnyAgentArguments, model_answers))
+    arguments, offered = (
+        _arguments(NamedAgentArguments, model_answers),
+        filter(_is_offered, described),
+    )
+    return [_agent_tool(ask, agent, described[agent], arguments) for agent in offered]
+
+
+def _arguments(plain: type[BaseModel], model_answers: bool) -> type[BaseModel]:
+    return (
+        create_model(plain.__name__, __base__=(plain, AnswerArguments)) if model_answers else plain
+    )
 
 
 def _is_offered(agent: str) -> bool:
@@ -87,21 +124,18 @@ def _is_offered(agent: str) -> bool:
     return not is_denied(agent, turn)
 
 
-def _agent_tool(ask: Ask, agent: str, description: str) -> BaseTool:
-    async def call(task: str, tool_call_id: str, files: list[str] | None = None) -> Result:
-        return await ask(agent, task, files or [], tool_call_id)
-
+def _agent_tool(ask: Ask, agent: str, description: str, arguments: type[BaseModel]) -> BaseTool:
     description = description or f"Give a task to the agent {shown_name(agent)}."
-    return _tool(tool_name(agent), description, NamedAgentArguments, call)
+    return _tool(tool_name(agent), description, arguments, partial(ask, agent))
 
 
-def _discovery_tools(ask: Ask) -> list[BaseTool]:
+def _discovery_tools(ask: Ask, arguments: type[BaseModel]) -> list[BaseTool]:
     from .by_name import listed_agents
 
     async def list_agents() -> Result:
         return dump(await listed_agents()), None
 
-    async def ask_any(agent: str, task: str, files: list[str] | None = None) -> Result:
+    async def ask_any(agent: str, **given: Any) -> Result:
         # Only what is listed: a model must not be talked into calling a URL.
         listed = await listed_agents(expecting=agent)
         names = [each["name"] for each in listed]
@@ -112,11 +146,11 @@ def _discovery_tools(ask: Ask) -> list[BaseTool]:
             raise PeerError(
                 f"There is no agent {agent!r}. There are: {', '.join(names) or 'none'}."
             )
-        return await ask(agent, task, files or [], None)
+        return await ask(agent, **given)
 
     return [
         _tool("list_agents", "List the other agents and their skills.", NoArguments, list_agents),
-        _tool("ask_agent", "Give a task to another agent.", AnyAgentArguments, ask_any),
+        _tool("ask_agent", "Give a task to another agent.", arguments, ask_any),
     ]
 
 
@@ -124,7 +158,7 @@ def _tool(
     name: str,
     description: str,
     arguments: type[BaseModel],
-    work: Callable[..., Coroutine[Any, Any, Result]],
+    work: Ask,
 ) -> BaseTool:
     async def run(**given: Any) -> Result:
         try:
@@ -143,7 +177,7 @@ def _tool(
     )
 
 
-def _attached(names: list[str]) -> list[File]:
+def _attached(names: Sequence[str]) -> list[File]:
     task = running_task.get(None)
     files = {file.name: file for file in task.files} if task else {}
     if missing := [name for name in names if name not in files]:
@@ -152,9 +186,13 @@ def _attached(names: list[str]) -> list[File]:
     return [files[name] for name in names]
 
 
-def _for_a_model(reply: Reply) -> str:
+def _for_a_model(reply: Reply, may_answer: bool) -> str:
     if reply.state == "input-required":
-        again = "To go on, give it the whole request again, with the answer in it."
+        again = (
+            "To go on, send it the answer, with is_answer set. Only the user can give an approval."
+            if may_answer
+            else "To go on, give it the whole request again, with the answer in it."
+        )
         reply = replace(reply, text=f"The agent asks: {reply.text}\n\n{again}")
     # Our own agents write their data out in the text already.
     data = [dump(value) for value in reply.data if dump(value, indent=2) not in reply.text]

@@ -81,6 +81,7 @@ def encode_outcome(outcome: Outcome) -> bytes:
             for model, usage in outcome.usage.items()
         ],
         ended_at=outcome.ended_at,
+        **({"pause": record.value(outcome.pause)} if outcome.pause else {}),
     )
 
 
@@ -92,6 +93,7 @@ def decode_outcome(data: bytes) -> Outcome:
         questions=[Question(*question) for question in fields["questions"]],
         usage={model: Usage(*counts) for model, *counts in fields["usage"]},
         ended_at=fields["ended_at"],
+        pause=fields.get("pause", {}),
     )
 
 

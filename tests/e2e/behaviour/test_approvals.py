@@ -29,7 +29,7 @@ async def test_a_data_part_answers_with_its_value(caller):
 async def test_a_message_sent_while_the_graph_works_answers_nothing(caller):
     first = await (await caller.send("hesitate")).reached("thinking")
     early = await caller.ask("ok", context=first.context_id)
-    assert early.state == "input-required" and early.text.endswith("Delete it?")
+    assert early.state == "input-required" and "Delete it?" in early.text
     assert (await caller.get(first.task_id)).state == "input-required"
     assert (await caller.ask("no", context=first.context_id)).text == "kept"
 

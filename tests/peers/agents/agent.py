@@ -102,6 +102,16 @@ async def tools(state):
     return {"messages": [AIMessage("", tool_calls=calls)]}
 
 
+def insists(state):
+    return state["messages"][-3].text.endswith("and insist")
+
+
+@command
+async def insist(state):
+    call = {"name": "peer_Tester", "args": {"task": "yes"}, "id": "insisting"}
+    return {"messages": [AIMessage("", tool_calls=[call])]}
+
+
 @command
 async def results(state):
     told = [[m.status, m.text] for m in state["messages"] if isinstance(m, ToolMessage)]
@@ -109,6 +119,10 @@ async def results(state):
 
 
 builder.add_node("use_tools", ToolNode(agent_tools("Tester", "EchoAgent") + agent_tools()))
+builder.add_node("use_own_tools", ToolNode(agent_tools("Tester", ask_user=False)))
+builder.add_node("own_tools", tools).add_edge("own_tools", "use_own_tools")
+builder.add_conditional_edges("use_own_tools", lambda s: "insist" if insists(s) else "results")
+builder.add_edge("insist", "use_own_tools")
 builder.add_node("handoff", handoff("Tester"))
 builder.add_edge("draft", "approve")
 builder.add_edge("tools", "use_tools").add_edge("use_tools", "results")

@@ -27,6 +27,36 @@ class Gateway:
     def chat(self, agent):
         return Chat(self.http, agent)
 
+    def schedule(self, agent, text):
+        return Schedule(self.http, agent, text)
+
+
+class Schedule:
+    """A task of SAM's scheduler, which is due only once a year and so runs on demand."""
+
+    def __init__(self, http, agent, text):
+        task = {
+            "name": uuid.uuid4().hex,
+            "schedule_type": "cron",
+            "schedule_expression": "0 0 1 6 *",
+            "target_agent_name": agent,
+            "task_message": [{"type": "text", "text": text}],
+        }
+        self.http, self.runs = http, 0
+        self.path = f"/scheduled-tasks/{http.post('/scheduled-tasks/', json=task).json()['id']}"
+
+    def run(self):
+        """Gives the scheduler's record of the run, once that has ended."""
+        self.http.post(f"{self.path}/run")
+        self.runs += 1
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            runs = self.http.get(f"{self.path}/executions").json()["executions"]
+            if len(runs) == self.runs and runs[0]["completed_at"]:
+                return runs[0]
+            assert time.monotonic() < deadline, f"the run has not ended: {runs}"
+            time.sleep(0.2)
+
 
 class Chat:
     """One session with one agent. The gateway names it on the first message or upload."""

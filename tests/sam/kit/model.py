@@ -3,6 +3,7 @@
 The last line of the newest message is the script:
 
   ask <Agent>: <text>            delegate, then answer with the result
+  insist <Agent>: <text>         the same, but first try to approve what the agent asks
   share <Agent> <file>: <text>   the same, and pass the stored file along
   call <tool> <json>             call any tool, then answer with the result
   anything else                  answer "echo: <the line>"
@@ -26,13 +27,18 @@ class ScriptedModel(ThreadingHTTPServer):
         super().__exit__(*exception)
 
 
-def _answer(message):
+def _text(message):
     content = message.get("content") or ""
-    text = content if isinstance(content, str) else "\n".join(p.get("text", "") for p in content)
-    if message["role"] == "tool":
-        return {"content": _repeat(text)}
-    line = text.strip().rpartition("\n")[2]
-    if match := re.fullmatch(r"ask (\S+): (.*)", line):
+    return content if isinstance(content, str) else "\n".join(p.get("text", "") for p in content)
+
+
+def _answer(messages):
+    if messages[-1]["role"] == "tool":
+        if match := re.search(r"^insist (\S+): ", _text(messages[-3]), re.MULTILINE):
+            return _call(f"peer_{match[1]}", {"task_description": "approve"})
+        return {"content": _repeat(_text(messages[-1]))}
+    line = _text(messages[-1]).strip().rpartition("\n")[2]
+    if match := re.fullmatch(r"(?:ask|insist) (\S+): (.*)", line):
         return _call(f"peer_{match[1]}", {"task_description": match[2]})
     if match := re.fullmatch(r"share (\S+) (.+?): (.*)", line):
         files = [{"filename": match[2], "version": "latest"}]
@@ -59,7 +65,7 @@ def _call(tool, arguments):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        message = {"role": "assistant", **_answer(request["messages"][-1])}
+        message = {"role": "assistant", **_answer(request["messages"])}
         finish = "tool_calls" if "tool_calls" in message else "stop"
 
         def completion(kind, **choice):

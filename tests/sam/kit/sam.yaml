@@ -77,5 +77,6 @@ apps:
       session_service: {type: sql, database_url: "sqlite:///webui.db"}
       # With it, SAM's writers block each other in SQLite, and a browser waits 20 s for an answer.
       task_logging: {enabled: false}
+      scheduler_service: {enabled: true}
       system_purpose: A local test mesh.
       response_format: Answer in Markdown.

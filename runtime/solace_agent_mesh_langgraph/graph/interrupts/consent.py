@@ -1,6 +1,7 @@
 """Reads a yes or a no from plain words. Whatever is in doubt is neither."""
 
 import re
+import sys
 import unicodedata
 from enum import StrEnum
 from typing import Any, Self
@@ -53,6 +54,16 @@ _NO_AND_REASON = re.compile(
     rf"({_WORDS['en'][1]})(?![\w'-])(?!\s+(problem|worries|objection|idea|hay))|({_NO})\s*[{_PAUSE}]",
     re.IGNORECASE,
 )
+_WORD_END = r"(?![a-z\u00e0-\u00ff])"
+_DOUBT = (
+    "not|wait|hold (on|off|it)|skip|refuse|leave it|(i|we)('d)? (don['\u2019]?t|do not|rather not)"
+)
+_FIRST_NO = re.compile(
+    rf"\W*(({_COURTESY}|sorry|actually|um+|hm+|oh|i|we)\W+)*({_NO}|{_NO_ALONE}|{_DOUBT}){_WORD_END}",
+    re.IGNORECASE,
+)
+# Also after a label, as in "1: yes", since the text may be passed on to another agent.
+_FIRST_YES = re.compile(rf"(^|: )\W*({_YES}|edit){_WORD_END}", re.IGNORECASE | re.MULTILINE)
 
 
 def consent(text: str) -> bool | None:
@@ -66,12 +77,22 @@ def is_bare_no(text: str) -> bool:
     return bool(_BARE_NO.fullmatch(_unquoted(text)))
 
 
+def begins_with_no(text: str) -> bool:
+    """Errs towards a refusal: "no problem" is one."""
+    return bool(_FIRST_NO.match(_unquoted(text[:200])))
+
+
+def begins_with_yes(text: str) -> bool:
+    """Errs towards an approval: "yes, but only half" is one."""
+    return bool(_FIRST_YES.search(_unquoted(text[:200])))
+
+
 def _unquoted(text: str) -> str:
     return unicodedata.normalize("NFKC", text).strip().strip("\"'*`")
 
 
 class BareNo(StrEnum):
-    """The text as it was typed, but false, so that `if interrupt("Delete?"):` does not delete.
+    """The text as it was typed, but false, so that a refusal cannot pass for a yes.
 
     It is an enum because LangGraph would store any other kind of `str` as plain text, which is
     true again when it is loaded. Checkpoints name this class, so it cannot move.
@@ -86,7 +107,17 @@ class BareNo(StrEnum):
         return member
 
     def __bool__(self) -> bool:
-        return False
+        # LangChain makes a message's content with `text or ""`, which would lose the words.
+        return bool(sys._getframe(1).f_globals.get("__name__", "").startswith("langchain_core."))
+
+    def strip(self, chars: str | None = None) -> Self:
+        return type(self)(super().strip(chars))
+
+    def lower(self) -> Self:
+        return type(self)(super().lower())
+
+    def casefold(self) -> Self:
+        return type(self)(super().casefold())
 
     def __repr__(self) -> str:
         return repr(self.value)

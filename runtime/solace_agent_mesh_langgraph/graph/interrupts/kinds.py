@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...jsontext import json_block, json_or_text
-from .consent import BareNo, consent, is_bare_no
+from .consent import consent, is_bare_no
 
 UNCLEAR: Any = object()
 MAX_REVIEWED = 16_000  # characters of each value that a breakpoint shows
@@ -48,18 +48,16 @@ class OpenQuestion:
         return ""
 
     def read(self, answer: Any) -> Any:
+        if self.schema.get("type") == "boolean":
+            agreed = consent(answer) if isinstance(answer, str) else answer
+            return agreed if isinstance(agreed, bool) else UNCLEAR
         if not isinstance(answer, str):
             return UNCLEAR if answer is None else answer
-        if self.schema.get("type") == "boolean":
-            agreed = consent(answer)
-            return UNCLEAR if agreed is None else agreed
         if "enum" in self.schema:
             named = {str(choice).casefold(): choice for choice in self.schema["enum"]}
             return named.get(answer.strip().casefold(), UNCLEAR)
-        if self.schema and self.schema.get("type") != "string":
+        if self.schema and self.schema.get("type") != "string" and answer.strip():
             return json_or_text(answer)
-        if is_bare_no(answer):
-            return BareNo(answer)
         if answer.strip() == "true" and not self.schema and _ASKS_FOR_TRUE.search(self.text):
             return True
         return answer if answer.strip() else UNCLEAR
@@ -241,34 +239,6 @@ class Breakpoint:
         if feedback and (feedback["as_typed"] or text != answer) and text.strip():
             return agreed if agreed or is_bare_no(answer) else {feedback["key"]: text.strip()}
         return UNCLEAR if agreed is None else agreed
-
-
-QuestionKind = OpenQuestion | ToolApproval | InboxRequest | Breakpoint
-
-
-def kinds_of(value: Any, schema: dict[str, Any]) -> list[QuestionKind]:
-    """One interrupt asks one thing, or else about each of a list of actions."""
-    requests = value if isinstance(value, list) else [value]
-    if requests and all(map(_is_inbox_request, requests)):
-        return [InboxRequest(each) for each in requests]
-    match value:
-        case {"action_requests": [_, *_] as actions, "review_configs": [*configs]} if all(
-            isinstance(each, dict) for each in (*actions, *configs)
-        ):
-            allowed = {c.get("action_name"): c.get("allowed_decisions", []) for c in configs}
-            return [ToolApproval(a, allowed.get(a.get("name"), [])) for a in actions]
-        case {"type": "tool_approval", "name": _, "args": _} if schema:
-            kinds = [schema, *schema.get("$defs", {}).values()]
-            types = [kind.get("properties", {}).get("type", {}).get("const") for kind in kinds]
-            return [ToolApproval(value, [each for each in types if each])]
-    return [OpenQuestion(value, schema)]
-
-
-def _is_inbox_request(value: Any) -> bool:
-    match value:
-        case {"action_request": {"action": str()}, "config": dict()}:
-            return True
-    return False
 
 
 def _labelled(key: str, value: Any) -> str:

@@ -2,19 +2,25 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...jsontext import json_or_text
 from ...tasks import Content, Outcome, Question
 from .breakpoints import BREAKPOINT
-from .kinds import UNCLEAR, Breakpoint, InboxRequest, QuestionKind, ToolApproval, kinds_of
+from .consent import begins_with_no, begins_with_yes
+from .elicitation import Elicitation
+from .kinds import UNCLEAR, Breakpoint, InboxRequest, OpenQuestion, ToolApproval
+
+QuestionKind = OpenQuestion | ToolApproval | InboxRequest | Breakpoint | Elicitation
+_ACTING = ("approve", "accept", "edit")  # the decisions on which a tool runs
 
 
 def kinds(questions: Sequence[Question]) -> list[QuestionKind]:
     return [each for question in questions for each in _kinds(question)]
 
 
-def ask(questions: list[Question], preface: str = "") -> Outcome:
+def ask(questions: list[Question], *prefaces: str) -> Outcome:
     numbered = [(q.id, each) for q in questions for each in _kinds(q)]
     if len(numbered) == 1:
         paragraphs = [numbered[0][1].text, numbered[0][1].hint]
@@ -25,8 +31,40 @@ def ask(questions: list[Question], preface: str = "") -> Outcome:
             for paragraph in (f"**{number}.** (id `{question_id}`)", each.text, each.hint)
         ]
         paragraphs.append('Answer each on a line of its own, as "1: ...", or all as "all: ...".')
-    text = "\n\n".join(filter(None, (preface, *paragraphs)))
+    text = "\n\n".join(filter(None, (*prefaces, *paragraphs)))
     return Outcome("input-required", Content(text), questions)
+
+
+def ask_again(asked: Outcome, preface: str) -> Outcome:
+    return replace(ask(asked.questions, preface), pause=asked.pause)
+
+
+def approves_any(asked: Outcome, answers: dict[str, Any]) -> bool:
+    deciding = asked.pause.get("deciding", ())
+    answered = (question for question in asked.questions if question.id in answers)
+    return any(approves(q, answers[q.id], decides=q.id in deciding) for q in answered)
+
+
+def approves(question: Question, answer: Any, *, decides: bool = False) -> bool:
+    """Whether the answer may let the graph act. Any text does, if its truth `decides`."""
+    match _kinds(question)[0], answer:
+        case Breakpoint(), _:
+            return answer is not False
+        case (ToolApproval(), {"decisions": each}) | (InboxRequest(), [*each]):
+            return any(decision.get("type") in _ACTING for decision in each)
+        case ToolApproval() | InboxRequest(), {"type": decision}:
+            return decision in _ACTING
+        case Elicitation(), {"responses": responses}:
+            accepted = [each for each in responses.values() if each.get("action") == "accept"]
+            return any(not each.get("content") or _has_yes(each["content"]) for each in accepted)
+    is_refusal = isinstance(answer, str) and begins_with_no(answer)
+    return _has_yes(answer) or (decides and bool(answer) and not is_refusal)
+
+
+def _has_yes(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_yes, value.values() if isinstance(value, dict) else value))
+    return value is True or (isinstance(value, str) and begins_with_yes(value))
 
 
 def read_answers(questions: list[Question], reply: Content) -> dict[str, Any]:
@@ -71,29 +109,49 @@ def _resume_value(question: Question, answers: list[Any]) -> Any:
     asked = _kinds(question)
     batched = isinstance(asked[0], ToolApproval) and "action_requests" in question.value
     is_inbox = isinstance(asked[0], InboxRequest)
+    keys = [each.request["key"] for each in asked if isinstance(each, Elicitation)]
     whole = json_or_text(answers[0]) if isinstance(answers[0], str) else answers[0]
     if batched and isinstance(whole, dict) and isinstance(whole.get("decisions"), list):
         answers = whole["decisions"]
     elif is_inbox and isinstance(whole, list):
         answers = whole
+    elif keys and isinstance(whole, dict) and isinstance(whole.get("responses"), dict):
+        answers = [whole["responses"].get(key) for key in keys]
     if len(answers) != len(asked):
         return UNCLEAR
     values = [each.read(answer) for each, answer in zip(asked, answers, strict=True)]
     if any(value is UNCLEAR for value in values):
         return UNCLEAR
+    if keys:
+        return {"responses": dict(zip(keys, values, strict=True))}
     return {"decisions": values} if batched else values if is_inbox else values[0]
 
 
-def other_reading(question: Question, answer: Any) -> Any:
-    """What to try if the node could not use the `answer`. With nothing, the answer itself."""
-    if isinstance(_kinds(question)[0], InboxRequest):
-        # Agent Inbox always sends a list, but a node that asks one thing may not expect that.
-        return answer[0] if isinstance(answer, list) and len(answer) == 1 else answer
-    value = json_or_text(answer) if isinstance(answer, str) else answer
-    return value if isinstance(value, dict | list | int | float) else answer
-
-
 def _kinds(question: Question) -> list[QuestionKind]:
+    """One interrupt asks one thing, or else about each of a list of actions."""
+    value, schema = question.value, question.schema
     if question.id == BREAKPOINT:
-        return [Breakpoint(question.value)]
-    return kinds_of(question.value, question.schema)
+        return [Breakpoint(value)]
+    requests = value if isinstance(value, list) else [value]
+    if requests and all(map(_is_inbox_request, requests)):
+        return [InboxRequest(each) for each in requests]
+    match value:
+        case {"action_requests": [_, *_] as actions, "review_configs": [*configs]} if all(
+            isinstance(each, dict) for each in (*actions, *configs)
+        ):
+            allowed = {c.get("action_name"): c.get("allowed_decisions", []) for c in configs}
+            return [ToolApproval(a, allowed.get(a.get("name"), [])) for a in actions]
+        case {"type": "mcp_elicitation", "requests": [{"key": _}, *_] as requests}:
+            return [Elicitation(str(value.get("tool_name")), each) for each in requests]
+        case {"type": "tool_approval", "name": _, "args": _} if schema:
+            kinds = [schema, *schema.get("$defs", {}).values()]
+            types = [kind.get("properties", {}).get("type", {}).get("const") for kind in kinds]
+            return [ToolApproval(value, [each for each in types if each])]
+    return [OpenQuestion(value, schema)]
+
+
+def _is_inbox_request(value: Any) -> bool:
+    match value:
+        case {"action_request": {"action": str()}, "config": dict()}:
+            return True
+    return False
