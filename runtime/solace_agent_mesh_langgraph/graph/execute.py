@@ -253,7 +253,6 @@ class GraphExecution:
             show_tool_data = self._settings.show_tool_data
             content = outputs.from_state(self._agent, values, added, results, show_tool_data)
             outcome = Outcome("completed", content)
-        self._view.finish(outcome)
         return outcome
 
     def _start_handover(self, given: Any) -> Handover:

@@ -8,12 +8,11 @@ from importlib import import_module
 from typing import Any, Protocol, cast
 from weakref import WeakKeyDictionary
 
-from ..auth.masking import mask_text
 from ..engine import answers
 from ..engine.events import ModelResult, ToolCall, ToolResult
 from ..engine.fence import active_fence
 from ..engine.turn import ActiveTurn, active_turn
-from ..graph.activity import MAX_SHOWN, WITHHELD
+from ..graph.activity import WITHHELD
 from ..services import current_services
 from ..tasks import MAX_CALL_DEPTH, Request
 from . import budget
@@ -64,17 +63,15 @@ async def _as_step(turn: ActiveTurn, call: PeerCall) -> Reply:
     call = replace(call, budget=spent)
     if call.tool_call_id:
         return await _wait_for_reply(turn, call)
-    shown = current_services.get().tasks.settings.show_tool_data
-    args = {"task": mask_text(call.content.text, MAX_SHOWN)} if shown else {}
-    step = ToolCall(f"call_{call.message_id}", tool_name(call.target), args)
+    # What a node says to a peer, and hears from it, may yet be censored.
+    step = ToolCall(f"call_{call.message_id}", tool_name(call.target), {})
     # SAM's Activity view draws a sub-task only under a model's tool call, so we report one.
     turn.emit(ModelResult("graph", "", [step], None))
     turn.emit(step)
     result: object = {"error": "no reply"}
     try:
         reply = await _wait_for_reply(turn, replace(call, tool_call_id=step.id))
-        text = mask_text(reply.text, MAX_SHOWN) if shown else WITHHELD
-        result = {"state": reply.state, "text": text}
+        result = {"state": reply.state, "text": WITHHELD}
         return reply
     finally:
         turn.emit(ToolResult(step.id, step.name, result))

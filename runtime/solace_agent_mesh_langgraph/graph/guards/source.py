@@ -13,6 +13,8 @@ from langchain_core.prompts import BasePromptTemplate
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import RunnableLambda
 
+from ..syntax import name_of, parents_in, parse
+
 _MAX_HELPERS = 3  # how many calls deep the functions that a node calls are read
 _NEVER_STREAMS = re.compile(r"(?i)nostream|with_structured_output")
 # The calls and attributes that hand a reply on as it is, and those that make no use of its text.
@@ -45,12 +47,12 @@ class Source:
         return unknown
 
     def mentions(self, word: str) -> bool:
-        return word in map(_name, self._parents)
+        return word in map(name_of, self._parents)
 
     def jumps(self) -> list[bool]:
         """For each `goto` of a `Command`, whether it is to several nodes."""
         given = (n.value for n in self._parents if isinstance(n, ast.keyword) and n.arg == "goto")
-        return [_is_several(ends) for ends in given if _name(ends) != "END"]
+        return [_is_several(ends) for ends in given if name_of(ends) != "END"]
 
     def chooses_several(self) -> bool:
         made = (n for n, to in self._parents.items() if not isinstance(to, ast.Compare | ast.Call))
@@ -88,15 +90,18 @@ class Source:
                     if isinstance(use, ast.Name) and use.id == name and type(use.ctx) is ast.Load:
                         yield from self._uses(use, (*followed, name))
             case ast.Assign([to]) | ast.AugAssign(to) | ast.Call(ast.Attribute(to, "append")):
-                yield _name(to) == "messages"
+                yield name_of(to) == "messages"
             case ast.Dict(keys, values):
-                if node not in values or _name(keys[values.index(node)]) in ("messages", "content"):
+                if node not in values or name_of(keys[values.index(node)]) in (
+                    "messages",
+                    "content",
+                ):
                     yield from self._uses(parent, followed)
             case ast.FormattedValue() | ast.JoinedStr():
                 yield from self._uses(parent, followed)
-            case _ if isinstance(parent, _HOLDERS) or _HANDS_ON.fullmatch(_name(parent)):
+            case _ if isinstance(parent, _HOLDERS) or _HANDS_ON.fullmatch(name_of(parent)):
                 yield from self._uses(parent, followed)
-            case _ if not _IGNORES.fullmatch(_name(parent)):
+            case _ if not _IGNORES.fullmatch(name_of(parent)):
                 yield False
 
 
@@ -109,23 +114,12 @@ def _is_several(node: ast.AST) -> bool:
     return len(ends) != 1 or None in ends
 
 
-def _name(node: ast.AST | None) -> str:
-    """The last word of `a`, `"a"`, `a.b`, `a["b"]` or `a.b()`."""
-    match node:
-        case ast.Call(inner) | ast.Subscript(_, inner):
-            return _name(inner)
-        case ast.Name(name) | ast.Attribute(_, name) | ast.Constant(str(name)):
-            return name
-    return ""
-
-
 @lru_cache(maxsize=1024)  # by code, which the graphs of one factory share
 def _parents(code: CodeType) -> dict[ast.AST, ast.AST]:
     """Each node of the function's syntax tree, with the node that holds it."""
     try:
         text = inspect.getsource(code)
-        tree = ast.parse(f"if True:\n{text}" if text[0].isspace() else text)
-    except (OSError, SyntaxError):  # such as a lambda in the middle of an expression
+    except OSError:
         return {}
-    body = next((node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)), tree)
-    return {child: node for node in ast.walk(body) for child in ast.iter_child_nodes(node)}
+    tree = parse(f"if True:\n{text}" if text[0].isspace() else text)
+    return parents_in(next((node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)), tree))

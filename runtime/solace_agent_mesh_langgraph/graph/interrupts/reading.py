@@ -6,7 +6,6 @@ recognised, like a node with no source, counts as one that may do anything.
 
 import ast
 import linecache
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -16,6 +15,7 @@ from types import FrameType
 from typing import Any
 
 from ...jsontext import json_or_text
+from ..syntax import name_of, parents_in, parse
 from .consent import BareNo, begins_with_no, consent, is_bare_no
 from .kinds import UNCLEAR
 
@@ -23,7 +23,6 @@ _TEXT_METHODS = {*dir(str)} - {*dir(dict), *dir(list)}
 _TIDYING_METHODS = ("strip", "lower", "casefold")
 _TEXT_READERS = ("loads", "literal_eval", "model_validate_json", "HumanMessage")
 _LOGGING = ("print", "debug", "info", "warning", "error")
-_parsing = threading.Lock()  # on Python 3.11, two threads that parse at once can both fail
 _FRAMEWORK = ("langgraph.", "langchain_core.")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module)
 
@@ -116,13 +115,9 @@ def _uses_of_call(frame: FrameType | None, type_of_key: Callable[[str], Any]) ->
 @lru_cache(maxsize=16)
 def _parsed(source: str) -> tuple[dict[ast.AST, ast.AST], dict[Any, ast.Call]]:
     """Each node's parent, and each call by where it ends."""
-    try:
-        with _parsing:
-            nodes = list(ast.walk(ast.parse(source)))
-    except SyntaxError:  # the file has been edited since it was imported
-        nodes = []
-    parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
-    return parents, {(n.end_lineno, n.end_col_offset): n for n in nodes if isinstance(n, ast.Call)}
+    parents = parents_in(parse(source))
+    calls = {(n.end_lineno, n.end_col_offset): n for n in parents if isinstance(n, ast.Call)}
+    return parents, calls
 
 
 class _Follower:
@@ -179,7 +174,7 @@ class _Follower:
                 yield Use(Purpose.TYPE_CHECK, node)
                 if {"int", "float"} & {getattr(each, "id", "") for each in ast.walk(kinds)}:
                     yield Use(Purpose.NUMBER, node)
-            case ast.Call(), _ if _name_called(parent) in _TEXT_READERS:
+            case ast.Call(), _ if name_of(parent) in _TEXT_READERS:
                 yield Use(Purpose.TEXT, node)
             case (ast.keyword(arg="content") | ast.Tuple([ast.Constant("user" | "human"), _]), _):
                 yield Use(Purpose.TEXT, node)
@@ -238,20 +233,13 @@ class _Follower:
 
     def _is_logged(self, node: ast.AST) -> bool:
         return any(
-            isinstance(each, ast.Expr) and _name_called(each.value) in _LOGGING
+            isinstance(each, ast.Expr) and name_of(each.value) in _LOGGING
             for each in self._around(node)
         )
 
     def _around(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self._parents:
             yield (node := self._parents[node])
-
-
-def _name_called(node: ast.AST) -> str:
-    match node:
-        case ast.Call(func=ast.Name(name) | ast.Attribute(attr=name)):
-            return name
-    return ""
 
 
 def _has_number(operation: ast.AST) -> bool:

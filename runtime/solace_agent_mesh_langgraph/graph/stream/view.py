@@ -7,7 +7,7 @@ from langchain_core.messages import BaseMessage
 
 from ...engine.turn import ActiveTurn
 from ...settings.service import EngineSettings
-from ...tasks import Outcome, Usage
+from ...tasks import Usage
 from ..activity import Activity
 from ..guards.policy import StreamPolicy
 from ..results import Results
@@ -43,9 +43,6 @@ class CallerView:
         run = GraphRun(graph, results, answer, streams=self._streams)
         await run.follow(given, config | {"callbacks": callbacks}, **options)
         return run
-
-    def finish(self, outcome: Outcome) -> None:
-        self._activity.close()
 
     def stop(self) -> None:
         self._activity.close()
