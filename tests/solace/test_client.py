@@ -49,11 +49,7 @@ structures = (s.SolClientServiceCreateFuncInfo, r.SolClientFlowCreateFuncInfo,
 print((mapping.CCSMP_SESSION_PROP_MAPPING, constants, [sizeof(each) for each in structures],
     {each.name: each.value for each in m._SolClientFieldType}))
 """)
-    assert {
-        key: name
-        for key, name in names.items()
-        if key.startswith("solace.messaging.") and name.startswith("SESSION_")
-    } == login.NAMES
+    assert {key: name for key, name in names.items() if name.startswith("SESSION_")} == login.NAMES
     for kind, events in {"SESSION": native.SessionEvent, "FLOW": native.FlowEvent}.items():
         for event in events:
             assert constants[f"SOLCLIENT_{kind}_EVENT_{event.name}"] == event

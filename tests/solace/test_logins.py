@@ -10,6 +10,7 @@ from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.mesh.solace import QueueSpec, login
 from solace_agent_mesh_langgraph.mesh.solace import connection as connecting
 from solace_agent_mesh_langgraph.settings.broker import broker_properties_from_env
+from tests.cli.commands import command
 from tests.support.broker import BrokerProcess, Relay, free_port
 from tests.support.certificates import Certificates
 from tests.support.token_server import token_server
@@ -70,6 +71,28 @@ async def test_tls_trusts_the_systems_authorities_by_default(log_in, refusal, ca
     assert "SOLACE_BROKER_TRUST_STORE_DIR" in await refusal(TRUST_STORE_DIR="")
     monkeypatch.setenv("SSL_CERT_FILE", str(ca.ca))
     await log_in(TRUST_STORE_DIR="")
+
+
+@pytest.mark.parametrize(
+    ("key", "fix"),
+    [
+        ("solace.messaging.tls.minimum-protocols", "Is it 'solace.messaging.tls.minimum-protocol'"),
+        ("SESSION_SSL_CIPHER_SUITES", "Remove it"),
+        ("sam-langgraph.oauth2.token-uri", "Is it 'sam-langgraph.oauth2.token-url'"),
+    ],
+)
+async def test_a_property_that_would_be_dropped_is_refused(key, fix):
+    with pytest.raises(SetupError, match=fix) as refused:
+        connecting.Connection({key: "pr1v4te"})
+    assert key in str(refused.value) and "pr1v4te" not in str(refused.value)
+
+
+@pytest.mark.parametrize("variable", ["SOLCLIENT_GLOBAL_PROP_SSL_LIB", "GLOBAL_CRYPTO_LIB"])
+def test_no_other_tls_library_takes_the_place_of_the_chosen_one(secure, ca, variable):
+    usual = {"URL": secure.url, "USERNAME": "ann", "PASSWORD": 'pä"ss', "TRUST_STORE_DIR": ca.ca}
+    settings = {f"SOLACE_BROKER_{name}": value for name, value in usual.items()}
+    done = command("agents", "--wait", 0.1, **settings, **{variable: "/absent/libfips.so"})
+    assert done.returncode == 1 and "libfips" in done.stderr
 
 
 async def test_one_file_does_not_bring_in_its_neighbours(

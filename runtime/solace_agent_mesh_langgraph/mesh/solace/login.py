@@ -1,7 +1,6 @@
 """Turns the client's property dict into a session's properties, and a failure into advice."""
 
 import contextlib
-import logging
 import os
 import re
 import secrets
@@ -9,14 +8,14 @@ import socket
 import ssl
 import tempfile
 from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from ...errors import SetupError, Unreachable
+from ...settings.broker import OAUTH, TOKEN_ENDPOINT_OPTIONS
 from ...settings.secrets import latest
 from .native import ClientError, without_logins
-
-log = logging.getLogger(__name__)
 
 ACCESS_TOKEN = "SESSION_OAUTH2_ACCESS_TOKEN"
 _TRUST_STORE = "SESSION_SSL_TRUST_STORE_DIR"
@@ -76,7 +75,11 @@ _NAMES = {
     "transport.socket.output-buffer-size": "SOCKET_SEND_BUF_SIZE",
     "transport.socket.tcp-option-no-delay": "TCP_NODELAY",
 }
-NAMES = {f"solace.messaging.{key}": f"SESSION_{name}" for key, name in _NAMES.items()}
+NAMES = {f"solace.messaging.{key}": f"SESSION_{name}" for key, name in _NAMES.items()} | {
+    "solclient.session.prop.generate-rcv-timestamps": "SESSION_RCV_TIMESTAMP",
+    "solclient.session.prop.generate-send-timestamps": "SESSION_SEND_TIMESTAMP",
+}
+_KNOWN = [*NAMES, *(OAUTH + n.replace("_", "-") for n in ("token_file", *TOKEN_ENDPOINT_OPTIONS))]
 
 _DEFAULTS = {
     "SESSION_CONNECT_TIMEOUT_MS": "5000",
@@ -121,6 +124,9 @@ _CREDENTIALS = {
 
 class Login:
     def __init__(self, properties: Mapping[str, Any]) -> None:
+        """Raises `SetupError` for a property that it would drop, since that may tighten TLS."""
+        if unknown := [str(key) for key in properties if key not in _KNOWN]:
+            raise SetupError(*map(_unknown_property, unknown))
         scheme = str(properties.get("solace.messaging.authentication.scheme", "BASIC"))
         self._scheme = scheme.removeprefix("AUTHENTICATION_SCHEME_")
         self._properties = _DEFAULTS | {
@@ -139,9 +145,6 @@ class Login:
         self.url = without_logins(self._properties.get("SESSION_HOST", ""))
         self._credentials_in_use: list[str | bytes] = []
         self._folder: tempfile.TemporaryDirectory[str] | None = None
-        for key in properties:
-            if key not in NAMES and key.startswith("solace."):
-                log.warning("Ignoring the broker property %r", key)
 
     def is_outdated(self) -> bool:
         """Whether a secret or the certificate has changed since `session_properties`."""
@@ -201,6 +204,12 @@ class Login:
             f"The trust store {str(path)!r} is one file, which needs a writable /tmp. Mount one, "
             "or set SOLACE_BROKER_TRUST_STORE_DIR to a folder that holds only CA certificates."
         )
+
+
+def _unknown_property(key: str) -> str:
+    guesses = get_close_matches(key, _KNOWN, n=1, cutoff=0.85)
+    fix = f"Is it {guesses[0]!r}?" if guesses else "Remove it."
+    return f"The broker property {key!r} is no connection property of Solace's client. {fix}"
 
 
 def _as_text(value: object) -> str:

@@ -285,10 +285,11 @@ message_api = _declare(
     },
 )
 
+# The libraries for TLS and Kerberos can be chosen by the variables that the Python layer reads.
+_libraries = {
+    f"GLOBAL_{name}": path
+    for name in ("SSL_LIB", "CRYPTO_LIB", "GSS_KRB_LIB")
+    if (path := os.environ.get(f"SOLCLIENT_GLOBAL_PROP_{name}") or os.environ.get(f"GLOBAL_{name}"))
+}
 # Log level 0: the client would write to stderr what its errors and events tell us anyway.
-_kerberos = os.environ.get("SOLCLIENT_GLOBAL_PROP_GSS_KRB_LIB")
-check(
-    api.solClient_initialize(
-        0, property_array({"GLOBAL_GSS_KRB_LIB": _kerberos} if _kerberos else {})
-    )
-)
+check(api.solClient_initialize(0, property_array(_libraries)))
