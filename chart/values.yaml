@@ -66,6 +66,9 @@ http:
   oidc:
     issuer: ""
     audience: ""
+    # Only these subjects, e-mail addresses, domains or roles: ["@example.com", "role:billing"].
+    # Issuers such as Google and Entra need it. ["*"] admits all who have the card's scopes.
+    allow: []
   # Those whom the `auth` of the agent's langgraph.json admits.
   projectAuth: false
   # Anyone who reaches the port.

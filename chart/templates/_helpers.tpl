@@ -121,6 +121,7 @@ the other, and Kubernetes would first scale the single pod up to the new count.
 }}
 {{- $optional := dict
   "SAM_HTTP_ALLOW_ANONYMOUS" .Values.http.allowAnonymous
+  "SAM_HTTP_OIDC_ALLOW" (join "," .Values.http.oidc.allow)
   "SAM_HTTP_OIDC_AUDIENCE" .Values.http.oidc.audience
   "SAM_HTTP_OIDC_ISSUER" .Values.http.oidc.issuer
   "SAM_QUEUE_NAME" .Values.queue.name

@@ -59,6 +59,16 @@
   {{- $problems = append $problems "http.oidc.issuer and http.oidc.audience go together. Set both." }}
 {{- end }}
 
+{{- if and .http.oidc.allow (not .http.oidc.issuer) }}
+  {{- $problems = append $problems "http.oidc.allow needs http.oidc.issuer." }}
+{{- end }}
+
+{{- $openIssuers := `^(accounts\.google\.com|container\.googleapis\.com|login\.microsoftonline\.(com|us)|login\.partner\.microsoftonline\.cn|sts\.windows\.net|.+\.ciamlogin\.com|.+\.oic\.prod-aks\.azure\.com|oidc\.eks\..+\.amazonaws\.com|kubernetes\.default\.svc.*|token\.actions\.githubusercontent\.com|gitlab\.com|app\.terraform\.io|agent\.buildkite\.com|oidc\.circleci\.com)$` }}
+{{- $issuerHost := get (urlParse (.http.oidc.issuer | default "")) "hostname" | lower }}
+{{- if and (regexMatch $openIssuers $issuerHost) (not (or .http.oidc.allow $env.SAM_HTTP_OIDC_ALLOW)) }}
+  {{- $problems = append $problems "This issuer gives a token for any audience to whoever asks. Say who may call in http.oidc.allow, or set it to [\"*\"] if the agent's card requires scopes." }}
+{{- end }}
+
 {{- if and .ingress.enabled (not (and .http.enabled .ingress.host)) }}
   {{- $problems = append $problems "An Ingress needs http.enabled=true and ingress.host." }}
 {{- end }}

@@ -8,12 +8,16 @@ from contextlib import AsyncExitStack, suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol
 
+from langgraph.store.memory import InMemoryStore
+
 from .agent.definition import Agent
+from .agent.protections import check_protections
 from .engine.memory import MemoryBudget
 from .engine.scheduler import Observer
 from .engine.service import TaskService
 from .errors import SetupError
 from .files import make_artifacts
+from .graph.kept_store import KeptStore
 from .graph.runner import GraphRunner
 from .graph.threads import own_checkpointer
 from .logs import log_turn
@@ -63,6 +67,8 @@ class ServedAgent:
         if storage.shared:
             agent.require_name()
         self.agent, self.storage, namespace = agent, storage, config.mesh.namespace
+        own = agent.graph.store
+        self.kept_store = KeptStore(own, storage) if type(own) is InMemoryStore else None
         runner = GraphRunner(agent, storage, config.engine, namespace)
         self.service = TaskService(storage, runner, config.engine, memory)
         artifacts = make_artifacts(config.files, namespace)
@@ -86,6 +92,8 @@ class Runtime:
         self, agents: Sequence[Agent], config: Config, *, hosted: bool = False, durable: bool = True
     ) -> None:
         """Unless it is `durable`, it keeps what it stores only until it stops."""
+        for agent in agents:
+            check_protections(agent, config, durable=durable)
         self.config, self._hosted = config, hosted
         names = [agent.name for agent in agents]
         folder = config.storage.folder(agents[0].project.directory) if durable else None
@@ -187,7 +195,7 @@ class Runtime:
             return wait and began + wait - time.monotonic()
 
         for served in self._served:
-            self._warn_of_risky_settings(served.agent)
+            self._warn_of_own_checkpointer(served.agent)
         if not self._hosted:  # a guest's sync nodes share its host's threads
             self._make_room_for_sync_nodes()
         try:
@@ -195,6 +203,8 @@ class Runtime:
             for served in self._served:
                 await served.storage.open(wait_left())
                 self._opened.push_async_callback(served.storage.close)
+                if served.kept_store:
+                    await self._opened.enter_async_context(served.kept_store.in_place())
             start_work = partial(self._start_work, url)
             if "solace" in transports:  # first, since another copy may be working
                 await self._join_mesh(
@@ -324,20 +334,7 @@ class Runtime:
         self._essential_tasks.append(asyncio.create_task(work))
         self._essential_tasks[-1].add_done_callback(report)
 
-    def _warn_of_risky_settings(self, agent: Agent) -> None:
-        http, transports = self.config.http, self.config.process.transports
-        is_proved = {"solace": self.config.auth.trust, "http": http.issuer or agent.auth}
-        if agent.required_scopes and (unproved := [t for t in transports if not is_proved[t]]):
-            log.warning(
-                "The card's required scopes are not enforced on %s, where nothing proves a user's "
-                "scopes. Set TRUST_MANAGER_ENABLED or, for HTTP, SAM_HTTP_OIDC_ISSUER.",
-                " and ".join(sorted(unproved)),
-            )
-        if len(transports) > 1 and is_proved["http"] and not is_proved["solace"]:
-            log.warning(
-                "Callers over HTTP prove who they are, but a sender on the mesh can name any user "
-                "and read their conversations. Set TRUST_MANAGER_ENABLED, or SAM_TRANSPORTS=http."
-            )
+    def _warn_of_own_checkpointer(self, agent: Agent) -> None:
         if self.config.storage.database_url and own_checkpointer(agent.graph):
             log.warning(
                 "The graph has its own checkpointer, so only task records go to SAM_DATABASE_URL. "

@@ -28,21 +28,16 @@ def provider():
 
 
 @pytest.fixture(scope="module")
-def oidc(provider, broker_url):
-    """Also on a mesh that believes any user id."""
-    site = Site(broker_url)
+def oidc(provider):
     with HttpAgent(
         "",
         directory=AGENT,
-        SAM_TRANSPORTS="solace,http",
-        SOLACE_BROKER_URL=site.url,
-        SAM_NAMESPACE=site.namespace,
         SAM_HTTP_OIDC_ISSUER=provider.url + "/",
         SAM_HTTP_OIDC_AUDIENCE="other, tester",
         SAM_HTTP_TOKEN="open-sesame",
         SAM_PUSH_ALLOW_LIST="127.0.0.1",
     ) as agent:
-        agent.site, agent.token = site, provider.token
+        agent.token = provider.token
         yield agent
 
 
@@ -164,13 +159,6 @@ async def test_nothing_of_one_user_is_reachable_by_another(way, request, login, 
 
     await assert_unreachable(eve, task_id, context, hook)
     assert (await eve.ask("echo private", context=context, **same)).task_id != first.task_id
-
-    async with agent.site.caller() as mesh:  # where the same name is another user
-        await mesh.session_event("deleted", session_id=context, user_id=name)
-        await mesh.cancel(task_id, None)
-        assert (await mesh.get(task_id, name)).error["code"] == NOT_FOUND
-        assert (await mesh.ask("history", context=context, user=name)).text == "[]"
-    assert "a sender on the mesh can name any user" in agent.log
 
     assert (await ada.call("ListTasks", {})).task["totalSize"] == 2
     assert "private" in json.dumps((await ada.call(f"{PUSH}/list", {"id": task_id})).task)

@@ -6,8 +6,11 @@ import re
 import pytest
 import yaml
 
+from solace_agent_mesh_langgraph.settings.http import OPEN_ISSUERS
+
 from .manifests import CHART, DATABASE, EVERYTHING, LEAST, ROOT, chart, helm
 
+GOOGLE = "--set=http.oidc.issuer=https://accounts.google.com,http.oidc.audience=agent"
 DIGEST = "sha256:" + "0" * 64
 
 
@@ -55,6 +58,8 @@ def test_an_image_and_a_broker_are_enough():
         ([LEAST, "--set=env.SAM_DATABASE_URL_FILE=/url"], "Use database.existingSecret"),
         ([EVERYTHING, "--set=http.existingSecret="], "Say who may call"),
         ([EVERYTHING, "--set=http.oidc.issuer=https://login.example.com"], "go together"),
+        ([EVERYTHING, "--set=http.oidc.allow={ada}"], "needs http.oidc.issuer"),
+        ([EVERYTHING, GOOGLE], "Say who may call in http.oidc.allow"),
         ([EVERYTHING, "--set=http.enabled=false"], "An Ingress needs"),
         ([EVERYTHING, "--set-json=networkPolicy.from=[]"], "Name them in networkPolicy.from"),
         ([LEAST, "--set=metrics.prometheusRule.enabled=true"], "Set metrics.serviceMonitor"),
@@ -73,6 +78,12 @@ def test_unsafe_values_are_refused_with_their_fix(flags, advice):
     result = helm("template", CHART, *flags)
     assert result.returncode != 0
     assert advice in result.stderr
+
+
+def test_the_chart_passes_on_who_may_call_and_knows_the_runtimes_open_issuers():
+    env = chart(EVERYTHING, GOOGLE, "--set=http.oidc.allow={@example.com,role:Billing Admin}").env
+    assert env["SAM_HTTP_OIDC_ALLOW"] == "@example.com,role:Billing Admin"
+    assert f"`{OPEN_ISSUERS}`" in (CHART / "templates/checks.yaml").read_text()
 
 
 def test_a_map_or_list_with_its_entries_commented_out_is_an_empty_one(tmp_path):

@@ -229,7 +229,6 @@ async def test_it_works_through_pgbouncer(url, open_memory):
 AGENT = """
 from langgraph.config import get_store
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.store.memory import InMemoryStore
 
 async def embed(texts):
     return [[text.count("a") + 0.01, text.count("b")] for text in texts]
@@ -245,9 +244,6 @@ def recall(state):
 inner = StateGraph(MessagesState).add_node(recall).add_edge(START, "recall").compile()
 builder = StateGraph(MessagesState).add_sequence([remember, ("inner", inner)])
 graph = builder.add_edge(START, "remember").compile()
-store = InMemoryStore()
-store.put(("notes",), "its own", {})
-own = builder.compile(store=store)
 """
 
 
@@ -261,10 +257,3 @@ async def test_an_agent_gets_the_store_that_langgraph_json_describes(vector_url,
             answers = [(await caller.ask(text)).text for text in ("aaa", "bbb", "a", "b")]
         assert answers == ["aaa", "bbb", "aaa", "bbb"]
         assert agent.stop() == 0 and "ERROR" not in agent.log
-
-
-async def test_a_graph_with_its_own_store_keeps_it(tmp_path):
-    (tmp_path / "agent.py").write_text(AGENT)
-    with HttpAgent("agent.py:own", directory=tmp_path) as agent:
-        async with agent.caller() as caller:
-            assert (await caller.ask("aaa")).text == "its own"

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 _SERVER_KEYS = {
     "checkpointer": "Checkpoints go to SAM_DATABASE_URL or to AGENT_STATE_DIR, and expire by this "
     "runtime's own settings.",
-    "encryption": "What the agent stores is not encrypted. Encrypt the database's disk.",
+    "encryption": "What the agent stores is encrypted only if its disk is.",
     "http": "Its routes, middleware and CORS rules are not served. To have routes of your own, "
     "mount create_app() in your app.",
     "priority": "Requests run in the order of their arrival.",

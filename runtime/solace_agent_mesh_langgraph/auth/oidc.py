@@ -12,7 +12,7 @@ import httpx
 from ..settings.http import discovery_url, is_protected
 from ..tasks import Identity
 from . import tokens
-from .tokens import InvalidToken, Keys, names_in
+from .tokens import Claims, InvalidToken, Keys, names_in
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +30,15 @@ class KeysUnavailable(Exception):
     """The provider cannot be asked, so the token may be good or bad."""
 
 
+class NotAllowed(Exception):
+    """The token is good, but SAM_HTTP_OIDC_ALLOW does not name its user."""
+
+
 class OidcVerifier:
-    def __init__(self, issuer: str, audiences: tuple[str, ...]) -> None:
-        self._issuer, self._audiences = issuer, audiences
+    def __init__(
+        self, issuer: str, audiences: tuple[str, ...], allowed: tuple[str, ...] = ()
+    ) -> None:
+        self._issuer, self._audiences, self._allowed = issuer, audiences, allowed or ("*",)
         self._base = issuer.rstrip("/")
         # Two providers can give one subject to two people, and so can a provider and the mesh.
         self._prefix = f"oidc:{hashlib.sha256(self._base.encode()).hexdigest()[:8]}:"
@@ -41,22 +47,23 @@ class OidcVerifier:
         self._fetching: asyncio.Task[bool] | None = None
 
     async def verify(self, token: str) -> Identity:
-        """Raises `InvalidToken` or `KeysUnavailable`."""
+        """Raises `InvalidToken`, `NotAllowed` or `KeysUnavailable`."""
         issuer, key_id = tokens.peek(token, _ALGORITHMS)
         if str(issuer).rstrip("/") != self._base:
             raise InvalidToken(f"the token's issuer is {issuer!r:.100}")
         key = await self._key(key_id)
-        expected = {"issuer": self._issuer, "audience": self._audiences}
-        claims = tokens.verify(token, key, _ALGORITHMS, leeway=SKEW_SECONDS, **expected)
-        realm = claims.get("realm_access")  # where Keycloak has the roles
-        return Identity(
-            self._prefix + claims["sub"],
-            claims["sub"],
-            names_in(claims.get("scope") or claims.get("scp")),
-            names_in(claims.get("roles") or (isinstance(realm, dict) and realm.get("roles"))),
-            str(claims.get("name") or ""),
-            str(claims.get("email") or ""),
-        )
+        checks = {"issuer": self._issuer, "leeway": SKEW_SECONDS, "options": {"verify_aud": False}}
+        claims = tokens.verify(token, key, _ALGORITHMS, **checks)
+        if not any(audience in self._audiences for audience in _audiences(claims)):
+            raise InvalidToken(f"the token's audience is {_audiences(claims)!r:.200}")
+        subject, roles = claims["sub"], _roles(claims)
+        if not any(_admits(entry, claims, roles) for entry in self._allowed):
+            raise NotAllowed(f"SAM_HTTP_OIDC_ALLOW does not admit the subject {subject!r:.200}")
+        # Entra's token for an application has no scopes, and lists its rights as roles.
+        is_scoped = "scope" in claims or "scp" in claims
+        scopes = claims.get("scope") or claims.get("scp") if is_scoped else claims.get("roles")
+        name, email = (str(claims.get(field) or "") for field in ("name", "email"))
+        return Identity(self._prefix + subject, subject, names_in(scopes), roles, name, email)
 
     def refresh(self) -> asyncio.Task[bool]:
         """Whether it got the keys. Callers that overlap share one request."""
@@ -105,6 +112,32 @@ class OidcVerifier:
         # Its own spelling counts: people leave out the slash at the end, or add one.
         self._issuer, self._keys, self._fetched_at = issuer, keys, time.monotonic()
         return True
+
+
+def _audiences(claims: Claims) -> list[Any]:
+    """Cognito's access token has no `aud`, and names its client instead."""
+    is_cognitos = "aud" not in claims and claims.get("token_use") == "access"
+    named = claims.get("client_id" if is_cognitos else "aud")
+    return named if isinstance(named, list) else [named]
+
+
+def _roles(claims: Claims) -> list[str]:
+    realm = claims.get("realm_access")
+    keycloaks = isinstance(realm, dict) and realm.get("roles")
+    return names_in(claims.get("roles") or keycloaks or claims.get("cognito:groups"))
+
+
+def _admits(entry: str, claims: Claims, roles: list[str]) -> bool:
+    """Whether one entry of SAM_HTTP_OIDC_ALLOW names the token's user."""
+    if entry.startswith("role:"):
+        return entry.removeprefix("role:") in roles
+    # Many issuers let a user type in any address, so only a verified one counts.
+    is_verified = claims.get("email_verified") in (True, "true")
+    email = str(claims.get("email") or "").lower() if is_verified else ""
+    domain = email.rpartition("@")[2]
+    if entry.startswith("@"):
+        return bool(domain) and entry.lower() == f"@{domain}"
+    return entry in ("*", claims["sub"], *roles) or entry.lower() in (email, domain)
 
 
 async def _get(client: httpx.AsyncClient, url: str) -> dict[str, Any]:

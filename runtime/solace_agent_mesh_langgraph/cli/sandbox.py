@@ -5,6 +5,7 @@ import os
 import traceback
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,8 @@ async def sandbox(
             files=FileSettings.model_construct(),
             auth=AuthSettings.model_construct(),  # no gateway signs for this chat
         )
+        # Whoever runs the agent on their own machine has every scope.
+        agents = [replace(agent, required_scopes=()) for agent in agents]
         # The client joins first, so that it hears the agent's first card.
         async with joined(login, config.mesh.namespace) as client:
             runtime = Runtime(agents, config, durable=False)

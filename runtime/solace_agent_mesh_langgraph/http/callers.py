@@ -37,7 +37,7 @@ class Authenticator:
         if settings.issuer:
             from ..auth import oidc
 
-            self.oidc = oidc.OidcVerifier(settings.issuer, settings.audiences)
+            self.oidc = oidc.OidcVerifier(settings.issuer, settings.audiences, settings.allowed)
 
     async def check_token(self, request: Request) -> Identity | None:
         """What can be checked before the body is read."""
@@ -81,7 +81,7 @@ class Authenticator:
 
 
 async def _verified(oidc: "OidcVerifier", bearer: str) -> Identity:
-    from ..auth.oidc import KeysUnavailable
+    from ..auth.oidc import KeysUnavailable, NotAllowed
     from ..auth.tokens import InvalidToken
 
     if not bearer:
@@ -92,6 +92,9 @@ async def _verified(oidc: "OidcVerifier", bearer: str) -> Identity:
         log.info("Refused a request: %s", error)
         challenge = {"www-authenticate": 'Bearer error="invalid_token"'}
         raise AccessDenied(401, "Authentication failed", challenge) from None
+    except NotAllowed as error:
+        log.info("Refused a request: %s", error)
+        raise AccessDenied(403, "This user may not call the agent.") from None
     except KeysUnavailable:
         raise Unavailable("The token's issuer is away. Send the request again.") from None
 

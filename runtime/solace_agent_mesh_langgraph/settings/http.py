@@ -1,5 +1,6 @@
 """Settings of the HTTP listener, and of A2A over it."""
 
+import re
 from ipaddress import ip_address
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -15,6 +16,15 @@ NEEDS_TOKEN = (
     "can reach the port may use the agent."
 )
 _DISCOVERY_PATH = "/.well-known/openid-configuration"
+# The hosts of issuers at which any account, or any client of a tenant or cluster, can ask for a
+# token with the audience of its choice. The chart's checks have the same pattern.
+OPEN_ISSUERS = (
+    r"^(accounts\.google\.com|container\.googleapis\.com"
+    r"|login\.microsoftonline\.(com|us)|login\.partner\.microsoftonline\.cn|sts\.windows\.net"
+    r"|.+\.ciamlogin\.com|.+\.oic\.prod-aks\.azure\.com|oidc\.eks\..+\.amazonaws\.com"
+    r"|kubernetes\.default\.svc.*|token\.actions\.githubusercontent\.com|gitlab\.com"
+    r"|app\.terraform\.io|agent\.buildkite\.com|oidc\.circleci\.com)$"
+)
 
 
 class HttpSettings(Group):
@@ -23,6 +33,7 @@ class HttpSettings(Group):
     token: SecretStr | None = Field(None, validation_alias="SAM_HTTP_TOKEN")
     issuer: str | None = Field(None, validation_alias="SAM_HTTP_OIDC_ISSUER")
     audiences: Names = Field((), validation_alias="SAM_HTTP_OIDC_AUDIENCE")
+    allowed: tuple[str, ...] = Field((), validation_alias="SAM_HTTP_OIDC_ALLOW")
     allow_anonymous: bool = Field(False, validation_alias="SAM_HTTP_ALLOW_ANONYMOUS")
     public_url: str | None = Field(None, validation_alias="SAM_PUBLIC_URL")
     # No identity provider gives out such an id, so by default HTTP shares nothing with the mesh.
@@ -41,6 +52,12 @@ class HttpSettings(Group):
     def loopback_only(self) -> bool:
         """Whether only callers on this machine may use the agent."""
         return not (self.token or self.issuer or self.allow_anonymous)
+
+    @property
+    def admits_strangers(self) -> bool:
+        """Whether the issuer gives our audience to whoever asks, and no list narrows that."""
+        host = urlsplit(self.issuer or "").hostname or ""
+        return not self.allowed and bool(re.match(OPEN_ISSUERS, host))
 
     @property
     def tokens(self) -> list[str]:
@@ -75,7 +92,19 @@ class HttpSettings(Group):
                 "SAM_HTTP_OIDC_ISSUER and SAM_HTTP_OIDC_AUDIENCE go together. The audience is the "
                 "`aud` of the tokens that the issuer makes for this agent."
             )
+        if self.allowed and not self.issuer:
+            raise ValueError("SAM_HTTP_OIDC_ALLOW needs SAM_HTTP_OIDC_ISSUER.")
         return self
+
+    @field_validator("allowed", mode="before")
+    @classmethod
+    def _split_at_commas(cls, value: Any) -> Any:
+        """Not at spaces, or the role "Billing Admin" would admit the role "Admin"."""
+        if not isinstance(value, str):
+            return value
+        if not (entries := [entry.strip() for entry in value.split(",") if entry.strip()]):
+            raise ValueError("give a list such as @example.com,role:billing")
+        return entries
 
     @field_validator("public_url")
     @classmethod

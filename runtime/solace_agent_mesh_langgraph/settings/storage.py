@@ -15,6 +15,8 @@ class StorageSettings(Group):
     pool_size: int = Field(10, ge=2, validation_alias="SAM_DATABASE_POOL_SIZE")
     lease_seconds: float = Field(10, ge=1, validation_alias="SAM_LEASE_SECONDS")
     retention_days: float = Field(0, ge=0, validation_alias="SAM_RETENTION_DAYS")
+    aes_key: SecretStr | None = Field(None, validation_alias="LANGGRAPH_AES_KEY")
+    allow_unencrypted: bool = Field(False, validation_alias="SAM_ALLOW_UNENCRYPTED")
 
     def folder(self, agent_directory: Path) -> Path:
         """The embedded database's folder. A relative one lies in the agent's."""

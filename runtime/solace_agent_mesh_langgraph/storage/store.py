@@ -30,7 +30,7 @@ Config = Mapping[str, Any]  # "store" in langgraph.json, with a file's `embed` i
 # Graphs also store bare text and lists, which LangGraph's Postgres store cannot read back.
 _BARE = "__value__"
 OTHER_DIMS = (
-    "The store holds vectors of another size than store.index.dims in langgraph.json. "
+    "The store holds vectors of another size than its index makes. "
     "After a change of model, put the items again."
 )
 
@@ -123,9 +123,9 @@ class AgentStore(EscapingStore):
         return list(texts), list(queries) if self.index_config else []
 
     def _keep(self, batch: Batch, texts: list[str], vectors: list[list[float]]) -> None:
-        dims = (self.index_config or {})["dims"]
+        dims = (self.index_config or {}).get("dims")
         for text, vector in zip(texts, vectors, strict=True):
-            if len(vector) != dims:
+            if dims and len(vector) != dims:
                 raise ValueError(
                     f"langgraph.json has store.index.dims {dims}, but its `embed` gave a vector "
                     f"of {len(vector)} numbers. Make them agree."

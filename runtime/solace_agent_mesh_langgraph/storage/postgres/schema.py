@@ -82,7 +82,7 @@ async def prepare_store(database: Database, *, with_vectors: bool) -> None:
         except psycopg.Error as error:
             if 'extension "vector"' in str(error) or "vector.control" in str(error):
                 raise SetupError(
-                    'langgraph.json has "store.index", and semantic search needs the extension '
+                    "The store has an `index`, and semantic search needs the extension "
                     f"pgvector in the database: {describe(error)}. Install it on the server (the "
                     "image pgvector/pgvector has it), and run CREATE EXTENSION vector as an "
                     'administrator. Or remove "store.index".'
