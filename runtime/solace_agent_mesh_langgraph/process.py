@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from . import node_threads, signals
 from .agent import Agent, load_agents
 from .agent.project import load_environment, read_project
+from .agent.protections import check_protections
 from .errors import SetupError
 from .event_loop import new_event_loop
 from .garbage import Collector
@@ -28,8 +29,13 @@ log = logging.getLogger(__name__)
 Loader = Callable[[], Awaitable[tuple[list[Agent], Config]]]
 
 
-async def load(directory: Path | None, **given: Any) -> tuple[list[Agent], Config]:
-    """Reports the problems of the settings, the graph and the card together."""
+async def load(
+    directory: Path | None, *, for_callers: bool = True, **given: Any
+) -> tuple[list[Agent], Config]:
+    """Reports the problems of the settings, the graph and the card together.
+
+    Unless the agents are loaded `for_callers`, they need not have the protections they ask for.
+    """
     problems: list[str] = []
     namespace, context = MeshSettings.model_construct().namespace, None
     try:
@@ -46,6 +52,8 @@ async def load(directory: Path | None, **given: Any) -> tuple[list[Agent], Confi
         problems.append("SAM_QUEUE_NAME is for one agent, and AGENT_GRAPH names several. Unset it.")
     if problems:
         raise SetupError(*problems)
+    for agent in agents if for_callers else ():
+        check_protections(agent, config)
     return agents, config
 
 

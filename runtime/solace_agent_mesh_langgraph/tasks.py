@@ -14,8 +14,6 @@ from . import clock
 
 MAX_ID_LENGTH = 256
 MAX_CALL_DEPTH = 10  # SAM's own limit, past which its agents stay silent
-# Before the id that a project's `authenticate` gives, which is not the mesh's user of that name.
-AUTH_PREFIX = "auth:"
 
 State = Literal["completed", "failed", "canceled", "rejected", "input-required"]
 
@@ -97,6 +95,7 @@ class Route(TypedDict, total=False):
     sam2: bool
     forms: bool  # whether the caller can show a question as a form
     node: WorkflowNode
+    graph_user: str  # the id for the graph, where one who signs in over HTTP can have the same
     unattended: bool  # whether a schedule, an event or an evaluation began it, and not a person
 
 
@@ -137,7 +136,9 @@ class Request:
 
     @property
     def graph_user_id(self) -> str:
-        return self.identity.user_id if self.identity else self.user_id
+        if self.identity:
+            return self.identity.user_id
+        return self.route.get("graph_user", self.user_id)
 
     @cached_property
     def conversation(self) -> str:

@@ -30,6 +30,7 @@ AUDIENCE = {"SAM_HTTP_OIDC_AUDIENCE": "agent"}
         ({"SAM_HTTP_OIDC_ISSUER": "login.example", **AUDIENCE}, "such as https://"),
         ({"SAM_HTTP_OIDC_ALLOW": "ada"}, "needs SAM_HTTP_OIDC_ISSUER"),
         ({"SAM_HTTP_OIDC_ALLOW": ", ,"}, "give a list"),
+        ({"SAM_HTTP_USER": "auth:ada"}, "a user who signs in"),
         ({"SAM_TRUSTED_GATEWAYS": "web"}, "needs TRUST_MANAGER_ENABLED"),
         ({"TRUST_MANAGER_ENABLED": "ture"}, "TRUST_MANAGER_ENABLED='ture'"),
     ],

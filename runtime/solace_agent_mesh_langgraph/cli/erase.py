@@ -3,13 +3,14 @@
 import asyncio
 import re
 from dataclasses import asdict, dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from ..errors import SetupError, TaskError
-from ..tasks import AUTH_PREFIX
+from ..user_ids import AUTH_PREFIX, MESH_PREFIX, on_mesh
 from . import options
 from .database import administer, agent_option, echo_json, json_option, some_text
 
@@ -66,6 +67,7 @@ def erase(
 class Eraser:
     def __init__(self, user: str, agent: str | None, *, dry_run: bool) -> None:
         self.user, self.dry_run, self._only_agent = user, dry_run, agent
+        self._ids = {user}  # with the names in which agents call one another for this user
         self.found = Erasure()
         self.not_reached: list[str] = []
         self.failure: TaskError | None = None
@@ -78,10 +80,13 @@ class Eraser:
         artifacts = make_artifacts(FileSettings.from_env(), admin.namespace)
         agents = [self._only_agent] if self._only_agent else await admin.agents()
         users = await admin.users()
+        self._ids |= {on_mesh(self.user, await admin.secret(a)) for a in await admin.agents()}
+        places = list(product(agents, sorted(self._ids)))
         if not self.dry_run:  # or a task that waits on a replica would store the user anew
-            await asyncio.gather(*(cancel_all_of_user(admin.storage(a), self.user) for a in agents))
-        for agent in agents:
-            await self._erase_records(admin, agent, agents)
+            await asyncio.gather(*(cancel_all_of_user(admin.storage(a), u) for a, u in places))
+        for agent, user in places:
+            await self._erase_records(admin, agent, user, agents)
+        self.found.agents = [*dict.fromkeys(self.found.agents)]
         await self._erase_store(admin, agents, users)
         for agent in () if self.dry_run else agents:
             if not await admin.scrub(agent):
@@ -93,8 +98,10 @@ class Eraser:
         self._note_namesakes(admin, users)
         self.not_reached = [*dict.fromkeys(self.not_reached), *OUT_OF_REACH]
 
-    async def _erase_records(self, admin: "Administration", agent: str, agents: list[str]) -> None:
-        records, storage = await admin.records_of(agent, self.user), admin.storage(agent)
+    async def _erase_records(
+        self, admin: "Administration", agent: str, user: str, agents: list[str]
+    ) -> None:
+        records, storage = await admin.records_of(agent, user), admin.storage(agent)
         for conversation in () if self.dry_run else records.conversations:
             await storage.erase(conversation)
         self.found.agents += [agent] if records.conversations else []
@@ -115,11 +122,11 @@ class Eraser:
         from ..storage.administration import as_stored
 
         ids = {each.user_id for each in users if admin.is_ours(each.namespace)}
-        others = {name for each in ids - {as_stored(self.user)} for name in _graph_names(each)}
+        others = _graph_names(ids - set(map(as_stored, self._ids)))
         roots = set(map(admin.store_root, agents))
         known_roots = {admin.store_root(each.agent, each.namespace) for each in users}
         theirs: list[StoreItem] = []
-        for item in await admin.store_items(_graph_names(self.user)):
+        for item in await admin.store_items(_graph_names(self._ids)):
             path = [*item.namespace, item.key]
             is_certain = others.isdisjoint(map(as_stored, path)) and not self._is_coincidence(item)
             if item.root in roots and is_certain:
@@ -139,7 +146,7 @@ class Eraser:
         """Items are often numbered, so the key "42" alone does not make one the user 42's."""
         return (
             item.key.isdecimal()
-            and _graph_names(self.user).isdisjoint(item.namespace)
+            and _graph_names(self._ids).isdisjoint(item.namespace)
             and not re.search("user|profile", item.namespace[-1], re.IGNORECASE)
         )
 
@@ -150,9 +157,10 @@ class Eraser:
             self.not_reached.append("Files, which all agents share. Leave out --agent for them.")
         elif not artifacts:
             self.not_reached.append("Files, since no artifact folder or bucket is set.")
-        elif is_level(self.user):  # or no file can be theirs
+        else:
             try:
-                self.found.files = await artifacts.erase_user(self.user, dry_run=self.dry_run)
+                for user in filter(is_level, sorted(self._ids)):  # or no file can be theirs
+                    self.found.files += await artifacts.erase_user(user, dry_run=self.dry_run)
             except TaskError as error:
                 self.failure = error
                 self.not_reached.append("Some files, since the artifact store failed.")
@@ -167,13 +175,14 @@ class Eraser:
                     self.not_reached.append(f"The user of this id in the namespace {namespace!r}.")
             elif user_id == user and only_agent and agent != only_agent:
                 self.not_reached.append(f"What the agent {agent!r} keeps, which --agent left out.")
-            elif user_id.endswith(f":{self.user}"):
+            elif user_id.endswith(f":{self.user}") and user_id not in self._ids:
                 self.not_reached.append(f"The user {user_id!r}, who may be the same person.")
 
 
-def _graph_names(user_id: str) -> set[str]:
-    """The ids under which a graph may know this user."""
-    return {user_id, user_id.removeprefix(AUTH_PREFIX)}
+def _graph_names(user_ids: set[str]) -> set[str]:
+    """The ids under which a graph may know these users."""
+    bare = {each.removeprefix(AUTH_PREFIX) for each in user_ids}
+    return user_ids | bare | {MESH_PREFIX + each for each in user_ids}
 
 
 def _echo_report(eraser: Eraser) -> None:

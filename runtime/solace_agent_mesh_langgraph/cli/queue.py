@@ -60,7 +60,7 @@ async def _agents_in(directory: Path | None) -> list[str]:
     from ..process import load
 
     with contextlib.redirect_stdout(sys.stderr):
-        agents, _ = await load(directory)
+        agents, _ = await load(directory, for_callers=False)
         for agent in agents:
             await agent.resources.aclose()
     return [agent.name for agent in agents]

@@ -43,6 +43,7 @@ async def sandbox(
         login = BrokerSettings.model_validate({"url": broker.url}).properties()
         agents, config = await load(
             directory,
+            for_callers=False,
             broker=login,
             storage=StorageSettings.model_construct(),
             files=FileSettings.model_construct(),

@@ -24,6 +24,7 @@ from . import answers, outcomes
 from .channel import ReplyChannel
 from .isolation import Isolation
 from .memory import MemoryBudget
+from .namesakes import with_graph_user
 from .slots import Slots
 from .turn import ActiveTurn, Stopped
 from .worker import Worker
@@ -237,6 +238,7 @@ class Scheduler:
         request = turn.request
         async with self._in_order(request.conversation):
             turn.is_arriving = False
+            request = await with_graph_user(self._storage, request)
             try:
                 turn.request = await answers.with_branch(self._storage, request)
             except TaskError as error:

@@ -32,7 +32,7 @@ def user_of(turn: ActiveTurn) -> User:
     """A turn that was taken up from storage has only what its identity holds."""
     if identity := turn.request.identity:
         return turn.channel.user or User.of(identity)
-    return User({"identity": turn.request.user_id, "is_authenticated": False})
+    return User({"identity": turn.request.graph_user_id, "is_authenticated": False})
 
 
 def with_user(config: RunnableConfig, turn: ActiveTurn) -> RunnableConfig:

@@ -16,7 +16,8 @@ from ..auth.masking import MASK
 from ..auth.user import AccessDenied, User
 from ..engine.service import Unavailable
 from ..settings.http import NEEDS_TOKEN, HttpSettings, is_loopback
-from ..tasks import AUTH_PREFIX, Identity
+from ..tasks import Identity
+from ..user_ids import AUTH_PREFIX
 from .access import Access
 
 if TYPE_CHECKING:

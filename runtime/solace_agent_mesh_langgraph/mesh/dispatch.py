@@ -10,6 +10,7 @@ from ..engine.answers import answer_to
 from ..protocol import jsonrpc
 from ..protocol.jsonrpc import Json, NotARequest, RpcCall, RpcError, RpcId
 from ..tasks import Identity, Request, Requester, TurnRecord
+from ..user_ids import MESH_PREFIX
 from . import forms, sessions
 from .context import MeshContext
 from .inbound import (
@@ -91,6 +92,10 @@ class Dispatcher:
             self._submit(request, message)
 
     def _submit(self, request: Request, message: Message) -> None:
+        if self._mesh.agent.project.auth_path and not request.identity:
+            # Users sign in with the project's `auth` only where HTTP is served.
+            prefix = MESH_PREFIX if self._mesh.agent.auth else ""
+            request.route["graph_user"] = prefix + request.user_id
         channel, ttl_ms = (
             MeshChannel(self._mesh, request, message),
             self._mesh.settings.queue_ttl_ms,

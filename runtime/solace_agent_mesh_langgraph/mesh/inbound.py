@@ -10,6 +10,7 @@ from ..protocol import sam
 from ..protocol.jsonrpc import INVALID_REQUEST, RpcCall, RpcError, invalid_params, is_id
 from ..protocol.methods import read_content
 from ..tasks import MAX_ID_LENGTH, Content, Identity, Request, Requester, Route
+from ..user_ids import from_mesh
 from .solace import Message
 from .topics import Topics, publishable
 
@@ -89,11 +90,11 @@ def task_ids(named: str) -> list[str]:
 
 
 def requester_of(properties: dict[str, Any]) -> Requester:
-    return Requester(ORIGIN, str(properties["userId"]) if properties.get("userId") else None)
+    return Requester(ORIGIN, user_of(properties) if properties.get("userId") else None)
 
 
 def user_of(properties: dict[str, Any]) -> str:
-    return str(properties.get("userId") or DEFAULT_USER)
+    return from_mesh(str(properties.get("userId") or DEFAULT_USER))
 
 
 def reply_topic(properties: dict[str, Any], topics: Topics) -> str | None:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from .. import jsontext
 from ..protocol.jsonrpc import Json
 from ..tasks import conversation_key
+from ..user_ids import from_mesh
 from .context import MeshContext
 from .solace import Message, PublishError
 
@@ -25,8 +26,9 @@ async def on_session_event(mesh: MeshContext, message: Message) -> None:
         # Whichever agent the chat was with, it may have delegated to this one.
         case {
             "event_type": "session.deleted",
-            "data": {"session_id": str(context_id), "user_id": str(user_id)},
+            "data": {"session_id": str(context_id), "user_id": str(named)},
         }:
+            user_id = from_mesh(named)
             for peer in await mesh.service.erase(conversation_key(user_id, context_id)):
                 copy = {"session_id": peer.context_id, "user_id": user_id, "agent_id": peer.agent}
                 await _send(mesh, "deleted", copy)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import re
 import time
 from collections.abc import Callable
 
@@ -12,6 +11,7 @@ from ..auth.gateways import SIGNERS, SKEW_SECONDS, SLOWEST_ROUND_SECONDS, Gatewa
 from ..auth.tokens import Claims, InvalidToken, UnknownKey, names_in
 from ..protocol.jsonrpc import RpcCall
 from ..tasks import Identity
+from ..user_ids import is_http_user
 from .context import MeshContext
 from .inbound import KeyAwaited, Untrusted, whole_number
 from .solace import Message
@@ -22,7 +22,6 @@ MAX_QUEUE_SECONDS = 86_400  # by which a queued request can outlive its token
 QUIET_SECONDS = 5  # with no message for so long, and room for one, the queue is empty
 CARD_DELAY_SECONDS = 1.0  # a card can come this much later than its round
 MAX_AWAITED_KEYS = 1000
-_HTTP_USER = re.compile(r"auth:|oidc:[0-9a-f]{8}:")  # how the ids of proven HTTP callers start
 
 
 class Verifier:
@@ -104,7 +103,7 @@ class Verifier:
         claims = self._keys.verify(message.properties.get("authToken", ""))
         if str(message.properties.get("userId") or claims["sub"]) != claims["sub"]:
             raise InvalidToken("the token's subject is not the message's userId")
-        if _HTTP_USER.match(claims["sub"]):  # a name can be the user's own choice
+        if is_http_user(claims["sub"]):  # a name can be the user's own choice
             raise InvalidToken("the token's subject has the form of an HTTP caller's id")
         message.properties["userId"] = claims["sub"]
         return claims

@@ -19,6 +19,7 @@ from ..mesh.pending_call import OutgoingCall
 from ..mesh.solace import PublishError
 from ..services import current_services
 from ..tasks import File, PeerContext
+from ..user_ids import on_mesh
 from . import lineage
 from .call import PeerCall, PeerError, Reply, is_url
 from .retrying import attempts
@@ -189,7 +190,7 @@ def _outgoing(call: PeerCall, turn: ActiveTurn) -> OutgoingCall:
         call.agent,
         call.content,
         context_id=call.context_id or call.message_id,
-        user_id=turn.request.user_id,
+        user_id=_user_of(turn),
         task_id=SUBTASK_PREFIX + call.message_id,
         message_id=call.message_id,
         paused_task_id=call.answering.task_id if call.answering else None,
@@ -202,6 +203,10 @@ def _outgoing(call: PeerCall, turn: ActiveTurn) -> OutgoingCall:
         },
         properties=properties,
     )
+
+
+def _user_of(turn: ActiveTurn) -> str:
+    return on_mesh(turn.request.user_id, current_services.get().tasks.secret)
 
 
 def _without_forms(capabilities: Any, as_text: bool) -> Any:
@@ -218,8 +223,8 @@ async def _opened(file: File, turn: ActiveTurn) -> File:
     """A file that cannot be read stays a reference, and the reply is not lost over it."""
     if is_stored(file) and (artifacts := current_services.get().artifacts):
         try:
-            await turn.make_room_for(await artifacts.size(str(file.uri), turn.request.user_id))
-            stored = await artifacts.read(str(file.uri), turn.request.user_id)
+            await turn.make_room_for(await artifacts.size(str(file.uri), _user_of(turn)))
+            stored = await artifacts.read(str(file.uri), _user_of(turn))
             return replace(stored, name=file.name)
         except TaskError as error:
             log.warning("Could not read a file that a peer returned: %s", error)

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, SecretStr, field_validator, model_validator
 
 from ..errors import SetupError
+from ..user_ids import SHARED_USER, is_signed_in
 from .group import Group, Names
 from .secrets import latest
 
@@ -36,8 +37,7 @@ class HttpSettings(Group):
     allowed: tuple[str, ...] = Field((), validation_alias="SAM_HTTP_OIDC_ALLOW")
     allow_anonymous: bool = Field(False, validation_alias="SAM_HTTP_ALLOW_ANONYMOUS")
     public_url: str | None = Field(None, validation_alias="SAM_PUBLIC_URL")
-    # No identity provider gives out such an id, so by default HTTP shares nothing with the mesh.
-    user: str = Field("sam-langgraph-http", validation_alias="SAM_HTTP_USER")
+    user: str = Field(SHARED_USER, validation_alias="SAM_HTTP_USER")
     push_hosts: tuple[str, ...] = Field((), validation_alias="SAM_PUSH_ALLOW_LIST")
 
     @property
@@ -74,6 +74,13 @@ class HttpSettings(Group):
         if token is not None:
             _check_tokens(token.get_secret_value())
         return token
+
+    @field_validator("user")
+    @classmethod
+    def _is_nobody_who_signs_in(cls, user: str) -> str:
+        if is_signed_in(user):
+            raise ValueError("that is the id of a user who signs in. Choose another.")
+        return user
 
     @field_validator("issuer")
     @classmethod

@@ -71,6 +71,10 @@ class Administration(ABC):
         """Leave it unopened: open, it would take the agent's place and apply retention."""
 
     @abstractmethod
+    async def secret(self, agent: str) -> bytes:
+        """The `secret` of the agent's storage."""
+
+    @abstractmethod
     async def agents(self) -> list[str]: ...
 
     @abstractmethod

@@ -82,6 +82,13 @@ async def store(order, state):
     return [getattr(each, "value", each) for each in found]
 
 
+async def remember(text, state):
+    namespace = ("memories", get_config()["configurable"]["user_id"])
+    if text:
+        await get_store().aput(namespace, text, {})
+    return sorted(item.key for item in await get_store().asearch(namespace))
+
+
 async def run(order, state):
     word, _, rest = order.partition(" ")
     return await globals()[word](rest, state)

@@ -23,7 +23,7 @@ from .connection import Rows
 from .database import Database, describe
 from .schema import has_table, migrate
 from .store import root_label
-from .tasks import PostgresStorage
+from .tasks import SECRET, PostgresStorage
 
 _STATEMENT_SECONDS = 120
 
@@ -82,6 +82,13 @@ class PostgresAdministration(Administration):
 
     def storage(self, agent: str) -> PostgresStorage:
         return PostgresStorage(self._url, self._settings, self.key(agent), self._database)
+
+    async def secret(self, agent: str) -> bytes:
+        # A dry run does not upgrade the tables, and older ones note no moves.
+        if await has_table(self._database, "sam_moves"):
+            return bytes((await self._run(SECRET, self.key(agent)))[0][0])
+        is_kept = await has_table(self._database, "sam_secret")
+        return bytes((await self._run("SELECT secret FROM sam_secret"))[0][0]) if is_kept else b""
 
     async def agents(self) -> list[str]:
         """Those that have a conversation."""

@@ -78,7 +78,7 @@ _STORED_BYTES = """SELECT sum(pg_total_relation_size(oid)) FROM pg_class
     'sam_turns', 'sam_conversations', 'sam_chunks', 'sam_push_configs', 'sam_peer_contexts',
     'checkpoints', 'checkpoint_blobs', 'checkpoint_writes', 'store', 'store_vectors')"""
 # An agent keeps the secret of its embedded database, so that a retry is still the same task.
-_SECRET = """SELECT coalesce(
+SECRET = """SELECT coalesce(
     (SELECT secret FROM sam_moves WHERE agent = $1 ORDER BY moved_at LIMIT 1), secret
 ) FROM sam_secret"""
 _TASKS = """
@@ -159,7 +159,7 @@ class PostgresStorage:
                 has_index = bool(self._store and self._store.index_config)
                 await Move(self._embedded, self._agent).run(self.database, with_vectors=has_index)
             with explained():
-                [(self.secret,)] = await self.database.run(_SECRET, self._agent)
+                [(self.secret,)] = await self.database.run(SECRET, self._agent)
         except BaseException:
             if self._store:
                 await self._store.close()

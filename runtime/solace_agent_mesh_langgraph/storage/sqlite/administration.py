@@ -73,6 +73,9 @@ class SqliteAdministration(Administration):
         """An agent with no file has an empty database, which is gone with the command."""
         return self._storages.get(key := self.key(agent)) or self._attach(key, None)
 
+    async def secret(self, agent: str) -> bytes:
+        return self.storage(agent).secret
+
     async def agents(self) -> list[str]:
         keys = (segments(key) for key, storage in self._storages.items() if storage.durable)
         return sorted(name for namespace, name in keys if self.is_ours(namespace))
