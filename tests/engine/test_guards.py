@@ -55,6 +55,10 @@ def refuse(state):
     return say("I cannot share that.")
 
 
+def refuse_if_secret(state):
+    return refuse(state) if CARD in state["messages"][-1].text else {}
+
+
 def rewrite(state):
     return {"messages": [says("It is secret").invoke(f"Censor: {state['messages'][-1].text}")]}
 
@@ -66,6 +70,15 @@ def recite(state):
 def push(state):
     push_message(AIMessageChunk(CARD, id="pushed"), state_key=None)
     return {"messages": [AIMessage(CARD, id="pushed")]}
+
+
+class Flagged(MessagesState):
+    is_secret: bool
+
+
+def flags_its_reply(state):
+    reply = teller.invoke(state["messages"])
+    return {"messages": [reply], "is_secret": CARD in reply.text}
 
 
 def remove(state):
@@ -217,7 +230,7 @@ def guarded(*middleware):
 
 GUARDED = {
     "node that replaces": chain(draft, guard),
-    "node that adds a refusal": chain(draft, refuse),
+    "node that adds a refusal": chain(draft, refuse_if_secret),
     "model that rewrites": chain(draft, rewrite),
     "own message": chain(recite, guard),
     "pushed chunk": chain(push, remove),
@@ -236,6 +249,7 @@ GUARDED = {
     "in a subgraph": StateGraph(MessagesState)
     .add_node("inner", guarded(wrap_model_call(around)))
     .add_edge(START, "inner"),
+    "verdict in a key": chain(flags_its_reply, refuse, state=Flagged),
     "in the node": chain(censors_itself),
     "edited in the node": chain(edits_its_reply),
     "around a helper": chain(censors_a_helper),

@@ -305,15 +305,23 @@ async def test_a_held_reply_comes_with_the_question_that_follows_it():
         assert watcher.texts(Delta) == [f"{ANSWER}\n\nAnd?"]
 
 
-async def test_named_nodes_show_all_that_they_add_to_the_chat_in_order():
+async def test_all_that_is_no_draft_is_shown_in_order():
     def greet(state):
         return say("One moment.")
 
     def suggest(state):
         return {"messages": [says("Ask about Bergen next.").invoke("Suggest a question.")]}
 
-    for watcher in await watch(chain(greet, respond, suggest), stream="greet,respond"):
+    for watcher in await watch(chain(greet, respond, suggest)):
         assert watcher.heard == f"One moment.\n\n{ANSWER}\n\nAsk about Bergen next."
+
+
+async def test_nodes_that_speak_side_by_side_are_all_heard():
+    def other(state):
+        return {"messages": [says("Bergen is wetter.").invoke(state["messages"])]}
+
+    for watcher in await watch(chain(respond).add_node(other).add_edge(START, "other")):
+        assert sorted(watcher.heard.split("\n\n")) == ["Bergen is wetter.", ANSWER]
 
 
 @pytest.mark.parametrize("hook", [after_model, after_agent])

@@ -17,6 +17,7 @@ from ..engine.events import Event, ModelCall, ModelResult, ToolCall, ToolResult
 from ..jsontext import dump, jsonable
 from ..tasks import Usage
 from .guards.policy import StreamPolicy
+from .history import text_of
 
 MAX_SHOWN = 16_000  # characters of a prompt, an argument or a result
 WITHHELD = "(withheld)"
@@ -42,6 +43,8 @@ class Activity(BaseCallbackHandler):
         self._asked: list[Any] = []  # the tool calls whose arguments have been shown
         self._tools: dict[UUID, ToolCall] = {}
         self._unread: dict[str, ToolCall] = {}  # ended, but no model has their results yet
+        self._silent: set[UUID] = set()
+        self.silenced: set[str] = set()  # the replies of those calls
         self._spent: list[tuple[str, Usage]] = []
 
     @property
@@ -69,6 +72,8 @@ class Activity(BaseCallbackHandler):
         shows_tools = is_shown and self._show_tool_data
         shows_arguments = shows_tools and not self._policy.guards_tools(metadata)
         self._models[run_id] = model, is_shown, shows_arguments
+        if self._policy.silences(call):
+            self._silent.add(run_id)
         for message in messages[0] if self._unread else ():
             if tool := self._unread.pop(getattr(message, "tool_call_id", ""), None):
                 self._finish_tool(tool, message.content if shows_tools else WITHHELD)
@@ -85,6 +90,8 @@ class Activity(BaseCallbackHandler):
         message = getattr(response.generations[0][0], "message", None)
         if not isinstance(message, AIMessage):
             return
+        if run_id in self._silent:
+            self.silenced.add(text_of(message))
         usage = None
         if counted := message.usage_metadata:
             cached = counted.get("input_token_details", {}).get("cache_read") or 0

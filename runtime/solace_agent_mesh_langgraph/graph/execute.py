@@ -253,6 +253,7 @@ class GraphExecution:
             show_tool_data = self._settings.show_tool_data
             content = outputs.from_state(self._agent, values, added, results, show_tool_data)
             outcome = Outcome("completed", content)
+            self._view.catch_up(run.speech.said(added), content.text)
         return outcome
 
     def _start_handover(self, given: Any) -> Handover:

@@ -71,6 +71,11 @@ def text_of(message: BaseMessage) -> str:
     return without_thoughts(str(message.text))
 
 
+def hands_back(message: BaseMessage) -> bool:
+    """Whether it is the "Transferring back" that langgraph-supervisor adds for a worker."""
+    return bool(message.response_metadata.get("__is_handoff_back"))
+
+
 def open_tool_calls(messages: list[BaseMessage]) -> list[dict[str, Any]]:
     """The calls of the last model turn that have no result."""
     answered = set()

@@ -16,7 +16,7 @@ from ..jsontext import json_block, jsonable
 from ..tasks import Content, File, Outcome
 from . import shape
 from .activity import MAX_SHOWN
-from .history import has_messages, text_of, without_thoughts
+from .history import hands_back, has_messages, text_of, without_thoughts
 from .inputs import user_message
 from .results import RESULT_NAME, Results
 
@@ -70,12 +70,12 @@ def from_messages(added: list[BaseMessage], direct_tools: Container[str | None] 
         if isinstance(each, AIMessage) or (each.type == "tool" and each.name in direct_tools)
     ]
     files = [file for message in answers for file in files_in(message)]
-    texts = [each for each in answers if text_of(each).strip() or _hands_back(each)]
-    if len(texts) > 2 and _hands_back(texts[-2]) and not _hands_back(texts[-1]):
+    texts = [each for each in answers if text_of(each).strip() or hands_back(each)]
+    if len(texts) > 2 and hands_back(texts[-2]) and not hands_back(texts[-1]):
         worker, _, supervisor = map(text_of, texts[-3:])
         if len(supervisor) <= closing_length(worker):
             return Content(f"{worker}\n\n{supervisor}", [], files)
-    return Content(next((text_of(m) for m in texts[::-1] if not _hands_back(m)), ""), [], files)
+    return Content(next((text_of(m) for m in texts[::-1] if not hands_back(m)), ""), [], files)
 
 
 def _last_words(added: list[BaseMessage], show_tool_data: bool) -> str:
@@ -109,11 +109,6 @@ def from_value(value: Any) -> Content:
             return Content(without_thoughts(said), [data])
     text = _as_text(data, is_declared=True) if isinstance(data, dict) else ""
     return Content(text or json_block(data), [data])
-
-
-def _hands_back(message: BaseMessage) -> bool:
-    """Whether it is the "Transferring back" that langgraph-supervisor adds for a worker."""
-    return bool(message.response_metadata.get("__is_handoff_back"))
 
 
 def _from_results(graph: Any, values: Any, results: Results) -> Content:

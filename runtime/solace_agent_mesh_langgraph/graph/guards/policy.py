@@ -9,6 +9,7 @@ from langgraph.constants import START, TAG_NOSTREAM
 from ...agent.definition import Agent
 from ...compat import node_path
 from .. import shape
+from .source import Source
 from .topology import Guards, NodePath
 
 log = logging.getLogger(__name__)
@@ -23,18 +24,41 @@ class StreamPolicy:
         self._agent, self._setting, self._guards = agent, setting, _guards_of(agent.graph)
         self._named = set() if setting in ("auto", "all", "none") else {*setting.split(",")}
 
+    @property
+    def shows_chat(self) -> bool:
+        """Whether the user sees other messages than the answer, once they are final."""
+        return self._setting != "none" and not self._agent.output_mapper
+
     def shows_node(self, metadata: Mapping[str, Any]) -> bool:
         return not self._why_held(node_path(metadata))
 
     def shows_call(self, call: Mapping[str, Any]) -> bool:
         """Whether it shows the model call that LangChain's callback describes."""
-        metadata = call.get("metadata") or {}
+        return not self.silences(call) and self.shows_node(call.get("metadata") or {})
+
+    def silences(self, call: Mapping[str, Any]) -> bool:
+        """Whether the call says by itself that its text is not for the user."""
         asked = {**(call.get("invocation_params") or {}), **(call.get("options") or {})}
         is_data = asked.get("ls_structured_output_format") or asked.get("response_format")
-        if self._setting == "auto" and (is_data or metadata.get("lc_source") == "summarization"):
-            return False
-        is_silenced = {TAG_NOSTREAM, "langsmith:nostream"} & {*(call.get("tags") or ())}
-        return not is_silenced and self.shows_node(metadata)
+        is_summary = (call.get("metadata") or {}).get("lc_source") == "summarization"
+        is_tagged = {TAG_NOSTREAM, "langsmith:nostream"} & {*(call.get("tags") or ())}
+        return bool(is_tagged or (self._setting == "auto" and (is_data or is_summary)))
+
+    # Of a node of the outermost graph:
+
+    def holds(self, node: str) -> bool:
+        paths = [path for path in self._guards.reasons if path[0] == node]
+        return not paths or any(map(self._why_held, paths))
+
+    def is_subgraph(self, node: str) -> bool:
+        return (node,) not in self._guards.reasons
+
+    def source(self, node: str) -> Source:
+        return self._guards.sources.get(node) or Source(None)
+
+    def routes(self, node: str) -> bool:
+        """Whether it chooses which node is next."""
+        return node in self._guards.routers or bool(self.source(node).jumps())
 
     def guards_tools(self, metadata: Mapping[str, Any]) -> bool:
         """Whether middleware may change the tool calls of this node's model."""

@@ -49,6 +49,27 @@ class Source:
     def mentions(self, word: str) -> bool:
         return word in map(name_of, self._parents)
 
+    def words(self, text: str) -> bool:
+        """Whether the text is its own fixed wording."""
+        return self.mentions(text) and not [*self.replies()]
+
+    def reads_messages(self) -> bool:
+        """False only if it uses its state for nothing but looking up other keys."""
+        first = next((n for n in self._parents if isinstance(n, ast.arg) and n.arg != "self"), None)
+        uses = (n for n in self._parents if isinstance(n, ast.Name) and first and n.id == first.arg)
+        return not first or any(self._key_read(use) in ("", "messages") for use in uses)
+
+    def _key_read(self, state: ast.AST) -> str:
+        parent = self._parents[state]
+        match parent, self._parents.get(parent):
+            case ast.Subscript(slice=ast.Constant(str(key))), _:
+                return key
+            case ast.Attribute(attr="get"), ast.Call(args=[ast.Constant(str(key)), *_]):
+                return key
+            case ast.Attribute(attr=key), outer if not isinstance(outer, ast.Call):
+                return key
+        return ""
+
     def jumps(self) -> list[bool]:
         """For each `goto` of a `Command`, whether it is to several nodes."""
         given = (n.value for n in self._parents if isinstance(n, ast.keyword) and n.arg == "goto")

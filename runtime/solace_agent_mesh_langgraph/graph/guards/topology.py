@@ -44,8 +44,14 @@ class Guards:
     def __init__(self, graph: Any) -> None:
         self.reasons: dict[NodePath, str] = {}  # why a node's text is held; empty if it is not
         self.tools: dict[NodePath, bool] = {}  # whether middleware may change a ToolNode's calls
+        self.sources: dict[str, Source] = {}  # of the outermost nodes
+        self.routers: set[str] = set()  # those of them that have a conditional edge
         if not shape.is_functional(graph):
             self._read(graph, (), "")
+            self.sources = {
+                n: Source(_function(s.runnable)) for n, s in graph.builder.nodes.items()
+            }
+            self.routers = {name for name, edges in graph.builder.branches.items() if edges}
 
     def _read(self, graph: Any, path: NodePath, outer_reason: str) -> None:
         edges = _Edges(graph.builder)

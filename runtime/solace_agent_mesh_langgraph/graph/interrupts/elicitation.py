@@ -43,7 +43,8 @@ class Elicitation:
             return 'Reply with a JSON object that has these keys, or "no" to decline.'
         if not self._fields or self.choices == ["yes", "no"]:
             return 'Reply "yes" or "no".'
-        return f'{self._only_field.hint} To decline, reply "no".'.lstrip()
+        [(name, field)] = self._fields.items()
+        return f'Reply with `{name}`: {_described(field)}. To decline, reply "no".'
 
     def read(self, answer: Any) -> Any:
         data = json_or_text(answer) if isinstance(answer, str) else answer
@@ -81,12 +82,15 @@ class Elicitation:
     @property
     def _only_field(self) -> OpenQuestion:
         [field] = self._fields.values()
-        titled = [each["const"] for each in field.get("oneOf", ()) if "const" in each]
-        return OpenQuestion("", field | ({"enum": titled} if titled else {}))
+        return OpenQuestion("", field | ({"enum": _options(field)} if _options(field) else {}))
+
+
+def _options(field: dict[str, Any]) -> list[Any]:
+    return field.get("enum") or [each.get("const") for each in field.get("oneOf", ())]
 
 
 def _described(field: dict[str, Any]) -> str:
-    kind = " or ".join(map(str, field.get("enum") or [field.get("type", "any value")]))
+    kind = " or ".join(map(str, _options(field) or [field.get("type", "any value")]))
     return f"{field['description']} ({kind})" if "description" in field else kind
 
 

@@ -14,6 +14,7 @@ from ...engine.events import Status
 from ..activity import loop_caller
 from ..guards.policy import StreamPolicy
 from ..history import text_of, without_thoughts
+from .speech import Speech
 from .text import TextStream
 
 _MAY_BE_THOUGHTS = re.compile(r"(?s)\s*(<\w{0,8}|<think(ing)?>.*)?")
@@ -26,10 +27,15 @@ class AnswerStream(BaseCallbackHandler):
     ignore_chain = True
 
     def __init__(
-        self, text: TextStream, policy: StreamPolicy, added: Callable[[Any], list[BaseMessage]]
+        self,
+        text: TextStream,
+        policy: StreamPolicy,
+        speech: Speech,
+        added: Callable[[Any], list[BaseMessage]],
     ) -> None:
         """`added` gives the messages of a state that belong to this turn."""
         self._text, self._policy, self._added = text, policy, added
+        self._speech, self._values = speech, None
         self._on_loop = loop_caller()
         # The calls that stream. Each has its opening until that is past any thoughts, then None.
         self._live: dict[UUID, str | None] = {}
@@ -56,6 +62,7 @@ class AnswerStream(BaseCallbackHandler):
 
     def step_ended(self, values: Any) -> None:
         """A node's own message is shown once it is in the chat, and not under some other key."""
+        self._values = values
         self._text.end_step()
         for message in self._added(values) if self._from_nodes else ():
             if message.id in self._from_nodes:
@@ -67,6 +74,7 @@ class AnswerStream(BaseCallbackHandler):
     def on_chat_model_start(self, *_: Any, run_id: UUID, **call: Any) -> None:
         if self._policy.shows_call(call):
             self._live[run_id] = ""
+            self._on_loop(self._catch_up, node_path(call.get("metadata") or {}))
         else:
             self._on_loop(self._name_step, call.get("metadata") or {})
 
@@ -90,6 +98,12 @@ class AnswerStream(BaseCallbackHandler):
         self._on_loop(self._tools.__setitem__, _task(call.get("metadata")), serialized.get("name"))
 
     # On the event loop.
+
+    def _catch_up(self, path: tuple[str, ...]) -> None:
+        """Shows the held messages that have to come before this node's text."""
+        if self._speech.is_holding:
+            for text in self._speech.said(self._added(self._values), before=path[0]):
+                self._text.say(text)
 
     def _token(self, run_id: UUID, text: str) -> None:
         if (opening := self._live[run_id]) is not None:

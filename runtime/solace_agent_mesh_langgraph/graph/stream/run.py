@@ -6,17 +6,18 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 
 from ..history import has_messages
-from ..interrupts.pending import has_breakpoints
 from ..results import Results
 from .answer import AnswerStream
+from .speech import Speech
 
 _INTERRUPT = "__interrupt__"
 
 
 class GraphRun:
     def __init__(
-        self, graph: Any, results: Results, answer: AnswerStream, *, streams: bool
+        self, graph: Any, results: Results, answer: AnswerStream, speech: Speech, *, streams: bool
     ) -> None:
+        self.speech = speech
         self.values: Any = None  # the graph's output so far
         self.was_interrupted = False
         self.paused_values: Any = None  # of a subgraph, whose parent has none of its messages yet
@@ -26,9 +27,7 @@ class GraphRun:
         self._update: dict[str, Any] = {}
 
     async def follow(self, given: Any, config: RunnableConfig, **options: Any) -> None:
-        graph, answer, modes = self._graph, self._answer, ["values", "custom"]
-        if self._results.keys or has_breakpoints(graph):
-            modes.append("updates")
+        graph, answer, modes = self._graph, self._answer, ["values", "updates", "custom"]
         if self._streams:
             modes.append("messages")  # which is also what has models give their tokens
         stream = graph.astream(
@@ -65,12 +64,15 @@ class GraphRun:
                     self.last_update = self._update = self._update | update
                     if is_root:
                         self._results.note(update)
+                if is_root:
+                    self.speech.note(node, update)
 
     def _note_values(self, subgraph: tuple[str, ...], values: Any) -> None:
         self._update = {}
         if not subgraph:
             self.values = values
             self._inner_values.clear()
+            self.speech.end_step()
             if self._streams:
                 self._answer.step_ended(values)
         elif has_messages(values):

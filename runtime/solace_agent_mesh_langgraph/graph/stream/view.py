@@ -13,6 +13,7 @@ from ..guards.policy import StreamPolicy
 from ..results import Results
 from .answer import AnswerStream
 from .run import GraphRun
+from .speech import Speech
 from .text import TextStream
 
 
@@ -38,11 +39,18 @@ class CallerView:
         **options: Any,
     ) -> GraphRun:
         """Runs the graph. `added` gives the messages of a state that belong to this turn."""
-        answer = AnswerStream(self._text, self._policy, added)
+        speech = Speech(self._policy, self._activity.silenced)
+        answer = AnswerStream(self._text, self._policy, speech, added)
         callbacks = [self._activity, answer] if self._streams else [self._activity]
-        run = GraphRun(graph, results, answer, streams=self._streams)
+        run = GraphRun(graph, results, answer, speech, streams=self._streams)
         await run.follow(given, config | {"callbacks": callbacks}, **options)
         return run
+
+    def catch_up(self, said: list[str], answer: str) -> None:
+        """Shows the held messages that come before the `answer`."""
+        for text in said if self._streams and self._policy.shows_chat else ():
+            if text not in answer:
+                self._text.say(text)
 
     def stop(self) -> None:
         self._activity.close()
