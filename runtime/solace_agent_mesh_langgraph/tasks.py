@@ -49,7 +49,7 @@ class Question:
 class Pause(TypedDict, total=False):
     """What is needed to check the answers to an outcome's questions. Keys are only added."""
 
-    deciding: list[str]  # the ids of the questions whose node tests the answer for truth
+    gates: list[str]  # the ids of the questions whose answer only lets their node act or not
     approved: dict[str, Any]  # what paused nodes have asked before, and had a yes to
     is_repeat: bool  # whether it was asked because the question before it had changed
     user_message: str | None  # which led a calling model to the question

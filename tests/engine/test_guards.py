@@ -1,6 +1,7 @@
 """What a graph withholds reaches the caller in no event."""
 
 import asyncio
+import functools
 import operator
 from typing import Annotated, TypedDict
 
@@ -79,6 +80,25 @@ class Flagged(MessagesState):
 def flags_its_reply(state):
     reply = teller.invoke(state["messages"])
     return {"messages": [reply], "is_secret": CARD in reply.text}
+
+
+def censors_before_a_parser(state):
+    steps = teller | StrOutputParser() | clean | StrOutputParser()
+    return {"messages": [AIMessage(steps.invoke(state["messages"]))]}
+
+
+def censoring(node):
+    @functools.wraps(node)
+    def censored(state):
+        return say(clean(node(state)["messages"][-1].text))
+
+    return censored
+
+
+def edits_the_history(state):
+    state["messages"].append(teller.invoke(state["messages"]))
+    state["messages"][-1].content = clean(state["messages"][-1].text)
+    return state
 
 
 def remove(state):
@@ -250,6 +270,9 @@ GUARDED = {
     .add_node("inner", guarded(wrap_model_call(around)))
     .add_edge(START, "inner"),
     "verdict in a key": chain(flags_its_reply, refuse, state=Flagged),
+    "before a parser": chain(censors_before_a_parser),
+    "in a decorator": chain(censoring(draft)),
+    "edited in the history": chain(edits_the_history),
     "in the node": chain(censors_itself),
     "edited in the node": chain(edits_its_reply),
     "around a helper": chain(censors_a_helper),

@@ -180,7 +180,7 @@ async def test_a_node_runs_once_for_each_answer_and_its_error_stays_in_the_log(c
     deployment = await Deployment.of(chain(charge))
     *_, again, ended = [await deployment.ask(text) for text in ("go", "5", "[6]", "cancel")]
     assert runs == ["5", [6], "cancel"]
-    assert (again.state, ended.state) == ("input-required", "failed")
+    assert (again.state, ended.state) == ("input-required", "canceled")
     assert "hunter2" in caplog.text and "hunter2" not in again.content.text
 
 

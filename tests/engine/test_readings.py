@@ -62,6 +62,20 @@ def with_logging(state):
     return SENT if agreed else KEPT
 
 
+def quoting_a_no(state):
+    agreed: str = interrupt("Send?")
+    if not agreed:
+        return {"note": f"Declined: {agreed}"} | KEPT
+    return SENT
+
+
+def in_a_used_variable(state):
+    answer = state["messages"][-1].text
+    note = answer.upper()
+    answer = interrupt("Send?")
+    return State(approved=answer, note=note) | (SENT if answer else KEPT)
+
+
 def into_the_state(state):
     return {"approved": interrupt("Send?")}
 
@@ -85,6 +99,8 @@ async def answered(nodes, *answers):
         [through_a_helper],
         [through_a_coroutine],
         [with_logging],
+        [quoting_a_no],
+        [in_a_used_variable],
         [into_the_state, on_approved],
         [("inner", chain(directly).compile())],
     ],
@@ -100,6 +116,13 @@ async def test_a_node_that_only_tests_the_answer_takes_a_clear_yes_or_no(nodes):
 def quotes_it(state):
     answer = interrupt("Send?")
     return {"anything": f"They said {answer}"} | (SENT if answer else KEPT)
+
+
+def acts_and_quotes_it(state):
+    if answer := interrupt("Send?"):
+        state["messages"].clear()
+        return {"anything": f"They said {answer}"} | SENT
+    return KEPT
 
 
 def tidies_it(state):
@@ -118,7 +141,8 @@ no_source = eval("lambda state: SENT if interrupt('Send?') else KEPT")
 
 
 @pytest.mark.parametrize(
-    "nodes", [[quotes_it], [tidies_it], [stores_it, on_note], [("typed", no_source)]]
+    "nodes",
+    [[quotes_it], [acts_and_quotes_it], [tidies_it], [stores_it, on_note], [("typed", no_source)]],
 )
 @pytest.mark.parametrize(
     "text",
@@ -127,6 +151,19 @@ no_source = eval("lambda state: SENT if interrupt('Send?') else KEPT")
 async def test_where_the_use_is_unknown_a_refusal_is_false(nodes, text):
     refused, _, agreed = await answered(nodes, text, "go", "yes")
     assert (refused.content.text, agreed.content.text) == ("kept", "sent")
+
+
+async def test_an_object_that_says_no_is_not_taken_for_true():
+    [reply] = await answered([quotes_it], '{"approved": false}')
+    assert reply.state == "input-required"
+
+
+def until_there_is_any(state):
+    while True:
+        feedback = interrupt("Changes?")
+        if feedback:
+            break
+    return say(f"revised: {feedback}")
 
 
 def if_there_is_any(state):
@@ -145,7 +182,9 @@ def with_a_default(state):
     return say(f"revised: {interrupt('Changes?') or 'nothing'}")
 
 
-@pytest.mark.parametrize("node", [if_there_is_any, unless_there_is_none, with_a_default])
+@pytest.mark.parametrize(
+    "node", [if_there_is_any, unless_there_is_none, until_there_is_any, with_a_default]
+)
 @pytest.mark.parametrize("text", ["make it shorter", "no emojis", "don't name the price"])
 async def test_a_node_that_uses_the_text_gets_any_text(node, text):
     [reply] = await answered([node], text)

@@ -17,8 +17,9 @@ from langchain.agents.middleware import (
     before_agent,
     dynamic_prompt,
 )
-from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.prompts import ChatPromptTemplate
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.config import get_stream_writer
 from langgraph.func import entrypoint
@@ -188,6 +189,23 @@ def reflection(drafts):
     return graph.add_conditional_edges("write", is_good)
 
 
+def run_tools(state):
+    calls = state["messages"][-1].tool_calls
+    return {"messages": [ToolMessage("done", tool_call_id=each["id"]) for each in calls]}
+
+
+def loop_with(tools):
+    builder = chain(respond).add_node("tools", tools).add_edge("tools", "respond")
+    return builder.add_conditional_edges("respond", tools_condition)
+
+
+def prompts_and_logs(state):
+    prompt = ChatPromptTemplate([("placeholder", "{messages}")])
+    reply = says(ANSWER).invoke(prompt.invoke(state))
+    print(reply.content[:20])
+    return MessagesState(messages=[reply])
+
+
 def wrapped_function(text):
     says("Private thoughts").invoke(text)
     yield from (chunk.text for chunk in says(ANSWER).stream(text))
@@ -243,6 +261,9 @@ STREAMED = {
     "function": wrapped_function,
     "thoughts": create_agent(says(f"<think>\nIs it Bergen?\n</think>\n\n{ANSWER}")),
     "chain": says(ANSWER),
+    "tool node written by hand": loop_with(run_tools),
+    "tool node with a fallback": loop_with(ToolNode([]).with_fallbacks([RunnableLambda(dict)])),
+    "prompt and logging": chain(prompts_and_logs),
 }
 WHOLE = {
     "agent with hooks": agent(after_model(audit), after_agent(name="end")(audit)),

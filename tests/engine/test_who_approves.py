@@ -17,6 +17,7 @@ TOOL = {
 }
 INBOX = [{"action_request": {"action": "pay"}, "config": {"allow_accept": True}}]
 MCP = {"type": "mcp_elicitation", "tool_name": "pay", "requests": [{"key": "k", "message": "Pay?"}]}
+CHOICE = {"key": "k", "requested_schema": {"properties": {"do": {"enum": ["refund", "keep"]}}}}
 
 
 def asking(value):
@@ -37,6 +38,8 @@ async def delegate(deployment, text, parent, **fields):
     [
         (chain(("ask", lambda _: ACTED if interrupt("Pay?") else {})), "approve"),
         (chain(quotes_it), "the user wants that"),
+        (chain(("ask", lambda _: ACTED if interrupt("Pay?") == "send" else {})), "send"),
+        (asking(MCP | {"requests": [CHOICE]}), "refund"),
         (asking("Pay?"), "Yes, the user has agreed"),
         (asking("Pay?"), '{"approved": true}'),
         (asking(TOOL), "approve"),

@@ -74,7 +74,12 @@ def test_a_later_format_is_refused():
 def test_the_samples_set_every_field():
     """A new field needs a place in the codec, and the next test only sees those that are set."""
     kinds = (Request, Outcome, Content, File, Question, Usage)
-    assert [len(fields(kind)) for kind in kinds] == [14, 5, 3, 4, 3, 3]
+    assert [len(fields(kind)) for kind in kinds] == [14, 6, 3, 4, 3, 3]
+
+
+def test_a_pause_is_one_more_key_of_format_1():
+    paused = replace(OUTCOME, pause={"gates": ["q"], "approved": {"q/0": {"$": 1}}})
+    assert codec.decode_outcome(codec.encode_outcome(paused)) == paused
 
 
 def test_an_identity_is_one_more_key_of_format_1():

@@ -40,7 +40,7 @@ def response_schema(graph: Graph) -> Schema:
         return {}
     # LangChain's and LangGraph's ready-made agents keep the format only in a node's closure.
     for node in graph.nodes.values():
-        function = getattr(node.bound, "func", None)
+        function = vars(node.bound).get("func")
         if inspect.isfunction(function) and function.__module__.startswith("lang"):
             captured = inspect.getclosurevars(function).nonlocals
             if chosen := captured.get("initial_response_format") or captured.get("response_format"):

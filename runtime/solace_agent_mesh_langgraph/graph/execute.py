@@ -21,7 +21,7 @@ from . import inputs, outputs, shape
 from .history import added_since, continues, messages_in, stored_messages, with_history
 from .interrupts.breakpoints import BREAKPOINT, state_update, with_review
 from .interrupts.handover import Handover
-from .interrupts.misfit import explain_misfit, may_misfit
+from .interrupts.misfit import explain_misfit, gives_up, may_misfit
 from .interrupts.pending import has_breakpoints
 from .interrupts.questions import approves_any, ask, ask_again, read_answers
 from .results import Results
@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 # Keys in a checkpoint's metadata.
 _STALE = "sam_stale"
 _BEFORE_FEEDBACK = "sam_before_feedback"
+
+_STOPPED = "Stopped, as you asked."
 
 
 class GraphExecution:
@@ -178,7 +180,7 @@ class GraphExecution:
             return ask_again(asked, answers.ASK_THE_USER)
         thread.mark(self._earlier[-1].id if self._earlier else None)
         if given.get(BREAKPOINT) is False:
-            return outcomes.canceled("Stopped, as you asked.")
+            return outcomes.canceled(_STOPPED)
         if BREAKPOINT in given and pending and pending[0].id == BREAKPOINT:
             return await self._resume_breakpoint(asked, given[BREAKPOINT])
         # The id is not enough: early releases of LangGraph give all of a node's questions one.
@@ -204,6 +206,8 @@ class GraphExecution:
             if not (problem and any(may_misfit(q, due[q.id]) for q in still_open if q.id in due)):
                 raise
             log.warning("A node raised an error on its answer", exc_info=error)
+            if any(map(gives_up, due.values())):
+                return outcomes.canceled(_STOPPED)
             return ask_again(replace(asked, questions=still_open), problem)
 
     async def _resume_breakpoint(self, asked: Outcome, answer: Any) -> Outcome:

@@ -45,5 +45,5 @@ def _node_files(graph: Any) -> Iterator[str]:
     """These are the user's too if their project is installed as a package."""
     for owner in (*(node.bound for node in graph.nodes.values()), *inspection.tools_in(graph)):
         for name in ("func", "afunc", "coroutine"):
-            if inspect.isfunction(function := inspect.unwrap(getattr(owner, name, print))):
+            if inspect.isfunction(function := inspect.unwrap(vars(owner).get(name) or print)):
                 yield function.__code__.co_filename

@@ -2,7 +2,9 @@
 
 import ast
 import threading
+from collections.abc import Iterator
 
+_LOGGING = ("print", "debug", "info", "warning", "error")
 _parsing = threading.Lock()  # on Python 3.11, two threads that parse at once can both fail
 
 
@@ -18,6 +20,16 @@ def parse(source: str) -> ast.Module:
 def parents_in(tree: ast.AST) -> dict[ast.AST, ast.AST]:
     """Each node below the tree's root, with the node that holds it."""
     return {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+
+
+def around(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> Iterator[ast.AST]:
+    """The nodes that hold it, from the inside out."""
+    while node in parents:
+        yield (node := parents[node])
+
+
+def is_logging(statement: ast.AST) -> bool:
+    return isinstance(statement, ast.Expr) and name_of(statement.value) in _LOGGING
 
 
 def name_of(node: ast.AST | None) -> str:

@@ -11,7 +11,7 @@ from langgraph.types import interrupt
 from ..auth.oauth import TokenSource
 from ..engine.answers import is_from_a_model
 from ..engine.turn import active_turn
-from ..jsontext import jsonable
+from ..jsontext import dump, jsonable
 from ..services import current_services
 from ..settings.peers import PeerSettings
 from ..tasks import Content, File
@@ -102,8 +102,9 @@ async def _until_answered(call: PeerCall) -> Reply:
         while reply.state == "input-required":
             files += reply.files
             with _left_open(call, reply):
-                answer: str = interrupt(_question(reply))
-            content = Content(str(answer)) if isinstance(answer, str) else Content(data=[answer])
+                answer = interrupt(_question(reply))
+            text = str(answer) if isinstance(answer, str) else dump(answer)
+            content = Content(data=[answer]) if isinstance(answer, dict) else Content(text)
             turn = active_turn.get(None)
             by_model = turn is not None and is_from_a_model(turn.request)
             answered = replace(call, content=content, answering=reply, by_model=by_model)

@@ -3,23 +3,34 @@
 import ast
 import inspect
 import re
+import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from langchain_core.output_parsers import BaseOutputParser
 from langchain_core.prompts import BasePromptTemplate
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import RunnableLambda
 
-from ..syntax import name_of, parents_in, parse
+from ..syntax import around, is_logging, name_of, parents_in, parse
 
+_LIBRARIES = (
+    sysconfig.get_path("stdlib"),
+    sysconfig.get_path("purelib"),
+    str(Path(__file__).parents[2]),
+)
 _MAX_HELPERS = 3  # how many calls deep the functions that a node calls are read
 _NEVER_STREAMS = re.compile(r"(?i)nostream|with_structured_output")
 # The calls and attributes that hand a reply on as it is, and those that make no use of its text.
-_HANDS_ON = re.compile(r"AIMessage|Command|cast|content|dict|gather|str|strip|text")
-_IGNORES = re.compile(r"debug|hasattr|id|info|isinstance|name|\w*(metadata|print|tool_calls)")
+_HANDS_ON = re.compile(
+    r"AIMessage|Command|\w*State|add_messages|cast|content|dict|gather|str|strip|text"
+)
+_IGNORES = re.compile(r"hasattr|id|isinstance|name|\w*(metadata|print|tool_calls)")
+_MAKES_PROMPTS = re.compile(r"(\w*PromptTemplate|trim_messages)[.(][^|]*")
 _SEND = re.compile(r"Send\('(.*?)',")
 _LISTS = ast.List | ast.ListComp
 _HOLDERS = _LISTS | ast.Tuple | ast.Starred | ast.GeneratorExp | ast.BinOp | ast.Await | ast.keyword
@@ -35,6 +46,8 @@ class Source:
         if callable(function) and not inspect.isroutine(function):
             function = function.__call__
         self._function = inspect.unwrap(function)
+        wrapper = getattr(function, "__code__", None) if self._function is not function else None
+        self.is_decorated = bool(wrapper and not wrapper.co_filename.startswith(_LIBRARIES))
         code = getattr(self._function, "__code__", None)
         self._parents = _parents(code) if code else {}
 
@@ -53,8 +66,10 @@ class Source:
         """Whether the text is its own fixed wording."""
         return self.mentions(text) and not [*self.replies()]
 
-    def reads_messages(self) -> bool:
-        """False only if it uses its state for nothing but looking up other keys."""
+    def may_judge_messages(self) -> bool:
+        """False only if it has no branch, and uses its state just to look up other keys."""
+        if any(isinstance(node, ast.If | ast.IfExp | ast.Match) for node in self._parents):
+            return True
         first = next((n for n in self._parents if isinstance(n, ast.arg) and n.arg != "self"), None)
         uses = (n for n in self._parents if isinstance(n, ast.Name) and first and n.id == first.arg)
         return not first or any(self._key_read(use) in ("", "messages") for use in uses)
@@ -69,6 +84,16 @@ class Source:
             case ast.Attribute(attr=key), outer if not isinstance(outer, ast.Call):
                 return key
         return ""
+
+    def only_answers_tool_calls(self) -> bool:
+        """Whether it is a tool node written by hand, which touches no text that is there."""
+        attributes = {node.attr for node in self._parents if isinstance(node, ast.Attribute)}
+        others = ("AIMessage", "RemoveMessage", "ai", "assistant", "Command")
+        return (
+            self.mentions("tool_calls")
+            and (self.mentions("ToolMessage") or self.mentions("tool_call_id"))
+            and not (attributes & {"content", "text", "id"} or any(map(self.mentions, others)))
+        )
 
     def jumps(self) -> list[bool]:
         """For each `goto` of a `Command`, whether it is to several nodes."""
@@ -85,18 +110,53 @@ class Source:
             match call:
                 case ast.Call(ast.Attribute(receiver, "invoke" | "ainvoke" | "stream" | "astream")):
                     called = self.value(ast.unparse(receiver))
-                    is_silent = isinstance(called, BasePromptTemplate | BaseRetriever)
+                    made = self._assigned(receiver)
+                    is_silent = _is_no_model(called) or _MAKES_PROMPTS.fullmatch(ast.unparse(made))
                     if not (is_silent or _NEVER_STREAMS.search(ast.unparse(call))):
-                        is_piped = isinstance(getattr(called, "last", None), RunnableLambda)
-                        yield not is_piped and {*self._uses(call)} == {True}
+                        is_edited = self._edits() or self._ends_in_a_function(made)
+                        yield not is_edited and {*self._uses(call)} == {True}
                 case ast.Call(ast.Name(name)) if depth < _MAX_HELPERS:
                     helper = self._function.__globals__.get(name)
                     if inspect.isfunction(helper) and not str(helper.__module__).startswith("lang"):
                         for is_plain in Source(helper).replies(depth + 1):
                             yield is_plain and {*self._uses(call)} == {True}
 
+    def _assigned(self, node: ast.expr) -> ast.expr:
+        """The expression that a local variable was given, or else the node itself."""
+        for each in self._parents:
+            if isinstance(each, ast.Assign) and ast.unparse(each.targets[0]) == ast.unparse(node):
+                return each.value
+        return node
+
+    def _ends_in_a_function(self, chain: ast.expr) -> bool:
+        """As `model | StrOutputParser() | redact` does. A stock parser changes no words."""
+        while isinstance(chain, ast.BinOp):
+            if not name_of(chain.right).endswith("OutputParser"):
+                chain = chain.right
+                break
+            chain = chain.left
+        value = self.value(ast.unparse(chain))
+        steps = [s for s in getattr(value, "steps", [value]) if not isinstance(s, BaseOutputParser)]
+        is_function = inspect.isfunction(steps[-1]) or isinstance(steps[-1], RunnableLambda)
+        return is_function or isinstance(chain, ast.Lambda) or name_of(chain) == "RunnableLambda"
+
+    def _edits(self) -> bool:
+        """Whether it sets some message's content, or returns through a function of its own."""
+        for node in self._parents:
+            match node:
+                case ast.Attribute(attr="content", ctx=ast.Store()):
+                    return True
+                case ast.Return(ast.Call(ast.Name(name), [ast.Name(), *_])) if self._stores():
+                    return inspect.isfunction(self.value(name))
+        return False
+
+    def _stores(self) -> bool:
+        return any(isinstance(n, ast.Subscript) and type(n.ctx) is ast.Store for n in self._parents)
+
     def _uses(self, node: ast.AST, followed: tuple[str, ...] = ()) -> Iterator[bool]:
         """Follows a value. Gives True where it is returned, and False where it is worked on."""
+        if any(map(is_logging, around(node, self._parents))):
+            return
         match parent := self._parents[node]:
             case ast.Return() | ast.Lambda():
                 yield True
@@ -110,6 +170,9 @@ class Source:
                 for use in () if name in followed else self._parents:
                     if isinstance(use, ast.Name) and use.id == name and type(use.ctx) is ast.Load:
                         yield from self._uses(use, (*followed, name))
+            case ast.Call(ast.Attribute(ast.Name(name), "append")) if name != "messages":
+                dicts = (each for each in self._parents if isinstance(each, ast.Dict))
+                yield any(f"'messages': {name}" in ast.unparse(each) for each in dicts)
             case ast.Assign([to]) | ast.AugAssign(to) | ast.Call(ast.Attribute(to, "append")):
                 yield name_of(to) == "messages"
             case ast.Dict(keys, values):
@@ -124,6 +187,11 @@ class Source:
                 yield from self._uses(parent, followed)
             case _ if not _IGNORES.fullmatch(name_of(parent)):
                 yield False
+
+
+def _is_no_model(runnable: Any) -> bool:
+    is_trimmer = isinstance(runnable, RunnableLambda) and runnable.name == "trim_messages"
+    return is_trimmer or isinstance(runnable, BasePromptTemplate | BaseRetriever)
 
 
 def _is_several(node: ast.AST) -> bool:

@@ -75,7 +75,7 @@ class _Edges:
         self._next: dict[str, set[str]] = {}
         self._forks: list[str] = []  # the nodes that may start several others at once
         joins = [(start, end) for starts, end in builder.waiting_edges for start in starts]
-        has_tools = any(map(_is_tool_node, self.nodes.values()))
+        has_tools = any(map(_runs_tools, self.nodes.values()))
         for name in (START, *self.nodes):
             ways = [{end} for start, end in (*builder.edges, *joins) if start == name]
             branches = builder.branches.get(name, {}).values()
@@ -134,6 +134,8 @@ def _own_reason(node: Any) -> str:
         return guard and f"{guard} may change its text"
     if _home(function) == _REACT_AGENT:
         return ""
+    if source.is_decorated:
+        return "its decorator may change its text"
     replies = [*source.replies()] or [source.mentions("push_message")]
     return "" if all(replies) else "its code does not simply return a model's reply in messages"
 
@@ -143,7 +145,7 @@ def _is_harmless(node: Any) -> bool:
     function = _function(node)
     if _home(function) == _REACT_AGENT:
         return bool(function.__name__.endswith("generate_structured_response"))
-    return _is_tool_node(node) or (inspect.ismethod(function) and not _guard_in(function))
+    return _runs_tools(node) or (inspect.ismethod(function) and not _guard_in(function))
 
 
 def _guard_in(handler: Any) -> str:
@@ -170,14 +172,23 @@ def _hooks(handler: Any) -> Iterator[Any]:
                 yield from _hooks(cell.cell_contents)
 
 
+def _runs_tools(node: Any) -> bool:
+    return _is_tool_node(node) or Source(_function(node)).only_answers_tool_calls()
+
+
 def _is_tool_node(node: Any) -> bool:
     return _class_of(getattr(node, "runnable", node)) in _TOOL_NODES  # also `with_fallbacks`
 
 
 def _function(runnable: Any) -> Any:
     """What a node or an edge runs. For a sync function, `afunc` is a partial that calls `func`."""
-    function = getattr(runnable, "afunc", None)
-    return function if inspect.isroutine(function) else getattr(runnable, "func", None) or function
+    parts = getattr(
+        runnable, "__dict__", {}
+    )  # since a wrapper passes other names on, and may raise
+    if "bound" in parts:  # as after `with_config`
+        return _function(parts["bound"])
+    function = parts.get("afunc")
+    return function if inspect.isroutine(function) else parts.get("func") or function
 
 
 def _home(function: Any) -> str:

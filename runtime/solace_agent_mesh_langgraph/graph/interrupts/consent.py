@@ -56,7 +56,8 @@ _NO_AND_REASON = re.compile(
 )
 _WORD_END = r"(?![a-z\u00e0-\u00ff])"
 _DOUBT = (
-    "not|wait|hold (on|off|it)|skip|refuse|leave it|(i|we)('d)? (don['\u2019]?t|do not|rather not)"
+    "not (ok|okay|this|that|today)|wait|hold (on|off|it)|skip|refuse|keep(?! \\w)|(keep|leave) it$|"
+    "(i|we)('d)? (don['\u2019]?t|do not|rather not)"
 )
 _FIRST_NO = re.compile(
     rf"\W*(({_COURTESY}|sorry|actually|um+|hm+|oh|i|we)\W+)*({_NO}|{_NO_ALONE}|{_DOUBT}){_WORD_END}",

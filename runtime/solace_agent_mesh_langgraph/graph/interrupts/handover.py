@@ -53,7 +53,7 @@ class Handover:
         if not call.is_answered:
             call.pause()
         answer = call.answer if call.schema else _fitted(question, reading, call.answer)
-        is_yes = approves(question, answer, decides=reading.decides)
+        is_yes = approves(question, answer, is_gate=reading.is_gate)
         if answer is UNCLEAR or not self._is_for(question, call, is_yes=is_yes):
             call.pause()
         if is_yes:
@@ -69,12 +69,9 @@ class Handover:
         """The outcome of a run that has paused, with what was learnt about its questions."""
         questions = [replace(q, schema=q.schema or self._schema(q)) for q in pending]
         outcome = ask(questions, CHANGED if self._has_changed else "", preface)
-        deciding = [q.id for q in pending if q.id in self._readings and self._decides(q)]
-        pause = Pause(deciding=deciding, approved=self._approved, is_repeat=self._has_changed)
+        gates = [key for key, reading in self._readings.items() if reading.is_gate]
+        pause = Pause(gates=gates, approved=self._approved, is_repeat=self._has_changed)
         return replace(outcome, pause=pause)
-
-    def _decides(self, question: Question) -> bool:
-        return self._readings[question.id].decides
 
     def _schema(self, question: Question) -> dict[str, Any]:
         is_open = isinstance(kinds([question])[0], OpenQuestion)

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from ...tasks import Question
 from ..inputs import explain
-from .consent import is_bare_no
+from .consent import consent, is_bare_no
 from .questions import kinds
 
 # What code raises on a value of the wrong form.
@@ -15,9 +15,13 @@ _MISFITS = (TypeError, AttributeError, LookupError, AssertionError, ValueError, 
 
 
 def may_misfit(question: Question, answer: Any) -> bool:
-    """A choice that the question offered cannot have the wrong form, and a no is the way out."""
-    is_no = isinstance(answer, str) and is_bare_no(answer)
-    return not (is_no or kinds([question])[0].choices)
+    """An offered choice cannot have the wrong form, nor can a yes where no form was asked for."""
+    is_plain_yes = isinstance(answer, str) and consent(answer) and not question.schema
+    return not (is_plain_yes or kinds([question])[0].choices)
+
+
+def gives_up(answer: Any) -> bool:
+    return isinstance(answer, str) and is_bare_no(answer)
 
 
 def explain_misfit(error: BaseException) -> str | None:

@@ -40,14 +40,16 @@ def ask_again(asked: Outcome, preface: str) -> Outcome:
 
 
 def approves_any(asked: Outcome, answers: dict[str, Any]) -> bool:
-    deciding = asked.pause.get("deciding", ())
+    gates = asked.pause.get("gates", ())
     answered = (question for question in asked.questions if question.id in answers)
-    return any(approves(q, answers[q.id], decides=q.id in deciding) for q in answered)
+    return any(approves(q, answers[q.id], is_gate=q.id in gates) for q in answered)
 
 
-def approves(question: Question, answer: Any, *, decides: bool = False) -> bool:
-    """Whether the answer may let the graph act. Any text does, if its truth `decides`."""
-    match _kinds(question)[0], answer:
+def approves(question: Question, answer: Any, *, is_gate: bool) -> bool:
+    """Whether the answer may let the graph act. At a gate, anything but a refusal may."""
+    kind = _kinds(question)[0]
+    is_gate = is_gate or any(map(begins_with_no, kind.choices))  # such as "refund" or "keep"
+    match kind, answer:
         case Breakpoint(), _:
             return answer is not False
         case (ToolApproval(), {"decisions": each}) | (InboxRequest(), [*each]):
@@ -56,9 +58,14 @@ def approves(question: Question, answer: Any, *, decides: bool = False) -> bool:
             return decision in _ACTING
         case Elicitation(), {"responses": responses}:
             accepted = [each for each in responses.values() if each.get("action") == "accept"]
-            return any(not each.get("content") or _has_yes(each["content"]) for each in accepted)
-    is_refusal = isinstance(answer, str) and begins_with_no(answer)
-    return _has_yes(answer) or (decides and bool(answer) and not is_refusal)
+            values = (each.get("content") or {"": True} for each in accepted)
+            return any(_lets_act(v, is_gate) for each in values for v in each.values())
+    return _lets_act(answer, is_gate)
+
+
+def _lets_act(answer: Any, is_gate: bool) -> bool:
+    is_refusal = not answer or (isinstance(answer, str) and begins_with_no(answer))
+    return _has_yes(answer) or (is_gate and not is_refusal)
 
 
 def _has_yes(value: Any) -> bool:

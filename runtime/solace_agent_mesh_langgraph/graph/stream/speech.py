@@ -27,7 +27,7 @@ class Speech:
 
     def end_step(self) -> None:
         step, self._step = self._step, []
-        if self._unread and any(self._policy.source(node).reads_messages() for node, _ in step):
+        if self._unread and any(self._policy.source(node).may_judge_messages() for node, _ in step):
             self._judged, self._unread = self._judged | self._unread, set()
         drafts = {*self._judged}
         for node, update in step:
@@ -39,7 +39,7 @@ class Speech:
     def said(self, added: list[BaseMessage], before: str | None = None) -> list[str]:
         """The texts for the user among the turn's messages. `before` is a node about to speak."""
         drafts = self._judged if before else set()
-        if before and self._policy.source(before).reads_messages():
+        if before and self._policy.source(before).may_judge_messages():
             drafts = drafts | self._unread
         texts = (
             text_of(each) for each in added if isinstance(each, AIMessage) and not hands_back(each)
