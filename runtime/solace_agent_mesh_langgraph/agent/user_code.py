@@ -1,12 +1,13 @@
 """Runs the user's code at start-up, and reports its errors in the user's terms."""
 
 import asyncio
+import inspect
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..errors import SetupError
 
@@ -67,3 +68,8 @@ def _keep_user_frames(report: traceback.TracebackException) -> None:
     for linked in (report.__cause__, report.__context__, *(report.exceptions or ())):
         if linked:
             _keep_user_frames(linked)
+
+
+async def awaited(result: Any) -> Any:
+    """The result of a user's function, which may be sync or async."""
+    return await result if inspect.isawaitable(result) else result

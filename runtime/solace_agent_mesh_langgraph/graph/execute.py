@@ -1,6 +1,5 @@
 """One attempt at a turn: begun, answered or resumed, according to its thread's last checkpoint."""
 
-import inspect
 import logging
 from dataclasses import replace
 from functools import partial
@@ -18,7 +17,8 @@ from ..settings.service import EngineSettings
 from ..storage.contract import LeaseLost
 from ..tasks import Content, Outcome, Pause, Question, Request, State, Usage
 from . import inputs, outputs, shape
-from .history import added_since, continues, messages_in, stored_messages, with_history
+from .beginning import first_input
+from .history import added_since, continues, messages_in, stored_messages
 from .interrupts.breakpoints import BREAKPOINT, state_update, with_review
 from .interrupts.handover import Handover
 from .interrupts.misfit import explain_misfit, gives_up, may_misfit
@@ -139,31 +139,9 @@ class GraphExecution:
         return await self._execute(None)
 
     async def _begin(self) -> Outcome:
-        agent, thread, message_id = self._agent, self._thread, self._request.turn_id
-        values, has_failed = thread.state and thread.state.values, thread.ended_as == "failed"
-        is_copy = bool(self._request.branch) and thread.state is None
-        if is_copy:
-            values, has_failed = await thread.conversation_values()
-        self._earlier = messages_in(values)
-        thread.mark(message_id)
-        thread.omit_lost_steps()
-        thread.saver.omit(inputs.stale_keys(agent))
-        task = running_task.get()
-        if agent.input_mapper:
-            given = await _awaited(agent.input_mapper(task))
-        else:
-            given = inputs.graph_input(agent, task, message_id)
-        if isinstance(given, dict) and isinstance(new := given.get("messages"), list):
-            messages = with_history(
-                self._graph, thread.saver, values, new, is_copy=is_copy, has_failed=has_failed
-            )
-            given = given | {"messages": messages}
-        try:
+        given, self._earlier = await first_input(self._agent, self._thread, self._request)
+        with inputs.naming_missing_fields(self._graph, given):
             return await self._execute(given)
-        except KeyError as error:
-            if name := inputs.missing_field(self._graph, error, given):
-                raise TaskError(f"Invalid input. {name}: Field required.") from error
-            raise
 
     async def _answer(self, asked: Outcome, pending: list[Question], reply: Content) -> Outcome:
         """Only what was `asked` is answered: a dead attempt may have reached the next one."""
@@ -251,13 +229,9 @@ class GraphExecution:
             pending = [with_review(graph, each, run.last_update or values) for each in pending]
             added += self._added(run.paused_values) if run.paused_values else []
             outcome = outputs.question(partial(handover.ask, pending), values, added, results)
-        elif mapper := self._agent.output_mapper:
-            outcome = Outcome("completed", outputs.from_value(await _awaited(mapper(values))))
         else:
-            show_tool_data = self._settings.show_tool_data
-            content = outputs.from_state(self._agent, values, added, results, show_tool_data)
-            outcome = Outcome("completed", content)
-            self._view.catch_up(run.speech.said(added), content.text)
+            content = await outputs.answer(self._agent, values, added, results, self._settings)
+            outcome = Outcome("completed", self._view.conclude(content, run, added))
         return outcome
 
     def _start_handover(self, given: Any) -> Handover:
@@ -300,7 +274,3 @@ def _with_user_message(outcome: Outcome, request: Request) -> Outcome:
     if not outcome.questions:
         return outcome
     return replace(outcome, pause=Pause(user_message=answers.user_message(request)) | outcome.pause)
-
-
-async def _awaited(result: Any) -> Any:
-    return await result if inspect.isawaitable(result) else result

@@ -1,13 +1,12 @@
 """Turns a task into a graph's input."""
 
-import base64
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
-from html import escape
 from typing import Any, get_origin
 from uuid import uuid4
 
-from langchain_core.messages import HumanMessage
 from pydantic import BaseModel, ValidationError
 
 from ..agent import inspection
@@ -15,11 +14,10 @@ from ..agent.definition import Agent, Graph
 from ..engine.current import Task
 from ..errors import TaskError
 from ..jsontext import dump, json_or_text
-from ..tasks import File
 from . import shape
+from .blocks import user_message
 from .history import as_declared
 
-_TEXT_TYPES = ("json", "xml", "yaml", "toml", "csv", "javascript", "x-sh", "sql")
 # What graphs call the key for the user's words.
 _TEXT_KEY = re.compile(
     r"(\w+_)?(input|query|question|request|task|topic)"
@@ -38,31 +36,6 @@ def stale_keys(agent: Agent) -> set[str]:
     remembers = agent.takes_messages or agent.input_mapper or agent.input_key
     one_request = () if remembers or agent.graph.checkpointer else shape.request_keys(agent.graph)
     return {"structured_response", *one_request}
-
-
-def user_message(task: Task, message_id: str) -> HumanMessage:
-    """Plain text stays a string, which every model and hand-written node can read."""
-    if not task.data and not task.files:
-        return HumanMessage(task.text, id=message_id)
-    texts = filter(None, (task.text, *map(dump, task.data)))
-    blocks: list[Any] = [{"type": "text", "text": text} for text in texts]
-    blocks += map(_block, task.files)
-    for block in [block for block in blocks if block["type"] == "text"][1:]:
-        block["text"] = "\n\n" + block["text"]  # `message.text` joins blocks with nothing between
-    return HumanMessage(blocks, id=message_id)
-
-
-def _block(file: File) -> dict[str, Any]:
-    family = file.mime_type.partition("/")[0]
-    kind = family if family in ("image", "audio", "video") else "file"
-    block = {"type": kind, "mime_type": file.mime_type, "extras": {"filename": file.name}}
-    if file.content is None:
-        return block | {"url": file.uri}
-    media_type = file.mime_type.partition(";")[0]
-    if family == "text" or (kind == "file" and media_type.endswith(_TEXT_TYPES)):
-        text = file.content.decode("utf-8-sig", errors="replace")
-        return {"type": "text", "text": f'<file name="{escape(file.name)}">\n{text}\n</file>'}
-    return block | {"base64": base64.b64encode(file.content).decode()}
 
 
 def _messages_input(agent: Agent, task: Task, message_id: str) -> dict[str, Any]:
@@ -126,14 +99,19 @@ def _whole(graph: Graph, task: Task, given: Any) -> Any:
     return given
 
 
-def missing_field(graph: Graph, error: Exception, given: Any) -> str | None:
-    """The input field whose absence made a node fail: a state does not say which it needs."""
-    if not (isinstance(error, KeyError) and error.args and isinstance(given, dict)):
-        return None
-    name = str(error.args[0])
-    if "messages" in given and not shape.has_input_schema(graph):
-        return None  # no caller could have given it
-    return name if name in inspection.input_fields(graph) and name not in given else None
+@contextmanager
+def naming_missing_fields(graph: Graph, given: Any) -> Iterator[None]:
+    """Names the input field whose absence made a node fail: a state does not say which it needs."""
+    try:
+        yield
+    except KeyError as error:
+        name = str(error.args[0]) if error.args else ""
+        is_open = isinstance(given, dict) and (
+            "messages" not in given or shape.has_input_schema(graph)
+        )
+        if is_open and name in inspection.input_fields(graph) and name not in given:
+            raise TaskError(f"Invalid input. {name}: Field required.") from error
+        raise
 
 
 def explain(error: ValidationError) -> str:

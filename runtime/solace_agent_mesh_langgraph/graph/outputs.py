@@ -1,23 +1,24 @@
 """Turns what a graph produced into the content of a reply."""
 
-import base64
-import mimetypes
 import re
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
 
 from ..agent.definition import Agent
+from ..agent.user_code import awaited
 from ..auth.masking import mask_text
 from ..engine.current import running_task
 from ..jsontext import json_block, jsonable
-from ..tasks import Content, File, Outcome
+from ..settings.service import EngineSettings
+from ..tasks import Content, Outcome
 from . import shape
 from .activity import MAX_SHOWN
-from .history import hands_back, has_messages, text_of, without_thoughts
-from .inputs import user_message
+from .blocks import user_message
+from .history import has_messages, text_of, without_thoughts
+from .replies import from_messages
 from .results import RESULT_NAME, Results
 
 NO_ANSWER = "The agent finished without an answer."
@@ -25,22 +26,21 @@ NO_ANSWER = "The agent finished without an answer."
 _MAIN_RESULT = re.compile(r"answer|generation|report|final_\w+")
 # These say all that there is to say, so the keys that led to them are left out of the text.
 _WHOLE_RESULT = re.compile(rf"{_MAIN_RESULT.pattern}|output|response")
-_MAX_CLOSING_LENGTH = 120
-_DATA_URI = re.compile(r"data:([^;,]*)[^,]*;base64,")
-_FILE_BLOCKS = ("file", "image", "audio", "video", "text-plain")
 
 
-def from_state(
-    agent: Agent, values: Any, added: list[BaseMessage], results: Results, show_tool_data: bool
+async def answer(
+    agent: Agent, values: Any, added: list[BaseMessage], results: Results, settings: EngineSettings
 ) -> Content:
     graph = agent.graph
+    if agent.output_mapper:
+        return from_value(await awaited(agent.output_mapper(values)))
     if not has_messages(values):
         return _from_results(graph, values, results)
     content = _with_results(from_messages(added, shape.direct_tools(graph)), graph, values, results)
     rest = values if isinstance(values, Mapping) else {}
     data = rest.get("structured_response")
     if data is None and not (content.text or content.files):
-        content = replace(content, text=_last_words(added, show_tool_data))
+        content = replace(content, text=_last_words(added, settings.show_tool_data))
     if data is None and not agent.takes_messages:
         data = {key: value for key, value in rest.items() if key != "messages"} or None
     if data is None:
@@ -59,25 +59,6 @@ def question(
     return replace(outcome, content=replace(outcome.content, files=files))
 
 
-def from_messages(added: list[BaseMessage], direct_tools: Container[str | None] = ()) -> Content:
-    """The text of this turn's last model message, and the files of all of them.
-
-    A `return_direct` tool speaks for the model.
-    """
-    answers = [
-        each
-        for each in added
-        if isinstance(each, AIMessage) or (each.type == "tool" and each.name in direct_tools)
-    ]
-    files = [file for message in answers for file in files_in(message)]
-    texts = [each for each in answers if text_of(each).strip() or hands_back(each)]
-    if len(texts) > 2 and hands_back(texts[-2]) and not hands_back(texts[-1]):
-        worker, _, supervisor = map(text_of, texts[-3:])
-        if len(supervisor) <= closing_length(worker):
-            return Content(f"{worker}\n\n{supervisor}", [], files)
-    return Content(next((text_of(m) for m in texts[::-1] if not hands_back(m)), ""), [], files)
-
-
 def _last_words(added: list[BaseMessage], show_tool_data: bool) -> str:
     """What a turn has to show if no model spoke in it."""
     if added and added[-1].type == "human":  # as a bare string is, or a worker's report
@@ -90,11 +71,6 @@ def _last_words(added: list[BaseMessage], show_tool_data: bool) -> str:
             if any(map(RESULT_NAME.fullmatch, call["args"])):
                 return from_value(call["args"]).text
     return ""
-
-
-def closing_length(answer: str) -> int:
-    """A supervisor's reply up to this long cannot have retold its worker's `answer`."""
-    return min(_MAX_CLOSING_LENGTH, len(answer) // 2)
 
 
 def from_value(value: Any) -> Content:
@@ -164,24 +140,3 @@ def _text_of(value: Any) -> str:
 def _or_placeholder(content: Content) -> Content:
     names = ", ".join(file.name for file in content.files)
     return replace(content, text=content.text or names or NO_ANSWER)
-
-
-def files_in(message: BaseMessage) -> Iterator[File]:
-    if isinstance(message.content, str):
-        return
-    blocks: list[Any] = message.content_blocks
-    for block in blocks:
-        if block["type"] not in _FILE_BLOCKS:
-            continue
-        if inline := _DATA_URI.match(block.get("url") or ""):
-            block = block | {"mime_type": inline[1], "base64": block["url"][inline.end() :]}
-        names = (block, block.get("extras") or {}, block.get("metadata") or {})
-        name = next((n[key] for n in names for key in ("filename", "name") if n.get(key)), "")
-        mime_type = block.get("mime_type") or mimetypes.guess_type(name)[0] or File.mime_type
-        name = name or block["type"] + (mimetypes.guess_extension(mime_type) or "")
-        if block.get("base64") is not None:
-            yield File(name, mime_type, base64.b64decode(block["base64"]))
-        elif block.get("text") is not None:
-            yield File(name, mime_type, block["text"].encode(errors="replace"))
-        elif block.get("url"):
-            yield File(name, mime_type, uri=block["url"])

@@ -208,11 +208,11 @@ class GraphThread:
         config["configurable"]["checkpoint_id"] = self.state.config["configurable"]["checkpoint_id"]
         return (await self._graph.aget_state(config)).values
 
-    async def conversation_values(self) -> tuple[Any, bool]:
-        """The state from which a delegated task starts, and whether its last turn failed."""
+    async def conversation_values(self) -> tuple[Any, Mapping[str, Any]]:
+        """The state from which a delegated task starts, and the marks of its checkpoint."""
         config = self._config_for(self._threads.reader(self._request.conversation))
         state = await self._graph.aget_state(config)
-        return state.values, (state.metadata or {}).get(ENDED_AS) == "failed"
+        return state.values, state.metadata or {}
 
     def mark(self, last_earlier_message: str | None) -> None:
         """Has every checkpoint from now on say that it is this turn's."""

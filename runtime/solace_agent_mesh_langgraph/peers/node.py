@@ -10,8 +10,7 @@ from langchain_core.runnables import Runnable, RunnableLambda
 
 from ..auth.oauth import TokenSource
 from ..engine.current import running_task
-from ..graph.inputs import user_message
-from ..graph.outputs import files_in
+from ..graph.blocks import files_in, user_message
 from ..jsontext import dump
 from ..tasks import Content, File
 from .ask import converse, new_call

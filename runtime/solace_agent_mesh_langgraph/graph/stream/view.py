@@ -7,7 +7,7 @@ from langchain_core.messages import BaseMessage
 
 from ...engine.turn import ActiveTurn
 from ...settings.service import EngineSettings
-from ...tasks import Usage
+from ...tasks import Content, Usage
 from ..activity import Activity
 from ..guards.policy import StreamPolicy
 from ..results import Results
@@ -46,11 +46,12 @@ class CallerView:
         await run.follow(given, config | {"callbacks": callbacks}, **options)
         return run
 
-    def catch_up(self, said: list[str], answer: str) -> None:
+    def conclude(self, answer: Content, run: GraphRun, added: list[BaseMessage]) -> Content:
         """Shows the held messages that come before the `answer`."""
-        for text in said if self._streams and self._policy.shows_chat else ():
-            if text not in answer:
+        for text in run.speech.said(added) if self._streams and self._policy.shows_chat else ():
+            if text not in answer.text:
                 self._text.say(text)
+        return answer
 
     def stop(self) -> None:
         self._activity.close()
