@@ -83,10 +83,15 @@ class EngineSettings(Group):
     request_budget_mb: float = Field(0, ge=0, validation_alias="SAM_REQUEST_BUDGET_MB")
     task_timeout: float = Field(3600, ge=0, validation_alias="SAM_TASK_TIMEOUT_SECONDS")
     max_attempts: int = Field(5, ge=1, validation_alias="SAM_MAX_ATTEMPTS")
+    max_model_calls: int = Field(500, ge=0, validation_alias="SAM_MAX_MODEL_CALLS")
+    max_tokens: int = Field(0, ge=0, validation_alias="SAM_MAX_TOKENS")
     max_request_bytes: int = Field(10_000_000, ge=1024, validation_alias="SAM_MAX_REQUEST_BYTES")
     show_errors: bool = Field(False, validation_alias="SAM_SHOW_ERROR_DETAILS")
     show_tool_data: bool = Field(True, validation_alias="SAM_SHOW_TOOL_DATA")
     stream: str = Field("auto", validation_alias="AGENT_STREAM")
+    files: Annotated[Literal["content", "reference"], lower] = Field(
+        "content", validation_alias="AGENT_FILES"
+    )
 
     @field_validator("stream")
     @classmethod
