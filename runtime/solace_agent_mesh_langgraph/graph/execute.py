@@ -250,7 +250,7 @@ class GraphExecution:
 
     def _start_results(self, given: Any) -> Results:
         thread, goes_on = self._thread, given is None or isinstance(given, Command)
-        results = Results(self._graph, thread.marks.get(_STALE) if goes_on else None)
+        results = Results(self._agent, thread.marks.get(_STALE) if goes_on else None)
         if results.is_needed:
             is_new_turn = not (thread.is_ours and _STALE in thread.marks)
             results.start(thread.state and thread.state.values, given, is_new_turn=is_new_turn)

@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 from zlib import crc32
 
+from ..agent.definition import Agent
 from ..jsontext import encode, jsonable
 from ..tasks import File
 from . import shape
@@ -23,7 +24,8 @@ _OWN_FOLDERS = {"blobs", "conversation_history", "large_tool_results"}
 class Results:
     """`stale` has a digest of each value and file that was there before. Checkpoints carry it."""
 
-    def __init__(self, graph: Any, stale: Mapping[str, int] | None) -> None:
+    def __init__(self, agent: Agent, stale: Mapping[str, int] | None) -> None:
+        graph = agent.graph
         self.stale = dict(stale or {})
         self.keys = _result_keys(graph)
         self._has_files = "files" in graph.channels
