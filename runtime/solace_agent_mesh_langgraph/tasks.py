@@ -60,6 +60,24 @@ class Usage:
     input_tokens: int = 0
     output_tokens: int = 0
     cached_input_tokens: int = 0
+    last_input_tokens: int = 0  # of the latest call: how full the model's context is
+    max_input_tokens: int = 0  # 0 if it is not known
+    problems: tuple[str, ...] = field(default=(), compare=False)  # for the metrics; not stored
+
+    @property
+    def tokens(self) -> dict[str, int]:
+        kinds = ("input_tokens", "output_tokens", "cached_input_tokens")
+        return {kind: getattr(self, kind) for kind in kinds}
+
+    def followed_by(self, later: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + later.input_tokens,
+            self.output_tokens + later.output_tokens,
+            self.cached_input_tokens + later.cached_input_tokens,
+            later.last_input_tokens or self.last_input_tokens,
+            later.max_input_tokens or self.max_input_tokens,
+            self.problems + later.problems,
+        )
 
 
 @dataclass(frozen=True)

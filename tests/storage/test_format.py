@@ -74,7 +74,7 @@ def test_a_later_format_is_refused():
 def test_the_samples_set_every_field():
     """A new field needs a place in the codec, and the next test only sees those that are set."""
     kinds = (Request, Outcome, Content, File, Question, Usage)
-    assert [len(fields(kind)) for kind in kinds] == [14, 6, 3, 4, 3, 3]
+    assert [len(fields(kind)) for kind in kinds] == [14, 6, 3, 4, 3, 6]
 
 
 def test_a_pause_is_one_more_key_of_format_1():

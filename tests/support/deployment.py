@@ -48,7 +48,7 @@ class Deployment:
 
     @classmethod
     async def of(cls, graph, storage=None, context=None, **settings):
-        self, settings = cls(), EngineSettings(show_errors=True, **settings)
+        self, settings = cls(), EngineSettings(**{"show_errors": True} | settings)
         self.storage = storage or make_storage(StorageSettings(), "A", "ns")
         if not storage:
             await self.storage.open()

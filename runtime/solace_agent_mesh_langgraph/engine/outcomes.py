@@ -6,7 +6,9 @@ from typing import Literal
 
 from ..tasks import Content, Outcome
 
-UNEXPLAINED = "It ran into an error; its log has the details."
+UNEXPLAINED = (
+    "It ran into an error of its own, so trying again may not help. Its log has the details."
+)
 
 RefusalReason = Literal["busy", "unavailable", "denied", "invalid", "expired", "too-deep"]
 

@@ -7,7 +7,7 @@ from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.outputs import LLMResult
 from langgraph.errors import GraphBubbleUp
 from langgraph.types import Command
@@ -15,9 +15,9 @@ from langgraph.types import Command
 from ..auth.masking import mask, mask_text
 from ..engine.events import Event, ModelCall, ModelResult, ToolCall, ToolResult
 from ..jsontext import dump, jsonable
-from ..tasks import Usage
 from .guards.policy import StreamPolicy
-from .history import text_of
+from .models.watch import model_name, reply_in, usage_of
+from .models.wording import text_of
 
 MAX_SHOWN = 16_000  # characters of a prompt, an argument or a result
 WITHHELD = "(withheld)"
@@ -45,19 +45,6 @@ class Activity(BaseCallbackHandler):
         self._unread: dict[str, ToolCall] = {}  # ended, but no model has their results yet
         self._silent: set[UUID] = set()
         self.silenced: set[str] = set()  # the replies of those calls
-        self._spent: list[tuple[str, Usage]] = []
-
-    @property
-    def usage(self) -> dict[str, Usage]:
-        totals: dict[str, Usage] = {}
-        for model, spent in self._spent:
-            total = totals.get(model, Usage())
-            totals[model] = Usage(
-                total.input_tokens + spent.input_tokens,
-                total.output_tokens + spent.output_tokens,
-                total.cached_input_tokens + spent.cached_input_tokens,
-            )
-        return totals
 
     def close(self) -> None:
         """Ends the steps of tools whose results reached no model."""
@@ -68,7 +55,7 @@ class Activity(BaseCallbackHandler):
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **call: Any
     ) -> None:
         metadata, is_shown = call.get("metadata") or {}, self._policy.shows_call(call)
-        model = str(metadata.get("ls_model_name") or serialized.get("name") or "model")
+        model = model_name(serialized, call)
         shows_tools = is_shown and self._show_tool_data
         shows_arguments = shows_tools and not self._policy.guards_tools(metadata)
         self._models[run_id] = model, is_shown, shows_arguments
@@ -84,23 +71,15 @@ class Activity(BaseCallbackHandler):
         self._send(ModelCall(model, prompt))
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **call: Any) -> None:
-        if run_id not in self._models or not response.generations[0]:
+        if run_id not in self._models or (message := reply_in(response)) is None:
             return
         model, is_shown, shows_arguments = self._models.pop(run_id)
-        message = getattr(response.generations[0][0], "message", None)
-        if not isinstance(message, AIMessage):
-            return
         if run_id in self._silent:
             self.silenced.add(text_of(message))
-        usage = None
-        if counted := message.usage_metadata:
-            cached = counted.get("input_token_details", {}).get("cache_read") or 0
-            usage = Usage(counted["input_tokens"], counted["output_tokens"], cached)
-            self._spent.append((model, usage))
-        text = mask_text(message.text, MAX_SHOWN) if is_shown else ""
+        text = mask_text(text_of(message), MAX_SHOWN) if is_shown else ""
         self._asked += message.tool_calls if shows_arguments else ()
         calls = [self._call(c["id"] or "", c["name"], c["args"]) for c in message.tool_calls]
-        self._send(ModelResult(model, text, calls, usage))
+        self._send(ModelResult(model, text, calls, usage_of(message)))
 
     def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **call: Any) -> None:
         call_id, name = str(call.get("tool_call_id") or run_id), serialized.get("name") or "tool"

@@ -15,7 +15,7 @@ from ..engine.turn import ActiveTurn
 from ..errors import TaskError
 from ..settings.service import EngineSettings
 from ..storage.contract import LeaseLost
-from ..tasks import Content, Outcome, Pause, Question, Request, State, Usage
+from ..tasks import Content, Outcome, Pause, Question, Request, State
 from . import inputs, outputs, shape
 from .beginning import first_input
 from .history import added_since, continues, messages_in, stored_messages
@@ -55,10 +55,6 @@ class GraphExecution:
         self._asked: Outcome | None = None  # the questions that this turn answers
         self._has_run = False
         self._was_refused = False  # whether it failed before the thread held any of its work
-
-    @property
-    def usage(self) -> dict[str, Usage]:
-        return self._view.usage
 
     async def run(self) -> Outcome:
         try:

@@ -1,6 +1,5 @@
 """Reads the message history in a graph's state."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -15,10 +14,10 @@ from langchain_core.messages import (
 )
 
 from . import shape
+from .models.wording import text_of as text_of
+from .models.wording import without_thoughts as without_thoughts
 
 _USUAL_TYPES = {AIMessage, HumanMessage, ToolMessage}
-# Open models put their reasoning before the answer, in the same text.
-_THOUGHTS = re.compile(r"\s*<(think|thinking)>.*?</\1>\s*", re.DOTALL)
 
 
 def has_messages(state: Any) -> bool:
@@ -56,15 +55,6 @@ def as_declared(graph: Any, messages: list[BaseMessage]) -> list[Any]:
     if kind is dict:
         return [*convert_to_openai_messages(messages)]
     return [str(each.text) if kind is str else each for each in messages]
-
-
-def without_thoughts(text: str) -> str:
-    return text[found.end() :] if (found := _THOUGHTS.match(text)) else text
-
-
-def text_of(message: BaseMessage) -> str:
-    """What it says to the user."""
-    return without_thoughts(str(message.text))
 
 
 def hands_back(message: BaseMessage) -> bool:

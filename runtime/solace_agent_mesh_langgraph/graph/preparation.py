@@ -12,13 +12,16 @@ from uuid import UUID
 from ..agent.context import make_context, server_ids
 from ..agent.definition import Agent
 from ..engine import answers
-from ..engine.execution import Execution
 from ..engine.fence import active_fence
 from ..engine.turn import ActiveTurn
 from ..errors import TaskError
+from ..settings.service import EngineSettings
 from ..storage.contract import TaskStorage
 from ..tasks import Outcome, State, Usage
+from .execute import GraphExecution
 from .fencing import StepFence, step_fence
+from .models.endings import ModelFailure
+from .models.watch import ModelWatch, model_watch
 from .threads import CONTEXT_SOURCE, ENDED_AS, TURN, GraphThread
 from .user import user_of, with_user
 
@@ -32,8 +35,10 @@ class PreparedExecution:
         turn: ActiveTurn,
         thread: GraphThread,
         storage: TaskStorage,
-        execution_for: Callable[[Agent], Execution],
+        settings: EngineSettings,
+        execution_for: Callable[[Agent], GraphExecution],
     ) -> None:
+        self._models, self._show_errors = ModelWatch(settings), settings.show_errors
         self._agent, self._turn, self._request = agent, turn, turn.request
         self._thread, self._storage = thread, storage
         self._execution_for, self._execution = execution_for, execution_for(agent)
@@ -41,10 +46,11 @@ class PreparedExecution:
 
     @property
     def usage(self) -> dict[str, Usage]:
-        return self._execution.usage
+        return self._models.usage
 
     async def run(self) -> Outcome:
         step_fence.set(StepFence(active_fence.get()))
+        model_watch.set(self._models)
         resources = AsyncExitStack()
         try:
             try:
@@ -53,7 +59,12 @@ class PreparedExecution:
                 self._was_refused = (await self._thread.last_marks()).get(TURN) != self._turn_id
                 raise
             return await self._execution.run()
+        except Exception as error:
+            if (failure := self._models.explain(error)) is None:
+                raise
+            raise self._reported(failure, error) from None
         finally:
+            self._models.forget()
             try:
                 await resources.__aexit__(*sys.exc_info())
             except Exception:  # the work is done, so its outcome stands
@@ -72,6 +83,13 @@ class PreparedExecution:
     @property
     def _turn_id(self) -> str:
         return self._request.turn_id
+
+    def _reported(self, failure: ModelFailure, error: Exception) -> TaskError:
+        cause = None if isinstance(error, ModelFailure) else error
+        log.error("The turn failed because of its model: %s", failure.kind, exc_info=cause)
+        self._thread.repair = failure.repair
+        details = f"\n\n{type(cause).__name__}: {str(cause)[:4000]}"
+        return TaskError(f"{failure}{details if cause and self._show_errors else ''}")
 
     async def _prepare(self, resources: AsyncExitStack) -> None:
         agent, thread, request = self._agent, self._thread, self._request

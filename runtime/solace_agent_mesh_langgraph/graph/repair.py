@@ -1,19 +1,30 @@
-"""Keeps a chat's history fit for a model, so that one bad turn does not fail all later ones."""
+"""Keeps a chat's history fit for a model, so that one bad turn does not fail all later ones.
+
+Whatever is taken out leaves a note in its place.
+"""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langgraph.channels import BinaryOperatorAggregate
 
 from . import shape
+from .blocks import files_in
 from .checkpointer import ThreadSaver
-from .history import as_declared, messages_in, open_tool_calls, stored_messages
-from .threads import ENDED_AS
+from .history import as_declared, as_message, messages_in, open_tool_calls, stored_messages
+from .models.endings import ending_of
+from .threads import ENDED_AS, REPAIR
 
-_TEXT_FILE = re.compile(r'<file name=".*</file>', re.DOTALL)  # as `inputs` writes one
+KEPT = 200  # characters of a text that was too long
+_TEXT_FILE = re.compile(r'<file name=".*</file>', re.DOTALL)  # as `blocks` writes one
 _REMOVED = "\n\n[An attached file was removed, since the agent failed on the message that had it.]"
+_TOO_LONG = "… [The rest was left out, since it was too long for the model.]"
+_NOT_TAKEN = "[This was left out, since the model's provider did not accept it.]"
+_NO_REPLY = "[The model gave no reply.]"
+
+Edits = Iterator[tuple[int, str]]  # the position of a message, and the text to put there
 
 
 def with_history(
@@ -29,29 +40,63 @@ def with_history(
 
     The state `is_copy` if it comes from another thread, and `marks` are those of its checkpoint.
     """
-    stored, messages = stored_messages(state), messages_in(state)
+    history, messages = stored_messages(state), messages_in(state)
+    edits = dict((*_of_replies(messages), *_of_failed_turn(messages, marks)))
+    for index, text in edits.items():
+        history[index] = _with_text(history[index], messages[index], text)
+        messages[index] = as_message(history[index])
     closing = as_declared(graph, _closing_results(messages))
-    edits = _without_last_uploads(stored, messages) if marks.get(ENDED_AS) == "failed" else {}
-    history = [edits.get(index, each) for index, each in enumerate(stored)]
     if is_copy or shape.overwrites_messages(graph):
         return [*history, *closing, *new]
     if edits and isinstance(graph.channels["messages"], BinaryOperatorAggregate):
         saver.amend("messages", history)  # since its reducer may only append
         return [*closing, *new]
-    return [*edits.values(), *closing, *new]
+    return [*(history[index] for index in edits if messages[index].id), *closing, *new]
 
 
-def _without_last_uploads(stored: list[Any], messages: list[BaseMessage]) -> dict[int, Any]:
-    """The user's last messages, by position. A file that a model refused would fail every turn."""
-    edits: dict[int, Any] = {}
-    for index in _unanswered(messages):
-        if (text := _without_files(message := messages[index])) != message.text:
-            edit = {"content": text}
-            if isinstance(held := stored[index], dict):
-                edits[index] = held | edit
-            else:
-                edits[index] = text if isinstance(held, str) else message.model_copy(update=edit)
-    return edits
+def _of_replies(messages: list[BaseMessage]) -> Edits:
+    """Providers refuse a reply that is empty, has a broken tool call, or has a file not theirs."""
+    for index, reply in enumerate(messages):
+        if not isinstance(reply, AIMessage) or reply.tool_calls:
+            continue
+        if (
+            isinstance(reply.content, str)
+            and reply.content.strip()
+            and not reply.invalid_tool_calls
+        ):
+            continue
+        is_answered = any(each.type == "tool" for each in messages[index + 1 : index + 2])
+        if names := [file.name for file in files_in(reply)]:
+            if "model_provider" not in reply.response_metadata:
+                yield index, f"{reply.text}\n\n[Files sent: {', '.join(names)}]".lstrip()
+        elif not is_answered and (reply.invalid_tool_calls or not reply.text.strip()):
+            yield index, reply.text.strip() or _NO_REPLY
+
+
+def _of_failed_turn(messages: list[BaseMessage], marks: Mapping[str, Any]) -> Edits:
+    if marks.get(ENDED_AS) != "failed" or (repair := marks.get(REPAIR)) == "nothing":
+        return
+    asked = _unanswered(messages)
+    if repair == "untaken":
+        taken = (i for i, m in enumerate(messages) if isinstance(m, AIMessage) and _took(m))
+        start = max(taken, default=-1) + 1
+        yield from ((i, _NOT_TAKEN) for i in range(start, len(messages)) if _is_input(messages[i]))
+    elif repair == "long":
+        for index in range(min(asked, default=len(messages)), len(messages)):
+            if _is_input(each := messages[index]) and len(str(each.content)) > 2 * KEPT:
+                yield index, _without_files(each)[:KEPT] + _TOO_LONG
+    # A model that went on to call a tool has probably taken the message, unless it fails again.
+    elif len(asked) != 1 or not any(each.type == "tool" for each in messages[asked[0] :]):
+        texts = ((index, _without_files(messages[index])) for index in asked)
+        yield from ((index, text) for index, text in texts if text != messages[index].text)
+
+
+def _took(reply: AIMessage) -> bool:
+    return ending_of(reply) not in ("filtered", "refused")
+
+
+def _is_input(message: BaseMessage) -> bool:
+    return message.type in ("human", "tool")
 
 
 def _unanswered(messages: list[BaseMessage]) -> list[int]:
@@ -62,9 +107,7 @@ def _unanswered(messages: list[BaseMessage]) -> list[int]:
             found.append(index)
         elif found and isinstance(message, AIMessage) and not message.tool_calls:
             break
-    # A model that went on to call a tool has probably taken the message, unless it fails again.
-    was_taken = len(found) == 1 and any(each.type == "tool" for each in messages[found[0] :])
-    return [] if was_taken else found
+    return found
 
 
 def _without_files(message: BaseMessage) -> str:
@@ -72,6 +115,15 @@ def _without_files(message: BaseMessage) -> str:
         each["text"] if each["type"] == "text" else _REMOVED for each in message.content_blocks
     )
     return _TEXT_FILE.sub(_REMOVED, "".join(texts))
+
+
+def _with_text(stored: Any, message: BaseMessage, text: str) -> Any:
+    """In the form in which the graph has stored it."""
+    if isinstance(stored, dict):
+        return stored | {"content": text}
+    if isinstance(message, AIMessage):  # without the provider's own record of the reply
+        return AIMessage(text, id=message.id, name=message.name)
+    return text if isinstance(stored, str) else message.model_copy(update={"content": text})
 
 
 def _closing_results(messages: list[BaseMessage]) -> list[BaseMessage]:

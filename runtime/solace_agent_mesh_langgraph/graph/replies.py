@@ -6,7 +6,8 @@ from langchain_core.messages import AIMessage, BaseMessage
 
 from ..tasks import Content
 from .blocks import files_in
-from .history import hands_back, text_of
+from .history import hands_back
+from .models.wording import text_of
 
 _MAX_CLOSING_LENGTH = 120
 

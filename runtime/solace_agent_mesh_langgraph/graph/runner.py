@@ -51,7 +51,7 @@ class GraphRunner:
             return GraphExecution(agent, turn, thread, self._settings, view)
 
         storage = self._threads.storage
-        return PreparedExecution(self._agent, turn, thread, storage, execution_for)
+        return PreparedExecution(self._agent, turn, thread, storage, self._settings, execution_for)
 
     async def delete_thread(self, thread: str) -> None:
         try:

@@ -28,6 +28,7 @@ from .interrupts.pending import pending_questions
 TURN = "sam_turn"
 LAST_EARLIER_MESSAGE = "sam_after"
 ENDED_AS = "sam_ended"
+REPAIR = "sam_repair"  # what the next turn takes out of the history, after a model has failed
 FINGERPRINT = "sam_graph"
 CONTEXT_SOURCE = "sam_context"  # the task and the turn whose request has the run's context
 
@@ -88,6 +89,7 @@ class GraphThread:
         self.in_own_checkpointer = threads.own is not None
         self.state: StateSnapshot | None = None
         self.marks: Mapping[str, Any] = {}
+        self.repair: str | None = None
         # What the graph is run with:
         self.context: Any = None
         self.context_source: list[str] | None = None
@@ -234,7 +236,9 @@ class GraphThread:
     async def abandon(self, state: State, *, as_ours: bool = True) -> None:
         """Drops the steps and questions still open, and the values that no longer fit."""
         saver = self._threads.writer(self._request.thread, self._lease)
-        saver.stamp = self._stamp({ENDED_AS: state} | ({} if as_ours else {TURN: ""}))
+        saver.stamp = self._stamp(
+            {ENDED_AS: state, REPAIR: self.repair or ""} | ({} if as_ours else {TURN: ""})
+        )
         config = self._config_for(saver)
         if (latest := await saver.peek(config)) is None:
             return

@@ -29,17 +29,23 @@ def signal(event: Event) -> dict[str, Any] | None:
             parts: list[Any] = [{"text": text}] if text else []
             parts += [{"function_call": asdict(call)} for call in tool_calls]
             data = {"content": {"role": "model", "parts": parts}, "partial": False}
-            spent = {"usage": {**asdict(usage), "model": model}} if usage else {}
+            spent = {"usage": {**usage.tokens, "model": model}} if usage else {}
             return {"type": "llm_response", "data": data, **spent}
     return None
 
 
 def token_usage(by_model: dict[str, Usage]) -> dict[str, Any]:
-    models = {model: asdict(usage) for model, usage in by_model.items()}
-    total = {kind: sum(usage[kind] for usage in models.values()) for kind in asdict(Usage())}
+    """The Web UI's context meter is for the model that has read the most."""
+    models = {model: usage.tokens for model, usage in by_model.items()}
+    total = {kind: sum(usage[kind] for usage in models.values()) for kind in Usage().tokens}
+    for model, usage in by_model.items():
+        if usage.max_input_tokens:
+            models[model]["max_input_tokens"] = usage.max_input_tokens
+    busiest = max(by_model.values(), key=lambda usage: usage.input_tokens)
     return {
         **{f"total_{kind}": count for kind, count in total.items()},
         "total_tokens": total["input_tokens"] + total["output_tokens"],
+        "last_input_tokens": busiest.last_input_tokens,
         "by_model": models,
         "by_source": {"agent": total},
     }

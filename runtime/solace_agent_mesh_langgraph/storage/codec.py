@@ -70,28 +70,31 @@ def decode_request(data: bytes) -> Request:
 
 def encode_outcome(outcome: Outcome) -> bytes:
     record = _Writer()
+    used = {model: each for model, each in outcome.usage.items() if each.last_input_tokens}
+    windows = {m: [each.last_input_tokens, each.max_input_tokens] for m, each in used.items()}
     return record.close(
         state=outcome.state,
         content=record.content(outcome.content),
         questions=[
             [q.id, record.value(q.value), record.value(q.schema)] for q in outcome.questions
         ],
-        usage=[
-            [model, usage.input_tokens, usage.output_tokens, usage.cached_input_tokens]
-            for model, usage in outcome.usage.items()
-        ],
+        usage=[[model, *usage.tokens.values()] for model, usage in outcome.usage.items()],
         ended_at=outcome.ended_at,
+        **({"windows": record.value(windows)} if windows else {}),
         **({"pause": record.value(outcome.pause)} if outcome.pause else {}),
     )
 
 
 def decode_outcome(data: bytes) -> Outcome:
     fields = _read(data)
+    windows = fields.get("windows", {})
     return Outcome(
         state=fields["state"],
         content=_content(fields["content"]),
         questions=[Question(*question) for question in fields["questions"]],
-        usage={model: Usage(*counts) for model, *counts in fields["usage"]},
+        usage={
+            model: Usage(*counts, *windows.get(model, ())) for model, *counts in fields["usage"]
+        },
         ended_at=fields["ended_at"],
         pause=fields.get("pause", {}),
     )

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import get_args
 
 from prometheus_client import (
@@ -51,6 +50,12 @@ class Metrics:
             registry=registry,
         )
         self._tokens = Counter("sam_tokens", "Model tokens", ["model", "kind"], registry=registry)
+        self._problems = Counter(
+            "sam_model_problems",
+            "Model calls that ended badly",
+            ["model", "kind"],
+            registry=registry,
+        )
         self._models: set[str] = set()
         in_flight = Gauge("sam_tasks_in_flight", "Tasks running or waiting here", registry=registry)
         in_flight.set_function(task_count)
@@ -167,5 +172,7 @@ class Metrics:
         if len(self._models) < MAX_MODELS:
             self._models.add(label)
         label = label if label in self._models else "other"
-        for kind, count in asdict(usage).items():
+        for kind, count in usage.tokens.items():
             self._tokens.labels(label, kind.removesuffix("_tokens")).inc(max(count, 0))
+        for problem in usage.problems:
+            self._problems.labels(label, problem).inc()

@@ -50,6 +50,11 @@ class StreamPolicy:
         paths = [path for path in self._guards.reasons if path[0] == node]
         return not paths or any(map(self._why_held, paths))
 
+    def is_harmless(self, node: str) -> bool:
+        """Whether it only runs tools, or is middleware that is known to leave text alone."""
+        guards = self._guards
+        return node in guards.sources and not any(path[0] == node for path in guards.reasons)
+
     def is_subgraph(self, node: str) -> bool:
         return (node,) not in self._guards.reasons
 

@@ -70,7 +70,8 @@ class Source:
         """False only if it has no branch, and uses its state just to look up other keys."""
         if any(isinstance(node, ast.If | ast.IfExp | ast.Match) for node in self._parents):
             return True
-        first = next((n for n in self._parents if isinstance(n, ast.arg) and n.arg != "self"), None)
+        parameters = [node for node in self._parents if isinstance(node, ast.arg)]
+        first = next(iter(parameters[inspect.ismethod(self._function) :]), None)
         uses = (n for n in self._parents if isinstance(n, ast.Name) and first and n.id == first.arg)
         return not first or any(self._key_read(use) in ("", "messages") for use in uses)
 

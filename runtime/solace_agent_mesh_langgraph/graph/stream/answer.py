@@ -1,6 +1,5 @@
 """Passes on the text that the user may watch, and names the steps whose text is held."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 from uuid import UUID
@@ -13,11 +12,10 @@ from ...compat import node_path
 from ...engine.events import Status
 from ..activity import loop_caller
 from ..guards.policy import StreamPolicy
-from ..history import text_of, without_thoughts
+from ..models.watch import model_name, reply_in
+from ..models.wording import Wording, text_of
 from .speech import Speech
 from .text import TextStream
-
-_MAY_BE_THOUGHTS = re.compile(r"(?s)\s*(<\w{0,8}|<think(ing)?>.*)?")
 
 
 class AnswerStream(BaseCallbackHandler):
@@ -37,8 +35,7 @@ class AnswerStream(BaseCallbackHandler):
         self._text, self._policy, self._added = text, policy, added
         self._speech, self._values = speech, None
         self._on_loop = loop_caller()
-        # The calls that stream. Each has its opening until that is past any thoughts, then None.
-        self._live: dict[UUID, str | None] = {}
+        self._live: dict[UUID, Wording] = {}  # the calls that stream
         self._tools: dict[str, str] = {}  # the latest tool of each run of a node
         self._from_models: set[str | None] = set()  # ids of messages
         self._from_nodes: set[str | None] = set()  # those that streaming nodes worded in this step
@@ -71,9 +68,11 @@ class AnswerStream(BaseCallbackHandler):
 
     # From LangChain.
 
-    def on_chat_model_start(self, *_: Any, run_id: UUID, **call: Any) -> None:
+    def on_chat_model_start(
+        self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **call: Any
+    ) -> None:
         if self._policy.shows_call(call):
-            self._live[run_id] = ""
+            self._live[run_id] = Wording(model_name(serialized, call), messages[0])
             self._on_loop(self._catch_up, node_path(call.get("metadata") or {}))
         else:
             self._on_loop(self._name_step, call.get("metadata") or {})
@@ -81,14 +80,13 @@ class AnswerStream(BaseCallbackHandler):
     def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **_: Any) -> None:
         if message := getattr(chunk, "message", None):
             self._from_models.add(message.id)
-            if run_id in self._live and (text := message.text):
-                self._on_loop(self._token, run_id, text)
+            if run_id in self._live and (text := self._live[run_id].add(message)):
+                self._on_loop(self._text.add, run_id, text)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
-        first = next((each for group in response.generations for each in group), None)
-        message = getattr(first, "message", None) or AIMessage("", id="")
+        message = reply_in(response) or AIMessage("", id="")
         self._from_models.add(message.id)
-        if run_id in self._live:
+        if self._live.pop(run_id, None):
             self._on_loop(self._end, run_id, text_of(message))
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
@@ -105,17 +103,10 @@ class AnswerStream(BaseCallbackHandler):
             for text in self._speech.said(self._added(self._values), before=path[0]):
                 self._text.say(text)
 
-    def _token(self, run_id: UUID, text: str) -> None:
-        if (opening := self._live[run_id]) is not None:
-            text = without_thoughts(opening + text)
-            self._live[run_id] = text if _MAY_BE_THOUGHTS.fullmatch(text) else None
-        if self._live[run_id] is None:
-            self._text.add(run_id, text)
-
     def _end(self, run_id: UUID, text: str) -> None:
+        """Adds what has not streamed: the sources, or all from a model that gives no tokens."""
         self._text.complete(run_id)
-        if self._live.pop(run_id) is not None:  # as from a model that gives no tokens
-            self._text.say(text)
+        self._text.say(text)
 
     def _name_step(self, metadata: dict[str, Any]) -> None:
         tools = [name for task, name in self._tools.items() if _task(metadata).startswith(task)]

@@ -1,17 +1,19 @@
 """All that a caller watches of one turn: its text, its status line and its activity."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 
 from ...engine.turn import ActiveTurn
 from ...settings.service import EngineSettings
-from ...tasks import Content, Usage
+from ...tasks import Content
 from ..activity import Activity
 from ..guards.policy import StreamPolicy
 from ..results import Results
 from .answer import AnswerStream
+from .conclusion import checked
 from .run import GraphRun
 from .speech import Speech
 from .text import TextStream
@@ -23,11 +25,9 @@ class CallerView:
         self._activity = Activity(
             self._text.emit, policy, turn.request.content.text, settings.show_tool_data
         )
-        self._streams = turn.channel.streams
-
-    @property
-    def usage(self) -> dict[str, Usage]:
-        return self._activity.usage
+        self._streams, request = turn.channel.streams, turn.request
+        is_called = request.parent_task_id or "callDepth" in request.metadata
+        self._is_for_an_agent = is_called and not (self._streams or "node" in request.route)
 
     async def follow(
         self,
@@ -47,10 +47,14 @@ class CallerView:
         return run
 
     def conclude(self, answer: Content, run: GraphRun, added: list[BaseMessage]) -> Content:
-        """Shows the held messages that come before the `answer`."""
-        for text in run.speech.said(added) if self._streams and self._policy.shows_chat else ():
-            if text not in answer.text:
-                self._text.say(text)
+        """Adds what was said before the `answer`. Raises `ModelFailure` if that is no answer."""
+        answer = checked(answer, added)
+        said = run.speech.said(added) if self._policy.shows_chat else []
+        earlier = [text for text in said if text.strip() not in answer.text]
+        for text in earlier if self._streams else ():
+            self._text.say(text)
+        if self._is_for_an_agent:
+            return replace(answer, text="\n\n".join((*earlier, answer.text)))
         return answer
 
     def stop(self) -> None:

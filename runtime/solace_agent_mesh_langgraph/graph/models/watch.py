@@ -1,0 +1,183 @@
+"""Follows every model call of a turn: counts it, limits it, and notes how it ended."""
+
+import json
+import logging
+import sys
+import traceback
+from collections import defaultdict
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.outputs import LLMResult
+from langchain_core.tracers.context import register_configure_hook
+from langgraph.errors import GraphRecursionError
+
+from ...settings.service import EngineSettings
+from ...tasks import Usage
+from .endings import CUT_CALL, ModelFailure, ending_of
+from .errors import failure_of_call, is_from_a_provider
+
+log = logging.getLogger(__name__)
+
+_TOO_MANY_STEPS = "It was stopped at its graph's recursion_limit. Try a narrower request."
+_windows: dict[str, int] = {}  # how many tokens each model takes in; 0 if that is not known
+
+
+@dataclass
+class _Call:
+    model: str
+    prompt: list[BaseMessage]
+    arguments: defaultdict[Any, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+
+class ModelWatch(BaseCallbackHandler):
+    """Called on whichever thread the model runs. What it raises is raised by the call."""
+
+    run_inline = raise_error = True
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.last_reply: AIMessage | None = None
+        self.broken: list[AIMessage] = []  # the replies that did not end as they should
+        self._settings = settings
+        self._running: dict[UUID, _Call] = {}
+        self._started = 0
+        self._counts: list[tuple[str, Usage]] = []
+        self._failed: dict[BaseException, _Call] = {}
+        self._limit: str | None = None  # why no further step may start
+
+    @property
+    def usage(self) -> dict[str, Usage]:
+        totals: dict[str, Usage] = {}
+        for model, usage in self._counts:
+            totals[model] = totals[model].followed_by(usage) if model in totals else usage
+        return totals
+
+    def check_limits(self, *_: Any, **__: Any) -> None:
+        """A graph may catch the error, but it stays stopped."""
+        if self._limit:
+            raise ModelFailure("limit", self._limit)
+
+    def explain(self, error: BaseException) -> ModelFailure | None:
+        """None if the error is not about a model."""
+        if self._limit:
+            return ModelFailure("limit", self._limit)
+        if isinstance(error, ModelFailure):
+            return error
+        if isinstance(error, GraphRecursionError):
+            return ModelFailure("limit", _TOO_MANY_STEPS)
+        call = self._failed.get(error)
+        if call or is_from_a_provider(error):
+            return failure_of_call(error, call.prompt if call else [])
+        return self.explain(error.__cause__) if error.__cause__ else None
+
+    def forget(self) -> None:
+        """An error's traceback refers back to this, and the cycle would keep the whole state."""
+        self._failed.clear()
+
+    # From LangChain, which skips a handler that ignores the event.
+
+    @property
+    def ignore_chain(self) -> bool:
+        return self._limit is None
+
+    on_chain_start = check_limits
+
+    def on_chat_model_start(
+        self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **call: Any
+    ) -> None:
+        self._started += 1
+        self._limit = self._limit or self._limit_reached()
+        self.check_limits()
+        model = model_name(serialized, call)
+        self._running[run_id] = _Call(model, messages[0])
+        if model not in _windows and len(_windows) < 1000:
+            _windows[model] = _window_of_caller()
+
+    def on_llm_start(self, serialized: Any, prompts: list[str], **call: Any) -> None:
+        self.on_chat_model_start(serialized, [[]], **call)
+
+    def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **_: Any) -> None:
+        for piece in getattr(getattr(chunk, "message", None), "tool_call_chunks", ()):
+            key = piece["id"] if piece.get("index") is None else piece["index"]
+            self._running[run_id].arguments[key].append(piece["args"] or "")
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
+        call, reply = self._running.pop(run_id, None), reply_in(response)
+        if call is None or reply is None:
+            return
+        # LangChain completes the JSON of a streamed call that broke off, and the tool would run.
+        is_cut = not all(_is_whole("".join(pieces)) for pieces in call.arguments.values())
+        self.last_reply, ending = reply, "cut" if is_cut and reply.tool_calls else ending_of(reply)
+        if usage := usage_of(reply):
+            window = _windows.get(call.model, 0)
+            last = replace(usage, last_input_tokens=usage.input_tokens, max_input_tokens=window)
+            self._counts.append((call.model, last))
+        if ending:
+            self.broken.append(reply)
+            self._note_problem(call, ending)
+        if reply.tool_calls and ending in ("cut", "filtered", "refused"):
+            raise ModelFailure("cut", CUT_CALL)
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        if (call := self._running.pop(run_id, None)) and isinstance(error, Exception):
+            self._failed[error] = call
+            failure = failure_of_call(error, call.prompt)
+            self._note_problem(call, failure.kind if failure else "error")
+
+    def _note_problem(self, call: _Call, kind: str) -> None:
+        log.warning("A call of the model %.100r ended badly: %s", call.model, kind)
+        self._counts.append((call.model, Usage(problems=(kind,))))
+
+    def _limit_reached(self) -> str | None:
+        calls, tokens = self._settings.max_model_calls, self._settings.max_tokens
+        if 0 < calls < self._started:
+            reached = f"{calls:,} model calls (SAM_MAX_MODEL_CALLS)"
+        elif 0 < tokens <= sum(each.input_tokens + each.output_tokens for _, each in self._counts):
+            reached = f"{tokens:,} tokens (SAM_MAX_TOKENS)"
+        else:
+            return None
+        return f"It was stopped at its limit of {reached}. Try a narrower request."
+
+
+# LangChain adds the handler to every run in this context, even one with callbacks of its own.
+model_watch: ContextVar[ModelWatch | None] = ContextVar("model_watch", default=None)
+register_configure_hook(model_watch, inheritable=True)
+
+
+def model_name(serialized: Any, call: dict[str, Any]) -> str:
+    named = (call.get("metadata") or {}).get("ls_model_name") or (serialized or {}).get("name")
+    return str(named or "model")
+
+
+def reply_in(response: LLMResult) -> AIMessage | None:
+    first = next((each for group in response.generations for each in group), None)
+    reply = getattr(first, "message", None)
+    return reply if isinstance(reply, AIMessage) else None
+
+
+def usage_of(reply: AIMessage) -> Usage | None:
+    if not (counted := reply.usage_metadata):
+        return None
+    cached = counted.get("input_token_details", {}).get("cache_read") or 0
+    return Usage(counted["input_tokens"], counted["output_tokens"], cached)
+
+
+def _is_whole(arguments: str) -> bool:
+    try:
+        json.JSONDecoder(strict=False).raw_decode(arguments.strip() or "{}")
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _window_of_caller() -> int:
+    """A callback is not told of the model's profile, but it runs inside the model's own method."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "langchain_core.language_models.chat_models":
+            profile = getattr(frame.f_locals.get("self"), "profile", None)
+            return int((profile or {}).get("max_input_tokens") or 0)
+    return 0
