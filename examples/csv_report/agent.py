@@ -1,6 +1,5 @@
 """Summarises uploaded CSV files, and returns each summary as a file too."""
 
-import base64
 import csv
 import io
 import re
@@ -11,14 +10,14 @@ from langchain_core.messages import AIMessage
 from langgraph.config import get_stream_writer
 from langgraph.graph import START, MessagesState, StateGraph
 
-from solace_agent_mesh_langgraph import current_task
+from solace_agent_mesh_langgraph import current_task, send_file
 
 HEADINGS = ["column", "filled", "distinct", "min", "max", "sum"]
 NUMBER = re.compile(r"[-+]?\d{1,15}(\.\d{1,10})?")
 
 
 def report(state: MessagesState):
-    texts, files = [], []
+    texts = []
     for upload in current_task().files:
         if upload.content is None or not upload.name.lower().endswith((".csv", ".tsv")):
             continue
@@ -30,9 +29,9 @@ def report(state: MessagesState):
             continue
         summary = [HEADINGS, *map(summarize, zip(header, *rows, strict=True))]
         texts.append(f"{upload.name} has {len(rows)} rows.\n\n{as_markdown(summary)}")
-        files.append(as_file(f"{PurePath(upload.name).stem}-summary.csv", summary))
+        send_file(f"{PurePath(upload.name).stem}-summary.csv", as_csv(summary))
     text = "\n\n".join(texts) or "Attach a CSV file, and I will summarise its columns."
-    return {"messages": [AIMessage([{"type": "text", "text": text}, *files])]}
+    return {"messages": [AIMessage(text)]}
 
 
 def read(content: bytes) -> list[list[str]]:
@@ -79,17 +78,12 @@ def as_markdown(table: list[list[object]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def as_file(name: str, table: list[list[object]]) -> dict[str, object]:
+def as_csv(table: list[list[object]]) -> str:
     output = io.StringIO()
     for column, *figures in table:
         # A spreadsheet would run a name such as =A1 as a formula.
         csv.writer(output).writerow([re.sub(r"^(?=[-=+@])", "'", column), *figures])
-    return {
-        "type": "file",
-        "base64": base64.b64encode(output.getvalue().encode()).decode(),
-        "mime_type": "text/csv",
-        "extras": {"filename": name},
-    }
+    return output.getvalue()
 
 
 graph = StateGraph(MessagesState).add_node(report).add_edge(START, "report").compile()

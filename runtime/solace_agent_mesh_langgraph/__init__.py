@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from .asgi import create_app as create_app
     from .embedding import A2ALangchainServer as A2ALangchainServer
     from .embedding import serve as serve
+    from .engine.chat_files import chat_files as chat_files
+    from .engine.chat_files import send_file as send_file
     from .engine.current import current_task as current_task
     from .environment import env_str as env_str
     from .peers import agent_tools as agent_tools
@@ -20,10 +22,12 @@ _HOMES = {
     "agent_tools": ".peers",
     "ask_agent": ".peers",
     "broker_properties_from_env": ".settings.broker",
+    "chat_files": ".engine.chat_files",
     "create_app": ".asgi",
     "current_task": ".engine.current",
     "env_str": ".environment",
     "handoff": ".peers",
+    "send_file": ".engine.chat_files",
     "serve": ".embedding",
 }
 __all__ = list(_HOMES)

@@ -4,11 +4,16 @@ Each has a test that fails when it changes.
 """
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import cache
 from importlib.util import find_spec
 from itertools import count
 from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any, NoReturn
+from uuid import UUID, uuid5
 
 import langgraph.types
 from langgraph._internal import _constants
@@ -16,9 +21,11 @@ from langgraph._internal._constants import (
     CONFIG_KEY_CHECKPOINT_MAP,
     CONFIG_KEY_CHECKPOINTER,
     CONFIG_KEY_RESUMING,
+    CONFIG_KEY_RUNTIME,
     CONFIG_KEY_SCRATCHPAD,
     CONFIG_KEY_SEND,
     ERROR,
+    INTERRUPT,
     NO_WRITES,
     NULL_TASK_ID,
     RESUME,
@@ -28,6 +35,7 @@ from langgraph.checkpoint import base
 from langgraph.checkpoint.base import id as checkpoint_ids
 from langgraph.checkpoint.serde import jsonplus, types
 from langgraph.config import get_config
+from langgraph.constants import TAG_HIDDEN
 from langgraph.pregel._loop import AsyncPregelLoop, PregelLoop
 from pydantic import TypeAdapter
 
@@ -35,6 +43,7 @@ __all__ = [
     "CONFIG_KEY_CHECKPOINTER",
     "ERROR",
     "ERROR_SOURCE_NODE",
+    "INTERRUPT",
     "RESUME",
     "TASKS",
     "Transcript",
@@ -100,7 +109,8 @@ class InterruptCall:
         # Its counter of the node's calls cannot be read without moving it, so it is put back.
         self._answers, self._index = scratchpad.resume, scratchpad.interrupt_counter()
         scratchpad.interrupt_counter._counter = count(self._index).__next__
-        self.id = _interrupt_id(self._configurable["checkpoint_ns"], self._index)
+        self.namespace: str = self._configurable["checkpoint_ns"]
+        self.id = _interrupt_id(self.namespace, self._index)
         self.key = f"{self.id}/{self._index}"  # early releases give all of a node's calls one id
         self.is_answered = self._index < len(self._answers)
         self.is_last_answer = self._index == len(self._answers) - 1
@@ -147,6 +157,67 @@ def intercept_interrupts() -> None:
 
     vars(langgraph.types)["_sam_dispatch"] = dispatch
     langgraph.types.interrupt.__code__ = interrupt.__code__
+
+
+def running_step() -> tuple[str, int]:
+    """The namespace of the calling node, or "" outside one, and which of its retries this is."""
+    try:
+        configurable = get_config().get("configurable", {})
+    except RuntimeError:
+        return "", 0
+    info = getattr(configurable.get(CONFIG_KEY_RUNTIME), "execution_info", None)
+    return configurable.get("checkpoint_ns", ""), getattr(info, "node_attempt", 0)
+
+
+class EndingStep:
+    """A step of a graph or subgraph whose nodes have finished, before their writes are applied."""
+
+    def __init__(self, loop: PregelLoop) -> None:
+        self._loop = loop
+        self.namespace = "|".join(loop.checkpoint_ns)
+        self.channels = loop.channels
+
+    def written(self, channel: str) -> list[Any]:
+        tasks = self._loop.tasks.values()
+        return [value for task in tasks for name, value in task.writes if name == channel]
+
+    def write(self, channel: str, value: Any, *, first: bool) -> None:
+        """Adds a write before or after all others, as a task, so that a replay orders it so too."""
+        model = next(iter(self._loop.tasks.values()))
+        task = replace(
+            model,
+            id=str(uuid5(UUID(self._loop.checkpoint["id"]), channel)),
+            path=("!" if first else "~",),
+            writes=deque([(channel, value)]),
+            triggers=(),
+            cache_key=None,
+            config={**model.config, "tags": [TAG_HIDDEN]},
+        )
+        self._loop.tasks[task.id] = task
+        self._loop.put_writes(task.id, task.writes)
+
+    def overwrite(self, channel: str, value: Any) -> None:
+        """For a channel with no reducer, which takes one write in a step."""
+        for task in self._loop.tasks.values():
+            for write in [each for each in task.writes if each[0] == channel]:
+                task.writes.remove(write)
+        self.write(channel, value, first=False)
+
+
+ending_steps: ContextVar[Callable[[EndingStep], None] | None] = ContextVar("steps", default=None)
+
+
+@cache
+def intercept_steps() -> None:
+    """Shows each step to the function in `ending_steps`, in a context that has one."""
+    apply = PregelLoop.after_tick
+
+    def show_and_apply(loop: PregelLoop) -> None:
+        if observe := ending_steps.get():
+            observe(EndingStep(loop))
+        apply(loop)
+
+    PregelLoop.after_tick = show_and_apply  # type: ignore[method-assign,assignment]
 
 
 def make_later_ids(checkpoint_id: str) -> None:

@@ -69,9 +69,9 @@ class ServedAgent:
         self.agent, self.storage, namespace = agent, storage, config.mesh.namespace
         own = agent.graph.store
         self.kept_store = KeptStore(own, storage) if type(own) is InMemoryStore else None
-        runner = GraphRunner(agent, storage, config.engine, namespace)
-        self.service = TaskService(storage, runner, config.engine, memory)
         artifacts = make_artifacts(config.files, namespace)
+        runner = GraphRunner(agent, storage, config.engine, namespace, artifacts)
+        self.service = TaskService(storage, runner, config.engine, memory)
         self.services = Services(
             agent.name, self.service, config.peers, artifacts, config.auth.trust
         )

@@ -128,7 +128,10 @@ async def test_a_draft_goes_out_with_its_question_and_a_file_can_answer():
 
     graph = line(MessagesState, saying(AIMessage("Dear Bob")), send)
     upload = Content(files=[File("cv.pdf", content=b"")])
-    assert await converse(graph, "go", upload) == ["Dear Bob\n\nAttach what?", "Sent cv.pdf"]
+    assert await converse(graph, "go", upload) == [
+        "Dear Bob\n\nAttach what?",
+        "Sent (See the attached file.)",
+    ]
 
 
 async def test_a_structured_response_belongs_to_its_turn():

@@ -1,27 +1,31 @@
-import base64
 from pathlib import Path
 
 import pytest
 
-from solace_agent_mesh_langgraph.engine.current import Task, running_task
-from solace_agent_mesh_langgraph.tasks import File
+from solace_agent_mesh_langgraph.engine.events import Status
+from solace_agent_mesh_langgraph.tasks import Content, File
+from tests.support.deployment import Deployment, Listener
 
 SALES = (Path(__file__).parents[2] / "examples/csv_report/sales.csv").read_text()
 
 
+class Watcher(Listener):
+    statuses = ()
+
+    def emit(self, event):
+        self.statuses += (event.text,) if isinstance(event, Status) else ()
+
+
 @pytest.fixture
 async def upload(example):
-    graph = await example("csv_report")
+    agent = await Deployment.of(await example("csv_report"))
 
-    def upload(content, name="sales.csv"):
+    async def upload(content, name="sales.csv"):
         """The status lines, the answer's text, and its files by name."""
-        task = Task("task", "chat", "message", "user", {}, "", [], [File(name, content=content)])
-        token = running_task.set(task)
-        statuses = list(graph.stream({"messages": ["Summarise"]}, stream_mode="custom"))
-        running_task.reset(token)
-        text, *blocks = graph.get_state(graph.config).values["messages"][-1].content
-        files = {b["extras"]["filename"]: base64.b64decode(b["base64"]).decode() for b in blocks}
-        return statuses, text["text"], files
+        watcher = Watcher()
+        reply = await agent.ask(Content("Summarise", files=[File(name, content=content)]), watcher)
+        files = {file.name: file.content.decode() for file in reply.content.files}
+        return watcher.statuses, reply.content.text, files
 
     return upload
 
@@ -36,9 +40,9 @@ async def upload(example):
         "\n" + SALES.replace(",", " , ") + ",,\n\n",
     ],
 )
-def test_the_summary_comes_as_a_table_and_a_file(upload, saved):
-    statuses, text, files = upload(saved.encode())
-    assert statuses == ["Reading sales.csv"]
+async def test_the_summary_comes_as_a_table_and_a_file(upload, saved):
+    statuses, text, files = await upload(saved.encode())
+    assert "Reading sales.csv" in statuses
     assert text.startswith("sales.csv has 4 rows.")
     assert "| units | 3 | 3 | 3 | 12 | 22 |" in text
     assert files["sales-summary.csv"].splitlines() == [
@@ -49,8 +53,8 @@ def test_the_summary_comes_as_a_table_and_a_file(upload, saved):
     ]
 
 
-def test_doubtful_numbers_and_formulas_stay_text(upload):
-    _, _, files = upload(b'=A1\n"1,234"\n')
+async def test_doubtful_numbers_and_formulas_stay_text(upload):
+    _, _, files = await upload(b'=A1\n"1,234"\n')
     assert files["sales-summary.csv"].splitlines()[1] == "'=A1,1,1,,,"
 
 
@@ -64,7 +68,7 @@ def test_doubtful_numbers_and_formulas_stay_text(upload):
         (b"%PDF", "a.pdf", "Attach a CSV file"),
     ],
 )
-def test_an_unreadable_file_is_explained(upload, content, name, reason):
-    _, text, files = upload(content, name)
+async def test_an_unreadable_file_is_explained(upload, content, name, reason):
+    _, text, files = await upload(content, name)
     assert reason in text
     assert not files

@@ -214,6 +214,25 @@ async def test_a_questions_files_are_named_and_come_with_the_reply(caller):
     assert [(f["name"], f["content"]) for f in reply["files"]] == [("draft.txt", "Dear Bob")]
 
 
+@pytest.mark.parametrize("files", ["content", "reference"])
+async def test_files_are_passed_on_now_later_and_with_an_answer(site, tmp_path, files):
+    site.start("files.py:graph", directory=CALLER, AGENT_FILES=files, SAM_ARTIFACT_DIR=tmp_path)
+    note, got = [("a.txt", "text/plain", "né".encode("utf-16"))], "né".encode("utf-16")
+    async with site.caller("Caller") as caller:
+        first = await caller.ask("list", files=note)
+        by_tool = await caller.ask("use", context=first.context_id)
+        approved = await caller.ask(
+            "yes", context=(await caller.ask("approve", files=note)).context_id
+        )
+        answered = await caller.ask(
+            "here", files=note, context=(await caller.ask("ask")).context_id
+        )
+
+    assert [each.text for each in (first, by_tool, approved, answered)] == [
+        str([("a.txt", got)])
+    ] * 4
+
+
 async def test_a_late_import_withdraws_too_and_a_self_call_in_a_drain_fails_at_once(site):
     lazy = site.start("lazy.py:graph", directory=CALLER)
     with StockAgent() as stock:

@@ -39,3 +39,14 @@ def test_a_calling_agents_model_learns_of_a_returned_file(gateway):
     assert told.endswith("Here are the orders.")
     assert "orders.csv" in told and "text/csv" in told
     assert chat.download("orders.csv") == ORDERS
+
+
+def test_a_tool_reads_an_earlier_upload_and_returns_files(gateway):
+    chat = gateway.chat("Clerk")
+    chat.say("read", chat.upload("my notes.txt", b"hello"))
+
+    reply = chat.say("shout my notes.txt")
+
+    assert set(reply.files.values()) == {"北京.txtHELLO".encode(), "上海.txtHELLO".encode()}
+    assert reply.files.keys() <= chat.files().keys()
+    assert chat.say("shout 北京.txt").text == "I had my notes.txt, 北京.txt, 上海.txt."

@@ -21,15 +21,17 @@ class Task:
     subject: str | None = None
     roles: list[str] = field(default_factory=list)
     scopes: list[str] = field(default_factory=list)
+    files_by_reference: bool = False  # whether a model is told of files, and not shown them
 
     @classmethod
-    def of(cls, request: Request, content: Content) -> Self:
+    def of(cls, request: Request, content: Content, *, files_by_reference: bool) -> Self:
         """`content` is the request's, with its files fetched."""
         ids = request.task_id, request.context_id, request.message_id, request.graph_user_id
         proof = request.identity or Identity("", "")
         # Copies, so that a graph cannot grant its user a scope by accident.
         proved = proof.subject or None, list(proof.roles), list(proof.scopes)
-        return cls(*ids, request.metadata, content.text, content.data, content.files, *proved)
+        said = request.metadata, content.text, content.data, content.files
+        return cls(*ids, *said, *proved, files_by_reference)
 
 
 running_task: ContextVar[Task] = ContextVar("running_task")

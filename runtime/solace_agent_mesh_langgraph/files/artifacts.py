@@ -6,7 +6,8 @@ import logging
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from importlib.util import find_spec
 
 from ..errors import SetupError, TaskError, install_command
@@ -24,6 +25,10 @@ NO_STORE = (
     "This agent cannot open the file, because it has no access to SAM's artifact store. "
     "Its operator has to set SAM_ARTIFACT_DIR to SAM's folder or SAM_ARTIFACT_BUCKET to its bucket."
 )
+
+
+class StoreFailed(TaskError):
+    """The store itself is at fault, and not the file that was asked for."""
 
 
 class Artifacts:
@@ -55,6 +60,22 @@ class Artifacts:
     ) -> int:
         reference = FileReference(user_id, context_id, name, names.parse_version(version))
         return await asyncio.to_thread(self._size, [reference])
+
+    async def given_name(self, file: File, user_id: str) -> str:
+        """The name that a file had before `write` respelt it."""
+        found = _at_uri(str(file.uri), user_id)
+        beside = [replace(each, name=each.name + names.METADATA_SUFFIX) for each in found]
+        with suppress(TaskError, ValueError):
+            match json.loads((await asyncio.to_thread(self._read, beside)).content or b""):
+                case {"description": str(title)} if names.safe_name(title) == file.name:
+                    return title
+        return file.name
+
+    def uri_of(self, name: str, version: int | str | None, user_id: str, context_id: str) -> str:
+        """The address of what `read_named` gives."""
+        number = names.parse_version(version)
+        uri = names.format_uri(self._host, user_id, context_id, name, number or 0)
+        return uri.rpartition("?")[0] if number is None else uri
 
     async def write(self, file: File, user_id: str, context_id: str, *, sam2: bool = False) -> File:
         """Stores the next version, and returns its name and URI.
@@ -230,7 +251,8 @@ def _as_task_error(failure: str) -> Iterator[None]:
         yield
     except OSError as error:
         log.error("The artifact store failed: %r", str(error))
-        raise TaskError(f"{failure} the artifact store. The agent's log has the cause.") from error
+        reason = f"{failure} the artifact store. The agent's log has the cause."
+        raise StoreFailed(reason) from error
 
 
 def _mime_type(claimed: str) -> str:

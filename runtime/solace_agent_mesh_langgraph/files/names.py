@@ -1,11 +1,15 @@
 """How SAM names a file: in an `artifact://` URI, and in the store."""
 
+import hashlib
+import posixpath
 import re
 import unicodedata
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import quote, unquote
 
 from ..errors import TaskError
+from ..tasks import File, Request
 
 METADATA_SUFFIX = ".metadata.json"
 _MAX_URI = 4096
@@ -66,6 +70,22 @@ def version_of(uri: str) -> int:
     return version
 
 
+def is_stored(file: File) -> bool:
+    return file.content is None and str(file.uri).startswith("artifact://")
+
+
+def named_files(request: Request) -> dict[str, Any]:
+    """The versions of the files that a peer names in metadata. A gateway repeats its uploads."""
+    listed = request.metadata.get("invoked_with_artifacts")
+    attached = {file.name for file in request.content.files}
+    return {
+        str(each["filename"]): each.get("version")
+        for each in (listed if isinstance(listed, list) else ())
+        if isinstance(each, dict) and "filename" in each
+        if str(each["filename"]) not in attached
+    }
+
+
 def is_level(text: str) -> bool:
     """Whether the text can be one level of a path, and mean only itself."""
     return (
@@ -90,10 +110,18 @@ def spellings(context: str, name: str) -> list[tuple[str, str]]:
     return [pair for pair in dict.fromkeys([*found, as_written]) if all(map(is_level, pair))]
 
 
+def with_suffix(name: str, suffix: object) -> str:
+    """Puts the suffix before the extension."""
+    stem, extension = posixpath.splitext(name)
+    return f"{stem}-{suffix}{extension}"
+
+
 def safe_name(name: str) -> str:
     """A name that both SAM versions store as it is, and that is safe in a URI and an embed."""
     letters = unicodedata.normalize("NFKD", re.split(r"[/\\]", name)[-1])
     plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
+    if not plain.isascii():  # or 北京.csv and 上海.csv would be versions of one file
+        plain = with_suffix(plain, hashlib.sha256(ascii(plain).encode()).hexdigest()[:6])
     plain = re.sub(r"[^A-Za-z0-9._-]", "_", plain)
     if len(plain) > _MAX_NAME:
         plain = plain[: _MAX_NAME - 20] + plain[-20:]  # the end holds the extension

@@ -1,21 +1,40 @@
 """Files as the content blocks of a message, and back."""
 
 import base64
-import mimetypes
+import hashlib
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from email.message import Message
 from html import escape
 from typing import Any
 
+from charset_normalizer import from_bytes
 from langchain_core.messages import BaseMessage, HumanMessage
 
 from ..engine.current import Task
 from ..jsontext import dump
+from ..media_types import UNKNOWN, extension_of, type_of
 from ..tasks import File
 
-_TEXT_TYPES = ("json", "xml", "yaml", "toml", "csv", "javascript", "x-sh", "sql")
 _DATA_URI = re.compile(r"data:([^;,]*)[^,]*;base64,")
 _FILE_BLOCKS = ("file", "image", "audio", "video", "text-plain")
+# What every provider takes, by how it begins. Providers refuse these under any other label.
+_SIGNATURES = {
+    "application/pdf": rb"\s*%PDF",
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"(?s)RIFF....WEBP",
+}
+# LangChain gives OpenAI the subtype as the format, which has to be mp3 or wav.
+_AUDIO = {"audio/mpeg": "audio/mp3", "audio/x-wav": "audio/wav", "audio/wave": "audio/wav"}
+# What today's systems save text in. Among all of Python's, a DOS code page often wins.
+_ENCODINGS = [
+    *("ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"),
+    *(f"cp{page}" for page in (1252, 1250, 1251, *range(1253, 1259), 874, 932, 949, 950)),
+    *("gb18030", "euc_jp", "koi8_r"),
+]
 
 
 def user_message(task: Task, message_id: str) -> HumanMessage:
@@ -24,23 +43,75 @@ def user_message(task: Task, message_id: str) -> HumanMessage:
         return HumanMessage(task.text, id=message_id)
     texts = filter(None, (task.text, *map(dump, task.data)))
     blocks: list[Any] = [{"type": "text", "text": text} for text in texts]
-    blocks += map(_block, task.files)
+    for number, file in enumerate(task.files):
+        place = task.task_id, task.message_id, number
+        blocks.append(_block(file, place, by_reference=task.files_by_reference))
     for block in [block for block in blocks if block["type"] == "text"][1:]:
         block["text"] = "\n\n" + block["text"]  # `message.text` joins blocks with nothing between
     return HumanMessage(blocks, id=message_id)
 
 
-def _block(file: File) -> dict[str, Any]:
-    family = file.mime_type.partition("/")[0]
+def text_for(file: File, *, by_reference: bool) -> str | None:
+    """The text that stands for the file in a message, unless it goes as a block of its own."""
+    if by_reference:
+        size = f"at {file.uri}" if file.content is None else f"{len(file.content):,} bytes"
+        text = escape(f"[{file.mime_type}, {size}. Its content is not shown here.]", quote=False)
+    elif file.content is None or _signed_type(file.content):
+        return None
+    else:
+        text = _decoded(file.content, file.mime_type)
+    is_binary = "\0" in text
+    return None if is_binary else f'<file name="{escape(file.name)}">\n{text}\n</file>'
+
+
+def _decoded(content: bytes, label: str) -> str:
+    """A zero character, which no text has, marks what cannot be read as text."""
+    header = Message()
+    header["Content-Type"] = label
+    if charset := header.get_content_charset():
+        with suppress(LookupError, ValueError):  # such as "binary", which names no charset
+            return content.decode(charset, errors="replace").removeprefix("\ufeff")
+    if (found := from_bytes(content, cp_isolation=_ENCODINGS).best()) is None:
+        return "\0"
+    if found.encoding.startswith(("ascii", "utf")):
+        return str(found)
+    return f"[Read as {found.encoding}. That is a guess, so some letters may be wrong.]\n{found}"
+
+
+def _block(file: File, place: object, *, by_reference: bool) -> dict[str, Any]:
+    """`place` is unique in the conversation."""
+    if text := text_for(file, by_reference=by_reference):
+        return {"type": "text", "text": text}
+    media_type = _media_type(file)
+    family = media_type.partition("/")[0]
     kind = family if family in ("image", "audio", "video") else "file"
-    block = {"type": kind, "mime_type": file.mime_type, "extras": {"filename": file.name}}
+    extras = {"filename": file.name}
+    if kind == "file":
+        extras["name"] = _document_name(file.name, place)
+    block = {"type": kind, "mime_type": media_type, "extras": extras}
     if file.content is None:
         return block | {"url": file.uri}
-    media_type = file.mime_type.partition(";")[0]
-    if family == "text" or (kind == "file" and media_type.endswith(_TEXT_TYPES)):
-        text = file.content.decode("utf-8-sig", errors="replace")
-        return {"type": "text", "text": f'<file name="{escape(file.name)}">\n{text}\n</file>'}
     return block | {"base64": base64.b64encode(file.content).decode()}
+
+
+def _media_type(file: File) -> str:
+    """Of a file that is not text, and so is mislabelled if its label says that it is."""
+    label = file.mime_type.partition(";")[0].strip().lower()
+    if file.content is None:
+        return label
+    labels = _signed_type(file.content), label, type_of(file.name)
+    found = (each for each in labels if each and each != UNKNOWN and not each.startswith("text/"))
+    return _AUDIO.get(media_type := next(found, UNKNOWN), media_type)
+
+
+def _signed_type(content: bytes) -> str | None:
+    return next((kind for kind, start in _SIGNATURES.items() if re.match(start, content)), None)
+
+
+def _document_name(name: str, place: object) -> str:
+    """Bedrock takes up to 200 plain characters, and each name only once in a conversation."""
+    words = " ".join(re.findall(r"[A-Za-z0-9-]+", name))[:180]
+    return " ".join([*words.split(), f"({hashlib.sha256(ascii(place).encode()).hexdigest()[:8]})"])
 
 
 def files_in(message: BaseMessage) -> Iterator[File]:
@@ -54,8 +125,8 @@ def files_in(message: BaseMessage) -> Iterator[File]:
             block = block | {"mime_type": inline[1], "base64": block["url"][inline.end() :]}
         names = (block, block.get("extras") or {}, block.get("metadata") or {})
         name = next((n[key] for n in names for key in ("filename", "name") if n.get(key)), "")
-        mime_type = block.get("mime_type") or mimetypes.guess_type(name)[0] or File.mime_type
-        name = name or block["type"] + (mimetypes.guess_extension(mime_type) or "")
+        mime_type = block.get("mime_type") or type_of(name)
+        name = name or block["type"] + extension_of(mime_type)
         if block.get("base64") is not None:
             yield File(name, mime_type, base64.b64decode(block["base64"]))
         elif block.get("text") is not None:

@@ -9,7 +9,9 @@ from langchain_core.messages import BaseMessage
 from langgraph.types import Command
 
 from ..agent.definition import Agent
+from ..compat import ending_steps
 from ..engine import answers, outcomes
+from ..engine.chat_files import ChatFiles, running_files
 from ..engine.current import Task, running_task
 from ..engine.turn import ActiveTurn
 from ..errors import TaskError
@@ -18,12 +20,16 @@ from ..storage.contract import LeaseLost
 from ..tasks import Content, Outcome, Pause, Question, Request, State
 from . import inputs, outputs, shape
 from .beginning import first_input
-from .history import added_since, continues, messages_in, stored_messages
+from .blocks import user_message
+from .history import added_since, as_declared, continues, messages_in, stored_messages
+from .interrupts.answer_files import AnswerFiles
 from .interrupts.breakpoints import BREAKPOINT, state_update, with_review
+from .interrupts.consent import consent
 from .interrupts.handover import Handover
 from .interrupts.misfit import explain_misfit, gives_up, may_misfit
 from .interrupts.pending import has_breakpoints
-from .interrupts.questions import approves_any, ask, ask_again, read_answers
+from .interrupts.questions import approves_any, ask, ask_again, has_only_files, read_answers
+from .outbox import Outbox
 from .results import Results
 from .size import SMALL_STATE_BYTES, size_of_state
 from .stream.view import CallerView
@@ -34,6 +40,7 @@ log = logging.getLogger(__name__)
 
 # Keys in a checkpoint's metadata.
 _STALE = "sam_stale"
+_BEGAN = "sam_began"
 _BEFORE_FEEDBACK = "sam_before_feedback"
 
 _STOPPED = "Stopped, as you asked."
@@ -47,18 +54,23 @@ class GraphExecution:
         thread: GraphThread,
         settings: EngineSettings,
         view: CallerView,
+        files: ChatFiles,
+        outbox: Outbox,
     ) -> None:
         self._agent, self._graph, self._thread = agent, agent.graph, thread
         self._turn, self._request = turn, turn.request
         self._view, self._settings = view, settings
         self._earlier: list[BaseMessage] = []  # the history before this turn
         self._asked: Outcome | None = None  # the questions that this turn answers
+        self._files, self._outbox = files, outbox
+        self._began = turn.request.turn_id  # the turn whose message started the graph's run
+        self._attached: list[BaseMessage] = []  # the files that came with the run's answers
         self._has_run = False
         self._was_refused = False  # whether it failed before the thread held any of its work
 
     async def run(self) -> Outcome:
         try:
-            return _with_user_message(await self._run(), self._request)
+            return self._with_sent_files(_with_user_message(await self._run(), self._request))
         except GraphChanged:
             raise
         except Exception:
@@ -67,6 +79,7 @@ class GraphExecution:
 
     def stop(self) -> None:
         self._thread.saver.revoke()
+        self._outbox.close()
         self._view.stop()
 
     async def abandon(self, state: State) -> None:
@@ -84,8 +97,11 @@ class GraphExecution:
     async def _run(self) -> Outcome:
         request, thread = self._request, self._thread
         content = await self._load()
-        running_task.set(Task.of(request, content))
+        running_task.set(self._task(request, content))
+        self._files.of_this_message = content.files
+        running_files.set(self._files)
         if thread.is_ours:
+            await self._go_on(request, content)
             return await self._resume()
         asked, pending = await thread.asked(), thread.pending()
         if (asked or pending) and answers.is_new(request):
@@ -95,11 +111,13 @@ class GraphExecution:
             if not answers.is_answer(request, asked):
                 return answers.repeat(asked.outcome)
             await thread.check_resumable()
+            await self._go_on(asked.request, content)
             return await self._answer(
                 _with_user_message(asked.outcome, asked.request), pending, content
             )
         elif pending and thread.in_own_checkpointer:  # which can outlive our records
             await thread.check_resumable()
+            await self._go_on(request, content)
             return await self._answer(_with_user_message(ask(pending), request), pending, content)
         elif pending:  # the user's last reply was a failure, not this question
             return ask(pending)
@@ -121,6 +139,34 @@ class GraphExecution:
         if size and thread.state is None:
             await thread.load()
         return content
+
+    async def _go_on(self, last: Request, content: Content) -> None:
+        """Brings back the files of the run so far. `last` is the latest turn known to be in it."""
+        request, thread = self._request, self._thread
+        self._began = thread.marks.get(_BEGAN, last.turn_id)
+        await self._outbox.load(thread.config)
+        if self._began == request.turn_id:
+            return
+        uploads = [*await self._files.uploads_since(self._began), (request, content.files)]
+        whole = replace(content, files=[file for _, files in uploads for file in files])
+        running_task.set(self._task(request, whole))
+        self._attached = [
+            user_message(self._task(each, Content(files=files)), f"{each.turn_id}-files")
+            for each, files in uploads
+            if files and each.turn_id != self._began
+        ]
+
+    def _task(self, request: Request, content: Content) -> Task:
+        return Task.of(request, content, files_by_reference=self._settings.files == "reference")
+
+    def _with_sent_files(self, outcome: Outcome) -> Outcome:
+        content, sent = outcome.content, self._outbox.files
+        if not sent or outcome.state not in ("completed", "input-required"):
+            return outcome
+        files = sent + [file for file in content.files if file not in sent]
+        is_silent = content.text == outputs.NO_ANSWER
+        text = ", ".join(file.name for file in files) if is_silent else content.text
+        return replace(outcome, content=replace(content, text=text, files=files))
 
     async def _resume(self) -> Outcome:
         thread = self._thread
@@ -148,7 +194,7 @@ class GraphExecution:
         )
         self._earlier, self._asked = messages_in(values), asked
         given = read_answers(asked.questions, reply)
-        if not given:
+        if not given or (has_only_files(reply) and approves_any(asked, given)):
             return ask_again(asked, "That is not a clear answer, so nothing has been done.")
         if not answers.may_approve(self._request, asked) and approves_any(asked, given):
             return ask_again(asked, answers.ASK_THE_USER)
@@ -194,6 +240,12 @@ class GraphExecution:
             update = state_update(self._graph, given, self._request.turn_id)
         except TaskError as error:
             return ask_again(asked, str(error))
+        if "messages" in update:  # feedback, which the very next node may show to a model
+            stored = stored_messages(values)
+            attached = [
+                each for each in as_declared(self._graph, self._attached) if each not in stored
+            ]
+            update["messages"] = [*attached, *update["messages"]]
         if "messages" in update and shape.overwrites_messages(self._graph):
             update["messages"] = [*stored_messages(values), *update["messages"]]
         elif key in update and key != "messages":
@@ -210,6 +262,8 @@ class GraphExecution:
         self._has_run = True
         thread, graph = self._thread, self._graph
         results, handover = self._start_results(given), self._start_handover(given)
+        thread.saver.stamp[_BEGAN] = self._began
+        ending_steps.set(self._answer_files(handover))
         run = await self._view.follow(
             graph,
             given,
@@ -222,6 +276,7 @@ class GraphExecution:
         values, added = run.values, self._added(run.values)
         may_be_paused = run.was_interrupted or has_breakpoints(graph)
         if may_be_paused and (pending := await thread.pending_now()):
+            await self._outbox.pause(thread.config)
             pending = [with_review(graph, each, run.last_update or values) for each in pending]
             added += self._added(run.paused_values) if run.paused_values else []
             outcome = outputs.question(partial(handover.ask, pending), values, added, results)
@@ -243,6 +298,13 @@ class GraphExecution:
         thread.saver.on_interrupt = handover
         thread.saver.after_step = check_that_it_asked if is_new_code else None
         return handover
+
+    def _answer_files(self, handover: Handover) -> AnswerFiles | None:
+        if not self._attached:
+            return None
+        reply = self._request.content
+        is_consent = bool(reply.data) or consent(reply.text) is not None
+        return AnswerFiles(self._graph, self._attached, handover.askers, is_consent=is_consent)
 
     def _start_results(self, given: Any) -> Results:
         thread, goes_on = self._thread, given is None or isinstance(given, Command)

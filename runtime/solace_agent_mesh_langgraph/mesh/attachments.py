@@ -1,15 +1,14 @@
 """Moves a request's files out of SAM's store, and a reply's into it."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from .. import jsontext
 from ..errors import TaskError
-from ..files import NO_STORE, Artifacts
+from ..files import NO_STORE, Artifacts, is_stored, named_files
+from ..files.names import safe_name, with_suffix
 from ..tasks import Content, File, Outcome, Request
-from .outbound import is_stored
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +25,7 @@ class Attachments:
     async def fetch(self, content: Content, make_room: Callable[[int], Awaitable[None]]) -> Content:
         """Any other URI stays a URI: the runtime fetches no address that a caller supplies."""
         user, context = self.request.user_id, self.request.context_id
-        named = self._named({file.name for file in content.files})
+        named = named_files(self.request)
         if len(content.files) + len(named) > MAX_FILES:
             raise TaskError(f"A message can carry up to {MAX_FILES} files.")
         sizes = [await self._store.size(str(f.uri), user) for f in content.files if is_stored(f)]
@@ -44,7 +43,8 @@ class Attachments:
     async def pack(self, outcome: Outcome) -> Outcome:
         content = outcome.content
         if self.artifacts and content.files:
-            content = replace(content, files=[await self.save(file) for file in content.files])
+            saved = [await self.save(file) for file in _kept_apart(content.files)]
+            content = replace(content, files=saved)
         elif any(file.content is not None for file in content.files):
             log.warning(
                 "The answer has a file, which SAM 1.28's Web UI cannot open unless the agent puts "
@@ -82,15 +82,13 @@ class Attachments:
             raise TaskError(NO_STORE)
         return self.artifacts
 
-    def _named(self, attached: set[str]) -> dict[str, Any]:
-        """A peer names files in metadata; a gateway repeats its uploads there."""
-        listed = self.request.metadata.get("invoked_with_artifacts")
-        return {
-            str(each["filename"]): each.get("version")
-            for each in (listed if isinstance(listed, list) else ())
-            if isinstance(each, dict) and "filename" in each
-            if str(each["filename"]) not in attached
-        }
+
+def _kept_apart(files: list[File]) -> Iterator[File]:
+    """Numbers a file whose name the store would spell like another's, as "a b" and "a_b"."""
+    owners: dict[str, str] = {}
+    for number, file in enumerate(files, 1):
+        is_own = owners.setdefault(safe_name(file.name), file.name) == file.name
+        yield file if is_own else replace(file, name=with_suffix(file.name, number))
 
 
 def _size(content: Content, outcome: Outcome) -> int:

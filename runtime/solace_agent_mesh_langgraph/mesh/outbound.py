@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ..errors import TaskError
+from ..files import is_stored as is_stored
 from ..files import version_of
 from ..protocol.jsonrpc import Json
 from ..protocol.parts import data_part, file_part, text_part, write_questions
@@ -97,7 +98,3 @@ def _produced(files: list[File]) -> Iterator[Json]:
     for file in filter(is_stored, files):
         with suppress(TaskError):
             yield {"filename": file.name, "version": version_of(str(file.uri))}
-
-
-def is_stored(file: File) -> bool:
-    return file.content is None and str(file.uri).startswith("artifact://")

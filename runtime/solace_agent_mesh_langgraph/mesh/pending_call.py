@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import mimetypes
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from .. import jsontext
 from ..engine.events import Delta, Event, SignIn, Status, ToolCall, ToolResult
 from ..errors import TaskError
 from ..files.names import format_uri, parse_version
+from ..media_types import type_of
 from ..protocol.parts import read_parts, read_questions
 from ..tasks import Content, File, Outcome, State
 
@@ -108,8 +108,7 @@ class PendingCall:
                         place = outgoing.agent, outgoing.user_id, outgoing.context_id, name
                         uri = format_uri(*place, version or 0)
                         uri = uri.rpartition("?")[0] if version is None else uri
-                        mime_type = mimetypes.guess_type(name)[0] or File.mime_type
-                        files.append(File(name, mime_type, uri=uri))
+                        files.append(File(name, type_of(name), uri=uri))
         return files
 
 

@@ -10,7 +10,9 @@ from langgraph.types import interrupt
 
 from ..auth.oauth import TokenSource
 from ..engine.answers import is_from_a_model
+from ..engine.chat_files import running_files
 from ..engine.turn import active_turn
+from ..graph.interrupts.answer_files import ONLY_FILES
 from ..jsontext import dump, jsonable
 from ..services import current_services
 from ..settings.peers import PeerSettings
@@ -108,9 +110,18 @@ async def _until_answered(call: PeerCall) -> Reply:
             turn = active_turn.get(None)
             by_model = turn is not None and is_from_a_model(turn.request)
             answered = replace(call, content=content, answering=reply, by_model=by_model)
-            reply = await recorded(answered, exchange)
+            reply = await recorded(answered, _answer_with_files)
     earlier = [file for file in dict.fromkeys(files) if file not in reply.files]
     return replace(reply, files=earlier + reply.files)
+
+
+async def _answer_with_files(call: PeerCall) -> Reply:
+    """Adds the files of the user's answer only now: a later turn finds the call by its words."""
+    chat, content = running_files.get(None), call.content
+    # The peer must see for itself that the user wrote nothing, or it could take that for a yes.
+    text = "" if content.text == ONLY_FILES else content.text
+    files = chat.of_this_message if chat else []
+    return await exchange(replace(call, content=Content(text, content.data, files)))
 
 
 def _left_open(call: PeerCall, question: Reply) -> AbstractContextManager[None]:

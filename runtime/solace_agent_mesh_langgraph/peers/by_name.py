@@ -11,10 +11,10 @@ from ..auth import scopes
 from ..engine.events import Event, SignIn, Status
 from ..engine.turn import ActiveTurn, active_turn
 from ..errors import SetupError, TaskError
+from ..files import is_stored
 from ..mesh.client import MeshClient, UnknownAgent
 from ..mesh.directory import display_name, is_internal, is_workflow, skill_names
 from ..mesh.inbound import SUBTASK_PREFIX
-from ..mesh.outbound import is_stored
 from ..mesh.pending_call import OutgoingCall
 from ..mesh.solace import PublishError
 from ..services import current_services

@@ -10,7 +10,7 @@ from langchain_core.runnables import Runnable, RunnableLambda
 
 from ..auth.oauth import TokenSource
 from ..engine.current import running_task
-from ..graph.blocks import files_in, user_message
+from ..graph.blocks import files_in, text_for, user_message
 from ..jsontext import dump
 from ..tasks import Content, File
 from .ask import converse, new_call
@@ -92,4 +92,11 @@ def _last_request(state: Any) -> Content:
     # The message has the task's data and text files written out; the task has them as they came.
     if task and (task.data or task.files) and last.content == user_message(task, "").content:
         return Content(task.text, task.data, task.files)
-    return Content(str(last.text), files=list(files_in(AIMessage(last.content))))
+    text, files = str(last.text), []
+    for file in task.files if task else ():  # as after an approval, or if the graph has edited it
+        assert task
+        shown = text_for(file, by_reference=task.files_by_reference)
+        if shown and shown in text:
+            text = text.replace(shown, "", 1).strip()
+            files.append(file)
+    return Content(text, files=[*files, *files_in(AIMessage(last.content))])

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, create_model
 
 from ..auth.oauth import TokenSource
 from ..engine.answers import ASK_THE_USER
-from ..engine.current import running_task
+from ..engine.chat_files import running_files
 from ..engine.turn import ActiveTurn, active_turn
 from ..graph.interrupts.consent import begins_with_yes, consent
 from ..jsontext import dump
@@ -34,7 +34,7 @@ class NoArguments(BaseModel):
 
 class TaskArguments(BaseModel):
     task: str = Field(description="The whole request. The agent cannot see this conversation.")
-    files: list[str] = Field([], description="Names of the user's attached files to pass on.")
+    files: list[str] = Field([], description="Names of this conversation's files to pass on.")
 
 
 class AnswerArguments(BaseModel):
@@ -80,7 +80,7 @@ def agent_tools(
             return ASK_THE_USER, None
         call = new_call(
             agent,
-            Content(task, files=_attached(files)),
+            Content(task, files=await _attached(files)),
             remember=remember,
             timeout=timeout,
             retries=retries,
@@ -177,13 +177,14 @@ def _tool(
     )
 
 
-def _attached(names: Sequence[str]) -> list[File]:
-    task = running_task.get(None)
-    files = {file.name: file for file in task.files} if task else {}
+async def _attached(names: Sequence[str]) -> list[File]:
+    """Of several files with one name, the newest."""
+    chat = running_files.get(None)
+    files = {file.name: file for file in await chat.all()} if chat and names else {}
     if missing := [name for name in names if name not in files]:
-        attached = ", ".join(files) or "none"
-        raise PeerError(f"No file {missing[0]!r} came with this message. These did: {attached}.")
-    return [files[name] for name in names]
+        known = ", ".join(files) or "none"
+        raise PeerError(f"This conversation has no file {missing[0]!r}. It has: {known}.")
+    return [await files[name].opened() for name in names]
 
 
 def _for_a_model(reply: Reply, may_answer: bool) -> str:

@@ -5,11 +5,11 @@ They are plain JSON here, since protobuf would turn 42 into 42.0 and round a 64-
 
 import base64
 import binascii
-import mimetypes
 import string
 from contextlib import suppress
 from typing import Any, Literal
 
+from ..media_types import type_of
 from ..tasks import Content, File, Question
 from .jsonrpc import Json
 
@@ -100,8 +100,7 @@ def read_questions(data: Any) -> list[Question]:
 def _file(about: Json, content: bytes | None, uri: str | None) -> File:
     name = str(about.get("name") or about.get("filename") or "file")
     given = filter(None, map(about.get, ("mimeType", "mime_type", "mediaType", "media_type")))
-    mime_type = next(given, None) or mimetypes.guess_type(name)[0] or File.mime_type
-    return File(name, str(mime_type), content, uri)
+    return File(name, str(next(given, None) or type_of(name)), content, uri)
 
 
 def _decode(encoded: str, where: str) -> bytes:

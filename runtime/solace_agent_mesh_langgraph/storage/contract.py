@@ -10,6 +10,7 @@ from langgraph.store.base import BaseStore
 
 from ..errors import TaskError
 from ..tasks import CancelOrder, Outcome, PeerContext, PushConfig, Request, TurnRecord
+from .outlines import Outline, Span
 
 PAGE_BYTES = 10_000_000
 
@@ -170,6 +171,12 @@ class TaskStorage(Protocol):
 
     async def turns(self, task_id: str) -> list[TurnRecord]:
         """The turns of every task with this id, of any user and origin, oldest first."""
+
+    async def outlines(self, conversation: str, since: str | None = None) -> list[Outline]:
+        """The conversation's turns, oldest first, or those from the turn with the id `since` on."""
+
+    async def file_bytes(self, span: Span) -> bytes | None:
+        """None if the turn has been deleted."""
 
     async def was_erased(self, request: Request) -> bool:
         """Whether the turn of a lost lease has been deleted. One that a failover lost has not."""

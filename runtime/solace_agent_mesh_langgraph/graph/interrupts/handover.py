@@ -45,6 +45,7 @@ class Handover:
         self._readings: dict[str, Reading] = {}
         self._approved: dict[str, Any] = {}
         self._has_changed = False
+        self.askers: list[str] = []  # the namespaces of the nodes that have taken an answer
 
     def __call__(self, call: InterruptCall) -> Any:
         question = Question(call.id, jsonable(call.value), call.schema)
@@ -58,6 +59,7 @@ class Handover:
             call.pause()
         if is_yes:
             self._approved[call.key] = question.value
+        self.askers.append(call.namespace)
         return call.give(answer)
 
     @property

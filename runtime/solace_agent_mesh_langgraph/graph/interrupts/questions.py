@@ -7,6 +7,7 @@ from typing import Any
 
 from ...jsontext import json_or_text
 from ...tasks import Content, Outcome, Question
+from .answer_files import ONLY_FILES
 from .breakpoints import BREAKPOINT
 from .consent import begins_with_no, begins_with_yes
 from .elicitation import Elicitation
@@ -74,9 +75,13 @@ def _has_yes(value: Any) -> bool:
     return value is True or (isinstance(value, str) and begins_with_yes(value))
 
 
+def has_only_files(reply: Content) -> bool:
+    return bool(reply.files) and not (reply.text.strip() or reply.data)
+
+
 def read_answers(questions: list[Question], reply: Content) -> dict[str, Any]:
     """The resume value of each interrupt that the reply answers clearly."""
-    text = reply.text or ", ".join(file.name for file in reply.files)
+    text = ONLY_FILES if has_only_files(reply) else reply.text
     given = _by_question(questions, reply.data[0] if reply.data else text)
     answers = {q.id: _resume_value(q, given[q.id]) for q in questions if q.id in given}
     return {key: answer for key, answer in answers.items() if answer is not UNCLEAR}

@@ -32,6 +32,7 @@ from ..codec import (
     encode_request,
 )
 from ..contract import PAGE_BYTES, Lease, StorageFull
+from ..outlines import Outline, Span, decode_outline
 from ..retention import start_retention
 from ..store import Config
 from .checkpoints import PostgresTables
@@ -49,6 +50,11 @@ _RETENTION_BATCH = 100
 _MAX_BIGINT = 2**63 - 1
 
 _TURNS = "SELECT request, outcome, attempts FROM sam_turns"
+_JSON_OF = """substr({0}, 1,
+    coalesce(nullif(position(decode('00', 'hex') IN {0}), 0) - 1, length({0})))"""
+_OUTLINES = f"""SELECT {_JSON_OF.format("request")}, {_JSON_OF.format("outcome")}, attempts
+    FROM sam_turns WHERE conversation = $1
+    AND number >= coalesce((SELECT number FROM sam_turns WHERE turn = $2), 0) ORDER BY number"""
 _LARGE_REQUEST = 100_000  # bytes
 _CLAIM = "sam_claim_turn($1, $2, $3, $4) claim"
 # Takes the request's digest in its place, and gives no row unless that very request is recorded.
@@ -232,6 +238,17 @@ class PostgresStorage:
 
     async def turns(self, task_id: str) -> list[TurnRecord]:
         return await self._turns("task = $1", self._key(key_segment(task_id)))
+
+    async def outlines(self, conversation: str, since: str | None = None) -> list[Outline]:
+        keys = self._key(conversation), since and self._key(since)
+        rows = await self.database.run(_OUTLINES, *keys, timeout=SLOW_SECONDS)
+        return [decode_outline(*row) for row in rows]
+
+    async def file_bytes(self, span: Span) -> bytes | None:
+        statement = f"SELECT substr({span.record}, $2::int, $3::int) FROM sam_turns WHERE turn = $1"
+        place = self._key(span.turn_id), span.start + 1, span.size
+        rows = await self.database.run(statement, *place, timeout=SLOW_SECONDS)
+        return rows[0][0] if rows else None
 
     async def was_erased(self, request: Request) -> bool:
         return bool(await self.database.run(_WAS_ERASED, self._key(request.turn_id)))

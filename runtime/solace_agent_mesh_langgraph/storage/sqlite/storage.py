@@ -39,6 +39,7 @@ from ..codec import (
     encode_request,
 )
 from ..contract import PAGE_BYTES, Closed, Lease
+from ..outlines import Outline, Record, Span, decode_outline
 from ..retention import start_retention
 from ..store import Config
 from . import files, turns
@@ -68,6 +69,8 @@ _LAST_TURNS = """FROM (
     ) WHERE state = coalesce(?4, state) AND changed_at >= coalesce(?5, changed_at)"""
 _TASK_BYTES = """SELECT sum(length(request) + coalesce(length(outcome), 0))
     FROM turns JOIN requests USING (number) LEFT JOIN outcomes USING (number) WHERE task = ?"""
+_SINCE = """SELECT number, state, attempts FROM turns WHERE conversation = ?
+    AND number >= coalesce((SELECT number FROM turns WHERE turn = ?), 0) ORDER BY number"""
 _EXPIRED = f"""SELECT conversation FROM conversations c WHERE used_at < ? AND NOT EXISTS (
     SELECT 1 FROM {UNFINISHED} WHERE conversation = c.conversation AND state IS NULL)"""
 
@@ -226,6 +229,27 @@ class SqliteStorage:
         statement = f"{RECORDS} WHERE task = ? ORDER BY number"
         rows = await self.database.fetch(statement, key_segment(task_id))
         return [decode_turn(*row) for row in rows]
+
+    async def outlines(self, conversation: str, since: str | None = None) -> list[Outline]:
+        def read(db: Connection) -> list[tuple[bytes, bytes | None, int]]:
+            return [
+                (_json_of(db, "request", key), state and _json_of(db, "outcome", key), attempts)
+                for key, state, attempts in db.execute(_SINCE, (conversation, since)).fetchall()
+            ]
+
+        return [decode_outline(*row) for row in await self.database.read(read)]
+
+    async def file_bytes(self, span: Span) -> bytes | None:
+        def read(db: Connection) -> bytes | None:
+            for (key,) in db.execute(
+                "SELECT number FROM turns WHERE turn = ?", span[:1]
+            ).fetchall():
+                with db.blobopen(f"{span.record}s", span.record, key, readonly=True) as record:
+                    record.seek(span.start)
+                    return record.read(span.size)
+            return None
+
+        return await self.database.read(read)
 
     async def was_erased(self, request: Request) -> bool:
         return not await self.database.fetch("SELECT 1 FROM turns WHERE turn = ?", request.turn_id)
@@ -389,3 +413,12 @@ class SqliteStorage:
             for (conversation,) in expired:
                 await self.database.write(partial(erase_if_expired, conversation=conversation))
             await self.database.compact()
+
+
+def _json_of(db: Connection, record: Record, number: int) -> bytes:
+    """Reads the record only as far as its zero byte, and so leaves its files on the disk."""
+    pieces = [b""]
+    with db.blobopen(f"{record}s", record, number, readonly=True) as blob:
+        while b"\0" not in pieces[-1] and (piece := blob.read(16_384)):
+            pieces.append(piece)
+    return b"".join(pieces).partition(b"\0")[0]

@@ -5,6 +5,7 @@ find | refund | watch | lose ORDER    calls that tool, and answers with its resu
 recall                                answers with the user's earlier messages
 read                                  describes the attached files
 export                                returns orders.csv
+shout NAME                            returns an earlier upload in capitals, under two names
 """
 
 import asyncio
@@ -20,6 +21,8 @@ from langchain_core.language_models.chat_models import generate_from_stream
 from langchain_core.messages import AIMessageChunk
 from langchain_core.outputs import ChatGenerationChunk
 from langgraph.config import get_stream_writer
+
+from solace_agent_mesh_langgraph import chat_files, send_file
 
 ORDERS = {
     "type": "file",
@@ -55,7 +58,15 @@ def lose(order: str) -> str:
     raise RuntimeError("the password is hunter2")
 
 
-TOOLS = [find, refund, watch, lose]
+async def shout(order: str) -> str:
+    """Returns a file in capitals."""
+    files = {file.name: file for file in await chat_files()}
+    for name in ("北京.txt", "上海.txt"):
+        send_file(name, name.encode() + (await files[order].read()).upper())
+    return f"I had {', '.join(files)}."
+
+
+TOOLS = [find, refund, watch, lose, shout]
 
 
 def describe(block):
