@@ -48,6 +48,7 @@ async def block_for(file, **settings):
         (PRICES * 30, "cp1252", "text/csv", True),
         ("姓名,城市,金额\r\n张三,北京,100\r\n李四,上海,250\r\n", "gbk", "text/csv", True),
         ("名前,都市,金額\r\n田中,東京,100\r\n鈴木,大阪,250\r\n", "shift_jis", "text/csv", True),
+        (PRICES + "\0", "utf-8", "text/csv", False),
         ("<svg/>", "utf-8", "image/svg+xml", False),
         ("let a = 1", "utf-8", "video/mp2t", False),
         ("<html>Not found</html>", "utf-8", "application/pdf", False),
@@ -69,6 +70,7 @@ async def test_text_is_text_whatever_its_label(text, encoding, label, is_guessed
         (File("a", "text/plain; charset=utf-8", PDF.content), "file", "application/pdf"),
         (File("a.XLSX", "text/csv", b"PK\3\4\0\0" * 9), "file", type_of("a.xlsx")),
         (File("a.csv", "text/csv", bytes(100)), "file", "application/octet-stream"),
+        (File("a.zip", "text/plain; charset=utf-8", bytes(range(256))), "file", "application/zip"),
         (File("a.mp3", "audio/mpeg", b"ID3" + bytes(range(256))), "audio", "audio/mp3"),
     ],
 )

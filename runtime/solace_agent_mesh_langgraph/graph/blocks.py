@@ -56,26 +56,34 @@ def text_for(file: File, *, by_reference: bool) -> str | None:
     if by_reference:
         size = f"at {file.uri}" if file.content is None else f"{len(file.content):,} bytes"
         text = escape(f"[{file.mime_type}, {size}. Its content is not shown here.]", quote=False)
-    elif file.content is None or _signed_type(file.content):
+    elif (
+        file.content is None
+        or _signed_type(file.content)
+        or (decoded := _decoded(file.content, file.mime_type)) is None
+        or _is_binary(decoded)
+    ):
         return None
     else:
-        text = _decoded(file.content, file.mime_type)
-    is_binary = "\0" in text
-    return None if is_binary else f'<file name="{escape(file.name)}">\n{text}\n</file>'
+        text = decoded
+    return f'<file name="{escape(file.name)}">\n{text}\n</file>'
 
 
-def _decoded(content: bytes, label: str) -> str:
-    """A zero character, which no text has, marks what cannot be read as text."""
+def _decoded(content: bytes, label: str) -> str | None:
     header = Message()
     header["Content-Type"] = label
     if charset := header.get_content_charset():
         with suppress(LookupError, ValueError):  # such as "binary", which names no charset
             return content.decode(charset, errors="replace").removeprefix("\ufeff")
     if (found := from_bytes(content, cp_isolation=_ENCODINGS).best()) is None:
-        return "\0"
+        return None
     if found.encoding.startswith(("ascii", "utf")):
         return str(found)
     return f"[Read as {found.encoding}. That is a guess, so some letters may be wrong.]\n{found}"
+
+
+def _is_binary(text: str) -> bool:
+    """Binary data can decode too, but into many zeros or undecodable bytes. An export has a few."""
+    return "\0" in text and text.count("\0") + text.count("\ufffd") > len(text) / 10
 
 
 def _block(file: File, place: object, *, by_reference: bool) -> dict[str, Any]:
