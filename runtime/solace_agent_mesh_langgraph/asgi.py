@@ -32,6 +32,8 @@ def create_app(
     card: Card = None,
     *,
     input_key: str | None = None,
+    output_key: str | None = None,
+    keep_state: bool = False,
     input_mapper: Mapper | None = None,
     output_mapper: Mapper | None = None,
 ) -> "AgentApp":
@@ -49,6 +51,8 @@ def create_app(
     )
     mapping: dict[str, Any] = {
         "input_key": input_key,
+        "output_key": output_key,
+        "keep_state": keep_state,
         "input_mapper": input_mapper,
         "output_mapper": output_mapper,
     }

@@ -5,7 +5,7 @@ Each has a test that fails when it changes.
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache
@@ -15,6 +15,7 @@ from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any, NoReturn
 from uuid import UUID, uuid5
 
+import langgraph.channels
 import langgraph.types
 from langgraph._internal import _constants
 from langgraph._internal._constants import (
@@ -231,6 +232,13 @@ def make_later_ids(checkpoint_id: str) -> None:
         ticks = stored.time  # first, so that no other thread runs between the next two lines
         if ticks > (checkpoint_ids._last_v6_timestamp or 0):
             checkpoint_ids._last_v6_timestamp = ticks  # type: ignore[assignment]
+
+
+def empty_deltas(graph: Any, keys: Iterable[str]) -> dict[str, Any]:
+    """An empty value for each of the keys that is a `DeltaChannel`."""
+    kind = getattr(langgraph.channels, "DeltaChannel", ())
+    found = {key: graph.channels.get(key) for key in keys}
+    return {key: each.typ() for key, each in found.items() if isinstance(each, kind)}
 
 
 def node_path(metadata: Mapping[str, Any]) -> tuple[str, ...]:

@@ -31,6 +31,8 @@ def serve(
     host: str | None = None,
     port: int | None = None,
     input_key: str | None = None,
+    output_key: str | None = None,
+    keep_state: bool = False,
     input_mapper: Mapper | None = None,
     output_mapper: Mapper | None = None,
 ) -> None:
@@ -48,6 +50,8 @@ def serve(
             config.mesh.namespace,
             config.context,
             input_key=input_key,
+            output_key=output_key,
+            keep_state=keep_state,
             input_mapper=input_mapper,
             output_mapper=output_mapper,
         )

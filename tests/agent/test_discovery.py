@@ -145,6 +145,7 @@ async def test_one_of_several_graphs_has_to_be_chosen(load):
         ({"agent.py": BUILDER + "graph = StateGraph(dict)"}, {}, "must have an entrypoint"),
         ({"agent.py": GRAPH.replace("(MessagesState)", "(dict)")}, {}, "no `messages` key"),
         ({"agent.py": GRAPH}, {"input_key": "query"}, "has these keys: messages"),
+        ({"agent.py": GRAPH}, {"output_key": "reply"}, "output has these keys: messages"),
         ({"agent.py": GRAPH}, {"output_mapper": "agent.py:WORD"}, "output mapper is of type str"),
         ({"agent.py": GRAPH}, {"input_mapper": "agent.py:read"}, "set AGENT_INPUT_MAPPER"),
         ({"agent.py": GRAPH}, {"card": "card.json"}, r"Cannot read .*card\.json"),

@@ -32,6 +32,19 @@ def test_init_writes_an_agent_that_passes_the_check(tmp_path):
     assert "holds       respond: its code does not simply return a model's" in checked.stdout
 
 
+@pytest.mark.parametrize(
+    ("settings", "answer"), [({}, "plain_response"), ({"AGENT_OUTPUT_KEY": "sql"}, "sql")]
+)
+def test_check_prints_the_keys_that_it_chose(tmp_path, settings, answer):
+    (tmp_path / "agent.py").write_text(
+        "from typing import TypedDict\nfrom langgraph.graph import StateGraph\n"
+        "State = TypedDict('State', {'question': str, 'plain_response': str, 'sql': str})\n"
+        "graph = StateGraph(State).add_node('work', lambda _: None).set_entry_point('work')"
+    )
+    printed = command("check", tmp_path, **settings).stdout
+    assert f"input       question, or a JSON object\n  answer      {answer}\n" in printed
+
+
 def test_init_overwrites_nothing(tmp_path):
     (tmp_path / "agent.py").write_text("mine")
     (tmp_path / "Dockerfile").symlink_to(tmp_path / "elsewhere")

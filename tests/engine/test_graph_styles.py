@@ -147,7 +147,7 @@ async def test_a_structured_response_belongs_to_its_turn():
     assert answers == [{"n": 1}, {"n": 1}, "Then?", "text"]
 
 
-async def test_a_request_inherits_only_keys_with_a_reducer():
+async def test_a_request_inherits_no_value():
     class Bill(BaseModel):
         amount: int
         discount: int = 0
@@ -155,7 +155,7 @@ async def test_a_request_inherits_only_keys_with_a_reducer():
 
     graph = line(Bill, lambda bill: {"totals": [bill.amount - bill.discount]})
     _, second = await converse(graph, {"amount": 100, "discount": 30}, {"amount": 100})
-    assert second == {"amount": 100, "totals": [70, 100]}
+    assert second == {"totals": [100]}
 
 
 async def test_a_structured_graph_may_keep_messages_of_its_own():
@@ -167,7 +167,7 @@ async def test_a_structured_graph_may_keep_messages_of_its_own():
         answer: str
 
     graph = line(State, lambda _: {"answer": "42"}, input_schema=Question)
-    assert await converse(graph, "why") == [{"question": "why", "answer": "42"}]
+    assert await converse(graph, "why") == [{"answer": "42"}]
 
 
 @pytest.mark.parametrize("declared", [True, False])
@@ -191,6 +191,7 @@ async def test_data_fills_a_key_beside_messages_only_if_the_input_declares_it(de
     [
         ({"documents": list, "question": str, "query": str}, "question"),
         ({"research_topic": str | None, "notes": str}, "research_topic"),
+        ({"essay": str, "notes": str}, "essay"),
         ({"user_input": str, "messages": list}, "user_input"),
         ({"messages": list, "query": str}, None),
     ],
@@ -208,7 +209,7 @@ async def test_text_is_refused_where_it_cannot_be_all_of_the_input():
         topic: str
         fields: dict
 
-    unnamed = line(TypedDict("Order", {"item": str, "city": str}), print)
+    unnamed = line(TypedDict("Order", {"count": int, "city": str}), print)
     for graph in (unnamed, line(TypedDict("State", {}), print, input_schema=Input)):
         [refusal] = await converse(graph, "tea")
         assert "takes a JSON object with the fields" in refusal
@@ -218,8 +219,8 @@ async def test_a_key_takes_what_its_reducer_does():
     def add(held: list[int], new: list[int] | str):
         return held + ([len(new)] if isinstance(new, str) else new)
 
-    graph = line(TypedDict("State", {"sizes": Annotated[list[int], add]}), lambda _: None)
-    assert await converse(graph, "four", {"sizes": [1]}) == [{"sizes": [4]}, {"sizes": [4, 1]}]
+    graph = line(TypedDict("State", {"sizes": Annotated[list[int], add]}), lambda _: {"sizes": [0]})
+    assert await converse(graph, "four", {"sizes": [1]}) == [{"sizes": [4, 0]}, {"sizes": [1, 0]}]
 
 
 async def test_a_chat_may_have_a_name_of_its_own():

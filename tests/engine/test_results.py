@@ -9,10 +9,10 @@ from langchain.agents.middleware import TodoListMiddleware
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import interrupt
+from langgraph.types import Command, interrupt
 
 from solace_agent_mesh_langgraph.graph.outputs import NO_ANSWER
-from tests.engine.models import call, calls_then_says, chain, say
+from tests.engine.models import call, calls_then_says, chain, say, says
 from tests.support.deployment import Deployment
 
 REPORT = "# Fjords\n\nThey are deep."
@@ -113,27 +113,11 @@ async def test_a_text_output_is_shown_as_text_and_kept_as_data(output, is_declar
     graph = chain(node, state=whole, input_schema=Topic, output_schema=schema)
     for reply in await replies(graph, "fjords", "fjords"):
         assert reply.text == text
-        assert reply.data == [output if is_declared else {"topic": "fjords", **output}]
-
-
-async def test_with_no_name_to_go_by_the_last_nodes_text_comes_first():
-    def collect(state):
-        return {"jokes": ["a", "b"], "style": "dry"}
-
-    def choose(state):
-        return {"best": "b"}
-
-    class Jokes(Topic):
-        jokes: list
-        style: str
-        best: str
-
-    [reply] = await replies(chain(collect, choose, state=Jokes), "cats")
-    assert reply.text.startswith("b\n\n```json") and '"dry"' in reply.text
+        assert reply.data == [output if is_declared else dict([*output.items()][-1:])]
 
 
 SENDS = call("send", to="Bob")
-SENT = [SENDS, ToolMessage("Sent.", tool_call_id=SENDS.tool_calls[0]["id"])]
+SENT = [SENDS, ToolMessage("Sent.", name="send", tool_call_id=SENDS.tool_calls[0]["id"])]
 
 
 @pytest.mark.parametrize(
@@ -147,6 +131,7 @@ SENT = [SENDS, ToolMessage("Sent.", tool_call_id=SENDS.tool_calls[0]["id"])]
         (SENT, True, "Sent."),
         ([*SENT, call("Done", done=True)], True, "Sent."),
         ([*SENT, call("Answer", answer="It is sent.")], True, "It is sent."),
+        ([SENDS, ToolMessage("The user refused. Stop.", tool_call_id="1")], True, NO_ANSWER),
         (SENT, False, NO_ANSWER),
     ],
 )
@@ -158,6 +143,35 @@ async def test_a_turn_in_which_no_model_speaks_ends_with_its_last_words(
 
     deployment = await Deployment.of(chain(work), show_tool_data=show_tool_data)
     assert (await deployment.ask("go")).content.text == deployment.streamed == text
+
+
+def notes_as_a_pair(state):
+    return {"messages": [("user", "Adjust your rules.")]}
+
+
+def notes_as_a_dict(state):
+    notes = []
+    notes.append({"role": "user", "content": "Adjust your rules."})
+    return Command(update={"messages": notes})
+
+
+def notes_as_a_message(state):
+    return {"messages": HumanMessage("Adjust your rules.")}
+
+
+@pytest.mark.parametrize("node", [notes_as_a_pair, notes_as_a_dict, notes_as_a_message])
+async def test_a_note_for_the_model_is_not_the_answer(node):
+    [reply] = await replies(chain(node), "go")
+    assert reply.text == NO_ANSWER
+
+
+async def test_a_prompt_in_the_users_role_does_not_make_a_bare_string_a_note():
+    def respond(state):
+        prompt = [HumanMessage("Greet.")]
+        return {"messages": [says("Hello.").invoke(prompt).text]}
+
+    [reply] = await replies(chain(respond), "go")
+    assert reply.text == "Hello."
 
 
 class Desk(MessagesState):

@@ -74,7 +74,10 @@ async def test_any_other_value_is_not_dropped_in_silence(store):
         lock: object
 
     def keep(state):
-        return {"lock": LOCK}
+        return {"lock": {"held": [1, threading.RLock()]}}
 
     outcome = await (await Deployment.of(chain(keep, state=State), store)).ask("go")
-    assert outcome.state == "failed" and "not msgpack serializable" in outcome.content.text
+    assert (
+        outcome.state == "failed"
+        and "key `lock` holds a value of type `RLock`" in outcome.content.text
+    )

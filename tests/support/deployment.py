@@ -47,13 +47,14 @@ class Deployment:
     """Two deployments that are given one storage stand for a release and the next."""
 
     @classmethod
-    async def of(cls, graph, storage=None, context=None, artifacts=None, **settings):
+    async def of(cls, graph, storage=None, context=None, artifacts=None, options=None, **settings):
         self, settings = cls(), EngineSettings(**{"show_errors": True} | settings)
         self.storage = storage or make_storage(StorageSettings(), "A", "ns")
         if not storage:
             await self.storage.open()
             OPENED.append(self.storage)
-        agent = await build_agent(graph, {"name": "A", "description": "d"}, "ns", context)
+        card = {"name": "A", "description": "d"}
+        agent = await build_agent(graph, card, "ns", context, **(options or {}))
         runner = GraphRunner(agent, self.storage, settings, "ns", artifacts)
         self.service = TaskService(self.storage, runner, settings)
         return self

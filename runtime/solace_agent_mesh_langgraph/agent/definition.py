@@ -34,6 +34,8 @@ class Agent:
     auth: "AuthHandlers | None" = None  # "auth" in langgraph.json, if HTTP is served
     context: ContextSettings = field(default_factory=ContextSettings.model_construct, repr=False)
     graph_id: str = ""  # its name in langgraph.json
+    output_key: str | None = None  # the key that is the answer
+    keep_state: bool = False  # whether a graph with no `messages` keeps its state between requests
     factory: Callable[..., Awaitable[Graph]] | None = None  # `Factory.build`, for each run
 
     @property

@@ -63,11 +63,11 @@ def _graph_choices(settings: AgentSettings) -> list[str | None]:
     names = [name.strip() for name in (settings.graph or "").split(",") if name.strip()]
     if names == ["*"]:
         names = [graph.name for graph in read_project(settings.directory.resolve()).graphs]
-    for_one = (settings.card, settings.input_key, settings.input_mapper, settings.output_mapper)
-    if names[1:] and any(for_one):
+    keys = settings.input_key, settings.output_key
+    if names[1:] and any((settings.card, *keys, settings.input_mapper, settings.output_mapper)):
         raise SetupError(
-            "AGENT_CARD, AGENT_INPUT_KEY and the mappers are for one graph, and AGENT_GRAPH names "
-            "several. Unset them, or give that graph a process of its own."
+            "AGENT_CARD, AGENT_INPUT_KEY, AGENT_OUTPUT_KEY and the mappers are for one graph, and "
+            "AGENT_GRAPH names several. Unset them, or give that graph a process of its own."
         )
     return [*dict.fromkeys(names)] or [None]
 
@@ -83,7 +83,7 @@ async def load_agent(
     directory = settings.directory.resolve()
     if not directory.is_dir():
         raise SetupError(f"{directory} is not a folder. Name the agent's folder, or set AGENT_DIR.")
-    draft = _Draft(settings.input_key, context)
+    draft = _Draft(settings.input_key, settings.output_key, settings.keep_state, context)
     with draft.gathering():
         draft.project = project = read_project(directory)
         entry = project.choose_graph(settings.graph)
@@ -122,11 +122,13 @@ async def build_agent(
     context: ContextSettings | None = None,
     *,
     input_key: str | None = None,
+    output_key: str | None = None,
+    keep_state: bool = False,
     input_mapper: Mapper | None = None,
     output_mapper: Mapper | None = None,
 ) -> Agent:
     """The agent for an object in hand. Raises one `SetupError` that lists every problem."""
-    draft = _Draft(input_key, context)
+    draft = _Draft(input_key, output_key, keep_state, context)
     with draft.gathering():
         await draft.set_graph(source)
     for side, mapper in (("input", input_mapper), ("output", output_mapper)):
@@ -156,10 +158,16 @@ def _load_auth(project: Project, settings: AgentSettings) -> "AuthHandlers":
 
 
 class _Draft:
-    def __init__(self, input_key: str | None, context: ContextSettings | None) -> None:
+    def __init__(
+        self,
+        input_key: str | None,
+        output_key: str | None,
+        keep_state: bool,
+        context: ContextSettings | None,
+    ) -> None:
         self.context, self.graph_id = context or ContextSettings.model_construct(), ""
         self.factory: Factory | None = None
-        self.input_key = input_key
+        self.input_key, self.output_key, self.keep_state = input_key, output_key, keep_state
         self.project = Project()
         self.store_config: dict[str, Any] = {}
         self.auth: AuthHandlers | None = None
@@ -195,6 +203,8 @@ class _Draft:
             with self.gathering():
                 self._check_input(graph)
             with self.gathering():
+                self._check_output(graph)
+            with self.gathering():
                 if notice := check_context(graph.context_schema, self.context):
                     log.warning("%s", notice)
         with self.gathering():
@@ -217,6 +227,8 @@ class _Draft:
                     auth=self.auth,
                     context=self.context,
                     graph_id=self.graph_id,
+                    output_key=None if self.output_key == "messages" else self.output_key,
+                    keep_state=self.keep_state,
                     factory=self.factory.build if self.factory else None,
                 )
         await self.resources.aclose()
@@ -236,6 +248,16 @@ class _Draft:
             raise SetupError(
                 "The graph's input has no `messages` key, and no other field was found. Build it "
                 "on MessagesState or on a TypedDict of its fields, or set AGENT_INPUT_MAPPER."
+            )
+
+    def _check_output(self, graph: Graph) -> None:
+        if self.output_key and "output" in self.mappers:
+            raise SetupError("AGENT_OUTPUT_KEY and AGENT_OUTPUT_MAPPER are both set. Keep one.")
+        fields = graph.output_channels  # one name, if the output declares no keys
+        if self.output_key and not isinstance(fields, str) and self.output_key not in fields:
+            raise SetupError(
+                f"AGENT_OUTPUT_KEY={self.output_key!r}, but the graph's output has these keys: "
+                f"{', '.join(fields)}. Name one of them."
             )
 
     def _schemas(self, graph: Graph, takes_messages: bool) -> dict[str, Any]:

@@ -75,11 +75,14 @@ async def _summary(directory: Path | None) -> str:
 
 
 def _facts(agent: "Agent", config: "Config") -> list[str]:
+    from ..graph.beginning import keeps_state
     from ..graph.guards.policy import StreamPolicy
 
     streaming, held = StreamPolicy(agent, config.engine.stream).describe()
     facts = {
-        "input": "messages" if agent.takes_messages else "structured",
+        "input": _input(agent),
+        "answer": _answer(agent),
+        "remembers": "all its state" if keeps_state(agent) else "only a history of messages",
         "skills": ", ".join(skill["name"] for skill in agent.card["skills"]) or "none",
         "transports": ", ".join(sorted(config.process.transports)),
         "namespace": config.mesh.namespace,
@@ -94,3 +97,27 @@ def _facts(agent: "Agent", config: "Config") -> list[str]:
     rows = [*facts.items(), *(("holds", line) for line in held)]
     lines = [f"  {name:11} {value}" for name, value in rows]
     return [f"{agent.name} has no problems.", *lines]
+
+
+def _input(agent: "Agent") -> str:
+    from ..agent.inspection import input_fields
+    from ..graph.keys import input_key
+
+    key, fields = input_key(agent), input_fields(agent.graph)
+    if agent.input_mapper:
+        return "what the input mapper makes"
+    if agent.takes_messages and not agent.input_key:
+        return f"messages and {key}" if key else "messages"
+    if key:
+        return f"{key}, or a JSON object"
+    return f"a JSON object of {', '.join(fields)}" if fields else "the entrypoint's argument"
+
+
+def _answer(agent: "Agent") -> str:
+    from ..graph.keys import answer_keys, result_keys
+
+    if agent.output_mapper:
+        return "what the output mapper makes"
+    results = ", or else ".join(answer_keys(agent)) or ", ".join(result_keys(agent))
+    has_reply = "messages" in agent.graph.output_channels and not agent.output_key
+    return " and ".join(filter(None, ["messages" * has_reply, results])) or "what the graph returns"

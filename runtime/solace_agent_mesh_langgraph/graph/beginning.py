@@ -6,9 +6,11 @@ from langchain_core.messages import BaseMessage
 
 from ..agent.definition import Agent
 from ..agent.user_code import awaited
+from ..compat import empty_deltas
 from ..engine.current import running_task
 from ..tasks import Request
-from . import inputs
+from . import inputs, shape
+from .changes import state_keys
 from .history import messages_in
 from .repair import with_history
 from .threads import GraphThread
@@ -24,7 +26,7 @@ async def first_input(
         values, marks = await thread.conversation_values()
     thread.mark(request.turn_id)
     thread.omit_lost_steps()
-    thread.saver.omit(inputs.stale_keys(agent))
+    _forget(agent, thread, request)
     task = running_task.get()
     if agent.input_mapper:
         given = await awaited(agent.input_mapper(task))
@@ -34,3 +36,24 @@ async def first_input(
         messages = with_history(agent.graph, thread.saver, values, marks, new, is_copy=is_copy)
         given = given | {"messages": messages}
     return given, messages_in(values)
+
+
+def keeps_state(agent: Agent) -> bool:
+    graph = agent.graph
+    asks_to = agent.keep_state or graph.checkpointer
+    return bool(asks_to or agent.takes_messages or shape.is_functional(graph))
+
+
+def _forget(agent: Agent, thread: GraphThread, request: Request) -> None:
+    """Drops what the new request must not take over from the last one."""
+    graph, is_fresh = agent.graph, not keeps_state(agent)
+    stale = {"structured_response"}
+    if is_fresh and thread.state:
+        values = thread.state.values if isinstance(thread.state.values, dict) else {}
+        kept = {
+            k: v for k, v in values.items() if shape.is_chat(graph, k) or shape.is_history(k, v)
+        }
+        stale |= state_keys(graph) - kept.keys()
+        thread.state = thread.state._replace(values=kept)
+    thread.saver.omit(stale)
+    thread.saver.begin(request.turn_id if is_fresh else None, empty_deltas(graph, stale))

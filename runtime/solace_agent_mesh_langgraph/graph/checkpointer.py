@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import inspect
+import logging
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
@@ -17,17 +18,27 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from ..compat import (
+    EDGE_PREFIX,
     ERROR,
     ERROR_SOURCE_NODE,
+    JOIN_PREFIX,
     RESUME,
+    STAND_INS,
     InterruptCall,
     make_later_ids,
     marked_if_finished,
     resume_only_its_own_call,
 )
-from .tool_artifacts import without_unstorable
+from ..errors import TaskError
+from .shape import is_history
+from .tool_artifacts import explain_unstorable, without_unstorable
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+# In a checkpoint's metadata: the turn that began the request, if that started afresh.
+_FRESH_REQUEST = "sam_request"
 
 
 class ThreadSaver(BaseCheckpointSaver[Any]):
@@ -48,6 +59,8 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
         self._peeked: list[CheckpointTuple | None] = []
         self._omitted: set[str] = set()
         self._amended: dict[str, Any] = {}
+        self._seeds: dict[str, Any] = {}
+        self._request: dict[str, str | None] = {}
         self._revoked = asyncio.Event()
 
     def revoke(self) -> None:
@@ -68,6 +81,14 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
     def omit(self, channels: Collection[str]) -> None:
         """Until the next write, the thread reads as if these had never been written."""
         self._omitted.update(channels)
+
+    def begin(self, fresh_request: str | None, seeds: dict[str, Any]) -> None:
+        """With a `fresh_request`, subgraphs keep only their chats from earlier requests.
+
+        The next checkpoint stores the `seeds`, or those channels would replay their earlier writes.
+        """
+        self._request[_FRESH_REQUEST] = fresh_request
+        self._seeds.update(seeds)
 
     def amend(self, channel: str, value: Any) -> None:
         """Until the next write, the channel reads as this. Its next update stores the result."""
@@ -96,11 +117,15 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
                 found = _renamed(found, where["thread_id"])
         if found and not is_root:
             resume_only_its_own_call(where, found.metadata)
+            if self._request.get(_FRESH_REQUEST) not in (None, found.metadata.get(_FRESH_REQUEST)):
+                found = _without(found, _stale_keys(found.checkpoint))
         if found and self.hides_writes:
             found = found._replace(pending_writes=[])
         if found and self._hides_answers:
             found = _without(found, {RESUME})
         if found and is_root:
+            if mark := found.metadata.get(_FRESH_REQUEST):
+                self._request.setdefault(_FRESH_REQUEST, str(mark))
             found.checkpoint["channel_values"].update(self._amended)
             return _without(found, self._omitted)
         return found
@@ -121,8 +146,16 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
         self._begin_write()
         if self.after_step and not config["configurable"].get("checkpoint_ns"):
             self.after_step()
+        if self._seeds:
+            newest = max(checkpoint["channel_versions"].values())
+            versions = dict.fromkeys(self._seeds, self.get_next_version(newest, None))
+            checkpoint, new_versions = checkpoint.copy(), new_versions | versions
+            checkpoint["channel_values"] = checkpoint["channel_values"] | self._seeds
+            checkpoint["channel_versions"] = checkpoint["channel_versions"] | versions
+            self._seeds.clear()
+        request = {key: turn for key, turn in self._request.items() if turn}
         # A checkpointer copies `configurable` into the metadata, but for keys that are there.
-        stamped = {**dict.fromkeys(self.unstored), **metadata, **self.stamp}
+        stamped = {**dict.fromkeys(self.unstored), **metadata, **request, **self.stamp}
         stored = await self._write("put", self._inward(config), checkpoint, stamped, new_versions)
         return _on_thread(stored, config["configurable"]["thread_id"])
 
@@ -197,10 +230,14 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
     async def _write(self, method: str, config: RunnableConfig, values: Any, *args: Any) -> Any:
         try:
             return await self._call(method, config, values, *args)
-        except TypeError:  # as the serializer raises
-            if (storable := without_unstorable(values, self.serde)) is values:
+        except TypeError as error:  # as the serializer raises
+            if (storable := without_unstorable(values, self.serde)) is not values:
+                return await self._write(method, config, storable, *args)
+            by_key = values["channel_values"].items() if method == "put" else values
+            if not (problem := explain_unstorable(by_key, self.serde)):
                 raise
-        return await self._call(method, config, storable, *args)
+            log.error("%s", problem)
+            raise TaskError(problem) from error
 
     async def _history(
         self, config: RunnableConfig | None, options: dict[str, Any]
@@ -226,6 +263,16 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
 
     def list(self, config: RunnableConfig | None, **options: Any) -> Iterator[CheckpointTuple]:
         return iter(self._on_loop(self._history(config, options)))
+
+
+def _stale_keys(checkpoint: Checkpoint) -> set[str]:
+    """Of a subgraph, whose channels are not known here."""
+    return {
+        key
+        for key, value in checkpoint["channel_values"].items()
+        if not key.startswith(("__", EDGE_PREFIX, JOIN_PREFIX))
+        and not (isinstance(value, STAND_INS) or is_history(key, value))
+    }
 
 
 def _on_thread(config: RunnableConfig, thread_id: str) -> RunnableConfig:

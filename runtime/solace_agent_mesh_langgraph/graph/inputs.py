@@ -1,41 +1,27 @@
 """Turns a task into a graph's input."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any, get_origin
 from uuid import uuid4
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from ..agent import inspection
 from ..agent.definition import Agent, Graph
 from ..engine.current import Task
 from ..errors import TaskError
 from ..jsontext import dump, json_or_text
-from . import shape
+from . import keys, shape
 from .blocks import user_message
+from .example import example_of
 from .history import as_declared
-
-# What graphs call the key for the user's words.
-_TEXT_KEY = re.compile(
-    r"(\w+_)?(input|query|question|request|task|topic)"
-    r"|(user_|input_|raw_)?(goal|instruction|message|objective|prompt|text)"
-)
 
 
 def graph_input(agent: Agent, task: Task, message_id: str) -> Any:
     if agent.takes_messages and not agent.input_key:
         return _messages_input(agent, task, message_id)
     return _structured_input(agent, task)
-
-
-def stale_keys(agent: Agent) -> set[str]:
-    """The state keys that a turn must not take over from the last one."""
-    remembers = agent.takes_messages or agent.input_mapper or agent.input_key
-    one_request = () if remembers or agent.graph.checkpointer else shape.request_keys(agent.graph)
-    return {"structured_response", *one_request}
 
 
 def _messages_input(agent: Agent, task: Task, message_id: str) -> dict[str, Any]:
@@ -45,17 +31,9 @@ def _messages_input(agent: Agent, task: Task, message_id: str) -> dict[str, Any]
     if task.data and isinstance(task.data[0], dict) and shape.has_input_schema(graph):
         fields = set(inspection.input_fields(graph)) - {"messages"}
         given = {key: value for key, value in task.data[0].items() if key in fields}
-    if key := _text_key_beside_messages(graph):
+    if key := keys.input_key(agent):
         given.setdefault(key, task.text)
     return given | {"messages": as_declared(graph, [message])}
-
-
-@shape.per_graph
-def _text_key_beside_messages(graph: Graph) -> str | None:
-    """A state lists its input first. A later `query` is likely to be a model's, and maybe SQL."""
-    fields = inspection.fields_of(shape.input_type(graph))
-    names = list(fields) if shape.has_input_schema(graph) else list(fields)[:1]
-    return next((n for n in names if _TEXT_KEY.fullmatch(n) and shape.takes_text(fields[n])), None)
 
 
 def _structured_input(agent: Agent, task: Task) -> Any:
@@ -66,18 +44,19 @@ def _structured_input(agent: Agent, task: Task) -> Any:
         return {agent.input_key: task.text} if agent.input_key else _whole(agent.graph, task, given)
     fields = model.model_fields
     names = [field.alias or name for name, field in fields.items()]
-    key = agent.input_key or _text_key(model)
+    key = keys.input_key(agent)
     names_a_field = isinstance(given, dict) and given.keys() & {*names, *fields}
     if key and not names_a_field and (task.text or not task.data):
         given = {key: task.text}
     elif agent.input_key and task.text and isinstance(given, dict):
         given = {agent.input_key: task.text} | given
     elif not names_a_field and given != {}:
-        raise TaskError(f"This agent takes a JSON object with the fields: {', '.join(names)}.")
+        problem = f"This agent takes a JSON object with the fields: {', '.join(names)}."
+        raise _misfit(agent.graph, problem)
     try:
         checked = model.model_validate(given, by_name=True)
     except ValidationError as error:
-        raise TaskError(f"Invalid input. {explain(error)}") from None
+        raise _misfit(agent.graph, f"Invalid input. {explain(error)}", *given) from None
     values = {name: getattr(checked, name) for name in checked.model_fields_set & fields.keys()}
     if not shape.is_functional(agent.graph):
         return values
@@ -95,7 +74,7 @@ def _whole(graph: Graph, task: Task, given: Any) -> Any:
         messages = [user_message(task, str(uuid4()))]
         return messages if get_origin(kind) is list else {"messages": messages}
     if (get_origin(kind) or kind) is dict and not isinstance(given, dict):
-        raise TaskError("This agent takes a JSON object.")
+        raise TaskError('This agent takes a JSON object, such as `{"key": "value"}`.')
     return given
 
 
@@ -110,8 +89,19 @@ def naming_missing_fields(graph: Graph, given: Any) -> Iterator[None]:
             "messages" not in given or shape.has_input_schema(graph)
         )
         if is_open and name in inspection.input_fields(graph) and name not in given:
-            raise TaskError(f"Invalid input. {name}: Field required.") from error
+            raise _misfit(graph, f"Invalid input. {name}: Field required.", *given, name) from error
         raise
+
+
+def _misfit(graph: Graph, problem: str, *wanted: str) -> TaskError:
+    """The example has the required fields and the `wanted` ones, or else all."""
+    schema = inspection.input_schema(graph)
+    definitions = schema.get("$defs", {})
+    schema = definitions.get(schema.get("$ref", "").rpartition("/")[2], schema)
+    fields, shown = schema.get("properties", {}), {*schema.get("required", ()), *wanted}
+    names = [name for name in fields if name != "messages" and (name in shown or not shown)]
+    example = dump({name: example_of(fields[name], definitions) for name in names})
+    return TaskError(f"{problem} For example: `{example}`")
 
 
 def explain(error: ValidationError) -> str:
@@ -119,13 +109,3 @@ def explain(error: ValidationError) -> str:
         f"{'.'.join(map(str, detail['loc'])) or 'Value'}: {detail['msg']}."
         for detail in error.errors()[:10]
     )
-
-
-@lru_cache(maxsize=64)
-def _text_key(model: type[BaseModel]) -> str | None:
-    """The one field that is needed. A state that needs none may still have one named for input."""
-    fields = model.model_fields
-    needed = [name for name, field in fields.items() if field.is_required()]
-    named = [name for name in fields if len(fields) == 1 or _TEXT_KEY.fullmatch(name)]
-    texts = (name for name in needed or named if shape.takes_text(fields[name].annotation))
-    return next(texts, None) if len(needed) <= 1 else None

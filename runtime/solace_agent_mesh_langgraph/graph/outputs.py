@@ -1,52 +1,57 @@
 """Turns what a graph produced into the content of a reply."""
 
+import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from ..agent.definition import Agent
 from ..agent.user_code import awaited
 from ..auth.masking import mask_text
 from ..engine.current import running_task
+from ..engine.turn import active_turn
 from ..jsontext import json_block, jsonable
 from ..settings.service import EngineSettings
 from ..tasks import Content, Outcome
-from . import shape
+from . import keys, shape
 from .activity import MAX_SHOWN
 from .blocks import user_message
+from .guards.topology import leaves_notes
 from .history import has_messages, text_of, without_thoughts
 from .replies import from_messages
-from .results import RESULT_NAME, Results
+from .results import Results
+
+log = logging.getLogger(__name__)
 
 NO_ANSWER = "The agent finished without an answer."
-# Of the keys that hold results, these go before the others.
-_MAIN_RESULT = re.compile(r"answer|generation|report|final_\w+")
-# These say all that there is to say, so the keys that led to them are left out of the text.
-_WHOLE_RESULT = re.compile(rf"{_MAIN_RESULT.pattern}|output|response")
+_BESIDE_A_REPLY = re.compile(r"answer|generation|report|final_\w+")
 
 
 async def answer(
     agent: Agent, values: Any, added: list[BaseMessage], results: Results, settings: EngineSettings
 ) -> Content:
-    graph = agent.graph
     if agent.output_mapper:
         return from_value(await awaited(agent.output_mapper(values)))
-    if not has_messages(values):
-        return _from_results(graph, values, results)
-    content = _with_results(from_messages(added, shape.direct_tools(graph)), graph, values, results)
-    rest = values if isinstance(values, Mapping) else {}
-    data = rest.get("structured_response")
-    if data is None and not (content.text or content.files):
-        content = replace(content, text=_last_words(added, settings.show_tool_data))
-    if data is None and not agent.takes_messages:
-        data = {key: value for key, value in rest.items() if key != "messages"} or None
-    if data is None:
-        return _or_placeholder(content)
-    described = from_value(data)
-    return Content(content.text or described.text, described.data, content.files)
+    if not (has_messages(values) or (results.keys and isinstance(values, Mapping | None))):
+        return from_value(values)
+    state = values if isinstance(values, Mapping) else {}
+    reply = from_messages(added, shape.direct_tools(agent.graph))
+    text, data = _with_results(agent, "" if agent.output_key else reply.text, results.values(state))
+    files = [*reply.files, *results.files(state)]
+    if (structured := state.get("structured_response")) is not None and not agent.output_key:
+        described = from_value(structured)
+        return Content(text or described.text, described.data, files)
+    if not (text or files or agent.output_key):
+        text = _last_words(agent, added, settings.show_tool_data)
+    if not (text or agent.takes_messages):
+        log.warning("The graph wrote no answer to %s. See AGENT_OUTPUT_KEY.", results.keys)
+    if not agent.takes_messages and _gets_whole_output(agent):
+        output = {key: value for key, value in state.items() if key != "messages"}
+        data = [jsonable(output)] if output else []
+    return _or_placeholder(Content(text, data, files))
 
 
 def question(
@@ -59,16 +64,46 @@ def question(
     return replace(outcome, content=replace(outcome.content, files=files))
 
 
-def _last_words(added: list[BaseMessage], show_tool_data: bool) -> str:
-    """What a turn has to show if no model spoke in it."""
-    if added and added[-1].type == "human":  # as a bare string is, or a worker's report
-        is_users = added[-1].text == user_message(running_task.get(), "").text
-        return "" if is_users else text_of(added[-1])
+def _gets_whole_output(agent: Agent) -> bool:
+    """A workflow picks fields by the card's schema. Others get only what is declared as output."""
+    is_declared = shape.is_functional(agent.graph) or shape.has_output_schema(agent.graph)
+    return is_declared or "node" in active_turn.get().request.route
+
+
+def _with_results(agent: Agent, said: str, fresh: dict[str, Any]) -> tuple[str, list[Any]]:
+    """The text and the data that the task's results make of the model's reply, if there is one."""
+    texts = {key: text for key, value in fresh.items() if (text := _text_of(value)).strip()}
+    if keys.answer_keys(agent):
+        others = (k for k, v in fresh.items() if not (isinstance(v, str) or has_messages(v)))
+        if (key := next(iter(texts or others), None)) is None:
+            return said, []
+        if not said:
+            return texts.get(key) or from_value(fresh[key]).text, [jsonable({key: fresh[key]})]
+        # The key may be only a step on the way to the reply, unless it is the longer of the two.
+        follows = _BESIDE_A_REPLY.fullmatch(key) and len(texts.get(key, "")) > len(said)
+        return f"{said}\n\n{texts[key]}" if follows else said, []
+    if not fresh:
+        return said, []
+    if not said:
+        return _as_text(fresh), [jsonable(fresh)]
+    for key, text in texts.items():
+        if text.strip() not in said:
+            is_plain = keys.named([key], [key]) or "\n" in text
+            said += f"\n\n{text}" if is_plain else f"\n\n**{key}:** {text}"
+    return said, [jsonable(fresh)]
+
+
+def _last_words(agent: Agent, added: list[BaseMessage], show_tool_data: bool) -> str:
+    """For a turn in which no model spoke. A message with no name may be a note for the model."""
+    if added and (last := added[-1]).type == "human":  # as a bare string is, or a worker's report
+        is_users = last.text == user_message(running_task.get(), "").text
+        return "" if is_users or (not last.name and leaves_notes(agent.graph)) else text_of(last)
     for message in reversed(added) if show_tool_data else ():
-        if message.type == "tool":
-            return mask_text(message.text, MAX_SHOWN)
+        if isinstance(message, ToolMessage):
+            is_result = message.name and message.status == "success"
+            return mask_text(message.text, MAX_SHOWN) if is_result else ""
         for call in getattr(message, "tool_calls", ()):  # a tool that is only a form to fill in
-            if any(map(RESULT_NAME.fullmatch, call["args"])):
+            if keys.named(call["args"], call["args"]):
                 return from_value(call["args"]).text
     return ""
 
@@ -83,51 +118,19 @@ def from_value(value: Any) -> Content:
     match data:
         case {"role": "assistant" | "ai", "content": str(said)} if said.strip():
             return Content(without_thoughts(said), [data])
-    text = _as_text(data, is_declared=True) if isinstance(data, dict) else ""
-    return Content(text or json_block(data), [data])
+    return Content(_as_text(data) if isinstance(data, dict) else json_block(data), [data])
 
 
-def _from_results(graph: Any, values: Any, results: Results) -> Content:
-    if not results.keys or not isinstance(values, Mapping):
-        return from_value(values)
-    text = _as_text(results.values(values), shape.has_output_schema(graph), results.last_keys)
-    data = jsonable(values)
-    return Content(text or json_block(data), [data])
-
-
-def _with_results(content: Content, graph: Any, values: Any, results: Results) -> Content:
-    """Adds what the task has left beside the messages."""
-    fresh, text = results.values(values), content.text
-    is_declared = bool(fresh) and shape.has_output_schema(graph)
-    for key, value in fresh.items():
-        result = _text_of(value)
-        # With no schema, a key may be a step on the way to the message, unless it is the larger.
-        is_main = bool(_MAIN_RESULT.fullmatch(key)) and len(result) > len(content.text)
-        if result.strip() not in text and (is_declared or is_main or not content.text):
-            is_plain = RESULT_NAME.fullmatch(key) or "\n" in result or not (text or len(fresh) > 1)
-            text += ("\n\n" if text else "") + (result if is_plain else f"**{key}:** {result}")
-    data = [jsonable(fresh)] if fresh and (is_declared or not content.text) else []
-    text = text or (json_block(data[0]) if data else "")
-    return Content(text, data, [*content.files, *results.files(values)])
-
-
-def _as_text(values: Mapping[str, Any], is_declared: bool, last_keys: Sequence[str] = ()) -> str:
-    """The one text among the values, and then the others as JSON. Empty if none stands out."""
+def _as_text(values: Mapping[str, Any]) -> str:
+    """JSON, after the one text that stands out, if there is such a text."""
     texts = {key: text for key, value in values.items() if (text := _text_of(value)).strip()}
-    choices = (
-        [key for key in texts if len(values) == 1],
-        [key for key in texts if key.startswith("final_")],
-        [key for key in texts if _MAIN_RESULT.fullmatch(key)],
-        [key for key in texts if RESULT_NAME.fullmatch(key)],
-        [key for key in texts if [key] == last_keys and not is_declared],
-        [key for key in texts if "\n" in texts[key]],
-    )
-    if (main := next((keys[0] for keys in choices if len(keys) == 1), None)) is None:
-        return ""
-    rest = {key: value for key, value in values.items() if key != main}
-    if not rest or (not is_declared and _WHOLE_RESULT.fullmatch(main)):
-        return texts[main]
-    return f"{texts[main]}\n\n{json_block(jsonable(rest))}"
+    main = keys.named(texts, texts)[:1] or [
+        k for k in texts if len(values) == 1 or "\n" in texts[k]
+    ]
+    if len(main) != 1:
+        return json_block(jsonable(values))
+    rest = {key: value for key, value in values.items() if key != main[0]}
+    return texts[main[0]] + (f"\n\n{json_block(jsonable(rest))}" if rest else "")
 
 
 def _text_of(value: Any) -> str:

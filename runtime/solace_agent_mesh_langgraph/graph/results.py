@@ -2,7 +2,6 @@
 
 import base64
 import mimetypes
-import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import PurePosixPath
@@ -12,11 +11,9 @@ from zlib import crc32
 from ..agent.definition import Agent
 from ..jsontext import encode, jsonable
 from ..tasks import File
-from . import shape
 from .history import stored_messages
+from .keys import result_keys
 
-# Where no output schema says which keys are results, these names do.
-RESULT_NAME = re.compile(r"answer|generation|output|report|response|result|summary|final_\w+")
 # A Deep Agent moves what is too large for its prompt into these.
 _OWN_FOLDERS = {"blobs", "conversation_history", "large_tool_results"}
 
@@ -27,9 +24,8 @@ class Results:
     def __init__(self, agent: Agent, stale: Mapping[str, int] | None) -> None:
         graph = agent.graph
         self.stale = dict(stale or {})
-        self.keys = _result_keys(graph)
+        self.keys = result_keys(agent)
         self._has_files = "files" in graph.channels
-        self.last_keys: list[str] = []  # what the last node wrote
         self.is_needed = bool(self.keys) or self._has_files
         # Early Deep Agents keep bare text there, which in another graph could mean anything.
         self._takes_text_files = "todos" in graph.channels
@@ -48,7 +44,6 @@ class Results:
     def note(self, update: Any) -> None:
         """A value that is worked out again is new. One that a node only hands back is not."""
         written = update if isinstance(update, Mapping) else {}
-        self.last_keys = list(written)
         # A subgraph, or a node that returns its whole state, hands back the conversation too.
         had = stored_messages(self._start)
         is_whole = bool(had) and had[0] in stored_messages(written)
@@ -82,15 +77,6 @@ class Results:
             if is_file and not _OWN_FOLDERS.intersection(PurePosixPath(str(path)).parent.parts):
                 found[str(path)] = entry
         return found
-
-
-def _result_keys(graph: Any) -> list[str]:
-    if shape.is_functional(graph) or isinstance(graph.output_channels, str):
-        return []
-    keys = [key for key in graph.output_channels if key not in ("messages", "structured_response")]
-    if "messages" not in graph.output_channels or shape.has_output_schema(graph):
-        return keys
-    return [key for key in keys if RESULT_NAME.fullmatch(key)]
 
 
 def _digest(value: Any) -> int:

@@ -1,6 +1,7 @@
 """What the engine needs to know of a graph's types. Each fact is worked out once."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import lru_cache, wraps
@@ -9,6 +10,7 @@ from types import NoneType, UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 from weakref import WeakKeyDictionary
 
+from langchain_core.messages import AIMessage, BaseMessage
 from langgraph.channels import LastValue
 from langgraph.constants import START
 from langgraph.graph import add_messages
@@ -17,6 +19,8 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, create
 from ..agent import inspection
 
 T = TypeVar("T")
+
+_HISTORY = re.compile(r"messages|conversation|((chat|conversation|message)_)?history")
 
 
 def per_graph(find: Callable[[Any], T]) -> Callable[[Any], T]:
@@ -103,8 +107,33 @@ def type_of_key(graph: Any, key: str) -> Any:
     """What the graph's state, or else a subgraph's, declares for the key, apart from None."""
     graphs = (graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True)))
     hint = next((inspection.channel_type(g, key) for g in graphs if key in g.channels), Any)
-    kinds = set(get_args(hint)) - {NoneType} if get_origin(hint) in (Union, UnionType) else {hint}
+    kinds = _kinds(hint)
     return kinds.pop() if len(kinds) == 1 else Any
+
+
+def _kinds(hint: Any) -> set[Any]:
+    return set(get_args(hint)) - {NoneType} if get_origin(hint) in (Union, UnionType) else {hint}
+
+
+def holds_text(graph: Any, key: str, hint: Any) -> bool:
+    """Free text, which a `Literal` or an `Enum` is not."""
+    return bool(_kinds(hint) & {str, AIMessage}) or is_chat(graph, key)
+
+
+def is_chat(graph: Any, key: str) -> bool:
+    return getattr(graph.channels.get(key), "operator", None) is add_messages
+
+
+def is_history(key: str, value: Any) -> bool:
+    """Whether it is a chat: a list that is named so, or in which the user has spoken."""
+    return isinstance(value, list) and (bool(_HISTORY.fullmatch(key)) or any(map(_is_users, value)))
+
+
+def _is_users(item: Any) -> bool:
+    match item:
+        case BaseMessage(type=str(role)) | {"role": str(role)} | (str(role), _):
+            return role in ("user", "human")
+    return False
 
 
 def overwrites_messages(graph: Any) -> bool:
@@ -115,18 +144,7 @@ def overwrites_messages(graph: Any) -> bool:
 def message_type(graph: Any) -> Any:
     """What `messages` is declared to hold: dicts, say, as for a provider's own client."""
     item, *_ = get_args(inspection.fields_of(input_type(graph)).get("messages")) or [None]
-    is_converted = getattr(graph.channels.get("messages"), "operator", None) is add_messages
-    return None if is_converted else get_origin(item) or item
-
-
-@per_graph
-def request_keys(graph: Any) -> frozenset[str]:
-    """The input and output keys that have no reducer: they belong to one request."""
-    if is_functional(graph):
-        return frozenset()
-    schemas = graph.builder.schemas
-    keys = {*schemas[graph.builder.input_schema], *schemas[graph.builder.output_schema]}
-    return frozenset(key for key in keys if isinstance(graph.channels.get(key), LastValue))
+    return None if is_chat(graph, "messages") else get_origin(item) or item
 
 
 @per_graph

@@ -1,7 +1,8 @@
-"""Leaves out of a checkpoint the tool artifacts that it cannot hold, such as a DataFrame."""
+"""What a checkpoint cannot hold, such as a DataFrame, is named, or dropped from an artifact."""
 
 import copy
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -38,6 +39,27 @@ def without_unstorable(value: Any, serde: SerializerProtocol, depth: int = 0) ->
         for name, part in changed.items():
             object.__setattr__(value, name, part)  # which a frozen class allows too
     return value
+
+
+def explain_unstorable(values: Iterable[tuple[str, Any]], serde: SerializerProtocol) -> str:
+    """Names the first key that cannot be stored, and the type at fault. Empty if there is none."""
+    path: list[str] = []
+    kind = ""
+    for _ in range(_MAX_DEPTH):
+        if not (found := next((each for each in values if not _is_storable(each[1], serde)), None)):
+            break
+        key, value = found
+        path, kind = [*path, key], type(value).__name__
+        if isinstance(value, list | tuple | set | deque):
+            values = [("", each) for each in value]
+        else:
+            named = {name: getattr(value, name) for name in _attributes(value)}
+            values = (value if isinstance(value, dict) else named).items()
+    name = next((str(key) for key in path if key not in ("", "arg") and str(key)[:2] != "__"), "")
+    return kind and (
+        f"{f'The state key `{name}`' if name else 'A result'} holds a value of type `{kind}`, "
+        "which cannot be stored. Keep plain data there, and such objects outside the state."
+    )
 
 
 def _attributes(value: Any) -> list[str]:

@@ -27,7 +27,7 @@ class StreamPolicy:
     @property
     def shows_chat(self) -> bool:
         """Whether the user sees other messages than the answer, once they are final."""
-        return self._setting != "none" and not self._agent.output_mapper
+        return self._setting != "none" and not (self._agent.output_mapper or self._agent.output_key)
 
     def shows_node(self, metadata: Mapping[str, Any]) -> bool:
         return not self._why_held(node_path(metadata))
@@ -95,4 +95,6 @@ class StreamPolicy:
             return "" if is_named else f"AGENT_STREAM is {self._setting}"
         if self._agent.output_mapper:
             return "the output mapper may change its text"
+        if self._agent.output_key:
+            return f"the answer is the key {self._agent.output_key}"
         return self._guards.reasons.get(path, "no edges show what follows it")

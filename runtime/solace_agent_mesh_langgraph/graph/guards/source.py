@@ -62,6 +62,22 @@ class Source:
     def mentions(self, word: str) -> bool:
         return word in map(name_of, self._parents)
 
+    def switches_on(self, key: str) -> bool:
+        """Whether it reads the key as a label, and does not measure it or have it graded."""
+        uses = (node for node in self._parents if name_of(node) == key)
+        return any(
+            not {"len", "invoke", "ainvoke", "Send"} & {*map(name_of, around(use, self._parents))}
+            for use in uses
+        )
+
+    def adds_user_message(self) -> bool:
+        """Whether it returns a message in the user's role."""
+        roles = ("user", "human", "HumanMessage")
+        made = (to for node, to in self._parents.items() if name_of(node) in roles)
+        return any(
+            any(self._uses(to)) for to in made if isinstance(to, ast.Call | ast.Dict | ast.Tuple)
+        )
+
     def words(self, text: str) -> bool:
         """Whether the text is its own fixed wording."""
         return self.mentions(text) and not [*self.replies()]

@@ -79,8 +79,8 @@ class _Edges:
         for name in (START, *self.nodes):
             ways = [{end} for start, end in (*builder.edges, *joins) if start == name]
             branches = builder.branches.get(name, {}).values()
-            routers = [Source(_function(branch.path)) for branch in branches]
-            for branch, router in zip(branches, routers, strict=True):
+            choosers = routers(builder, name)
+            for branch, router in zip(branches, choosers, strict=True):
                 # An edge that names no ends may lead anywhere, but a tool loop goes by its tools.
                 skipped = {name} if has_tools and not router.mentions(name) else set()
                 ways.append({*branch.ends.values()} if branch.ends else {*self.nodes} - skipped)
@@ -88,7 +88,7 @@ class _Edges:
             declared = builder.nodes[name].ends if name in self.nodes else ()
             ways.append({*(declared or (self.nodes if jumps else ()))})
             self._next[name] = set().union(*ways) & {*self.nodes}
-            is_fork = any(jumps) or any(router.chooses_several() for router in routers)
+            is_fork = any(jumps) or any(router.chooses_several() for router in choosers)
             if is_fork or sum(bool(way - {END}) for way in ways) > 1:
                 self._forks.append(name)
         # No edge leads to these, so any node or tool may be the one that jumps there.
@@ -178,6 +178,19 @@ def _runs_tools(node: Any) -> bool:
 
 def _is_tool_node(node: Any) -> bool:
     return _class_of(getattr(node, "runnable", node)) in _TOOL_NODES  # also `with_fallbacks`
+
+
+@shape.per_graph
+def leaves_notes(graph: Any) -> bool:
+    """Whether a node speaks to the model as the user. A bare string gets that role too."""
+    graphs = (graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True)))
+    nodes = (n for g in graphs if not shape.is_functional(g) for n in g.builder.nodes.values())
+    return any(Source(_function(node.runnable)).adds_user_message() for node in nodes)
+
+
+def routers(builder: Any, node: str) -> list[Source]:
+    """The function of each conditional edge that leaves the node."""
+    return [Source(_function(branch.path)) for branch in builder.branches.get(node, {}).values()]
 
 
 def _function(runnable: Any) -> Any:
