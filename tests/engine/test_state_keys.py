@@ -64,10 +64,10 @@ async def test_only_the_answers_key_goes_out(keys, key):
         ("question result answer", {"result": "[(1,)]"}, NO_ANSWER),
         ("message draft_reply final_reply", {"draft_reply": "Unchecked."}, NO_ANSWER),
         ("topic prompt essay", {"prompt": "You are a writer."}, NO_ANSWER),
-        ("topic essay", {"topic": "go"}, NO_ANSWER),
+        ("topic essay", {"topic": "Go, reworded."}, NO_ANSWER),
         ("topic joke final_joke", {"joke": "Good at once."}, "Good at once."),
         ("topic story poem", {"story": "Once."}, "Once."),
-        ("text language", {"text": "Edited."}, "Edited."),
+        ("text status", {"text": "Edited."}, "Edited."),
     ],
 )
 async def test_a_run_that_leaves_the_last_key_unwritten(keys, update, text):

@@ -66,8 +66,7 @@ def answer_keys(agent: Agent) -> list[str]:
         return found
     if agent.takes_messages or not (given or agent.input_mapper):
         return []
-    others = [key for key in reversed(texts) if key not in _inner_keys(graph)]
-    return [*others, given] if others and given else others
+    return [key for key in reversed(texts) if key not in _inner_keys(graph)]
 
 
 def named(keys: Collection[str], texts: Collection[str]) -> list[str]:
