@@ -115,9 +115,13 @@ def _input(agent: "Agent") -> str:
 
 def _answer(agent: "Agent") -> str:
     from ..graph.keys import answer_keys, result_keys
+    from ..graph.outputs import BESIDE_A_REPLY
 
     if agent.output_mapper:
         return "what the output mapper makes"
-    results = ", or else ".join(answer_keys(agent)) or ", ".join(result_keys(agent))
-    has_reply = "messages" in agent.graph.output_channels and not agent.output_key
-    return " and ".join(filter(None, ["messages" * has_reply, results])) or "what the graph returns"
+    chosen = answer_keys(agent)
+    results = ", or else ".join(chosen) or ", ".join(result_keys(agent))
+    if agent.output_key or "messages" not in agent.graph.output_channels:
+        return results or "what the graph returns"
+    link = " and " if all(map(BESIDE_A_REPLY.fullmatch, chosen)) else ", or else "
+    return link.join(filter(None, ["messages", results]))

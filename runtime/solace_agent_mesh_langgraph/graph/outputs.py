@@ -27,7 +27,7 @@ from .results import Results
 log = logging.getLogger(__name__)
 
 NO_ANSWER = "The agent finished without an answer."
-_BESIDE_A_REPLY = re.compile(r"answer|generation|report|final_\w+")
+BESIDE_A_REPLY = re.compile(r"answer|generation|report|final_\w+")
 
 
 async def answer(
@@ -80,7 +80,7 @@ def _with_results(agent: Agent, said: str, fresh: dict[str, Any]) -> tuple[str, 
         if not said:
             return texts.get(key) or from_value(fresh[key]).text, [jsonable({key: fresh[key]})]
         # The key may be only a step on the way to the reply, unless it is the longer of the two.
-        follows = _BESIDE_A_REPLY.fullmatch(key) and len(texts.get(key, "")) > len(said)
+        follows = BESIDE_A_REPLY.fullmatch(key) and len(texts.get(key, "")) > len(said)
         return f"{said}\n\n{texts[key]}" if follows else said, []
     if not fresh:
         return said, []
