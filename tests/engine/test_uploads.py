@@ -53,6 +53,7 @@ async def block_for(file, **settings):
         ("let a = 1", "utf-8", "video/mp2t", False),
         ("<html>Not found</html>", "utf-8", "application/pdf", False),
         ("é", "utf-8", "text/plain", False),
+        ("test,ok\na,✓\nb,✗\nc,✓\n", "utf-8", "text/csv", False),
         ("", "utf-8", "text/plain", False),
     ],
 )

@@ -367,7 +367,7 @@ async def test_after_a_crash_the_peer_answers_from_its_record(site, postgres_ser
         answered = await caller.ask("b", context=asked.context_id)
 
     assert [each["text"] for each in echoes] == [f"echo: {n}" for n in range(6)]
-    assert (reply["text"], answered.text) == ("second done", "a then b")
+    assert (reply["text"], answered.text) == ("first done\n\nsecond done", "a then b")
     assert (tmp_path / "crashed").exists()
     assert (tmp_path / "trace").read_text() == "first\nsecond\n"
 

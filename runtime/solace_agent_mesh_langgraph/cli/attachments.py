@@ -1,11 +1,11 @@
 """Files on their way from and to the user's disk."""
 
-import mimetypes
 from itertools import count
 from pathlib import Path
 
 from ..errors import TaskError
 from ..files.names import safe_name
+from ..media_types import type_of
 from ..tasks import File
 
 MAX_BYTES = 7_000_000  # as base64, the most that fits SAM's 10 MB message
@@ -19,7 +19,7 @@ def read(path: Path) -> File:
         raise TaskError(f"Cannot read {path}: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise TaskError(f"{path} is larger than {MAX_BYTES:,} bytes, which one message can carry.")
-    return File(path.name, mimetypes.guess_type(path.name)[0] or File.mime_type, content)
+    return File(path.name, type_of(path.name), content)
 
 
 def save(name: str, content: bytes, folder: Path) -> Path:

@@ -9,9 +9,8 @@ from typing import Any
 
 from ..engine.events import Delta, Event
 from ..errors import TaskError
-from ..files import Artifacts
+from ..files import Artifacts, is_stored
 from ..mesh.client import MeshClient, UnknownAgent
-from ..mesh.outbound import is_stored
 from ..mesh.pending_call import OutgoingCall
 from ..mesh.solace import PublishError
 from ..tasks import Content, File, Outcome

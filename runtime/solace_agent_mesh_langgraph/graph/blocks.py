@@ -71,9 +71,8 @@ def text_for(file: File, *, by_reference: bool) -> str | None:
 def _decoded(content: bytes, label: str) -> str | None:
     header = Message()
     header["Content-Type"] = label
-    if charset := header.get_content_charset():
-        with suppress(LookupError, ValueError):  # such as "binary", which names no charset
-            return content.decode(charset, errors="replace").removeprefix("\ufeff")
+    with suppress(LookupError, ValueError):  # the charset is none, or not that of the bytes
+        return content.decode(header.get_content_charset("utf-8")).removeprefix("\ufeff")
     if (found := from_bytes(content, cp_isolation=_ENCODINGS).best()) is None:
         return None
     if found.encoding.startswith(("ascii", "utf")):

@@ -282,7 +282,8 @@ class GraphExecution:
             outcome = outputs.question(partial(handover.ask, pending), values, added, results)
         else:
             content = await outputs.answer(self._agent, values, added, results, self._settings)
-            outcome = Outcome("completed", self._view.conclude(content, run, added))
+            outcome = self._with_sent_files(Outcome("completed", content))
+            outcome = replace(outcome, content=self._view.conclude(outcome.content, run, added))
         return outcome
 
     def _start_handover(self, given: Any) -> Handover:

@@ -14,8 +14,6 @@ from langchain_core.messages import (
 )
 
 from . import shape
-from .models.wording import text_of as text_of
-from .models.wording import without_thoughts as without_thoughts
 
 _USUAL_TYPES = {AIMessage, HumanMessage, ToolMessage}
 

@@ -20,7 +20,8 @@ from . import keys, shape
 from .activity import MAX_SHOWN
 from .blocks import user_message
 from .guards.topology import leaves_notes
-from .history import has_messages, text_of, without_thoughts
+from .history import has_messages
+from .models.wording import text_of, without_thoughts
 from .replies import from_messages
 from .results import Results
 

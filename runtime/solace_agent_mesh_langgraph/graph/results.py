@@ -1,7 +1,6 @@
 """Tells the results that a task has left in the state from those of earlier tasks."""
 
 import base64
-import mimetypes
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import PurePosixPath
@@ -10,6 +9,7 @@ from zlib import crc32
 
 from ..agent.definition import Agent
 from ..jsontext import encode, jsonable
+from ..media_types import type_of
 from ..tasks import File
 from .history import stored_messages
 from .keys import result_keys
@@ -90,7 +90,6 @@ def _file(path: str, stored: Mapping[str, Any], names: Counter[str]) -> File:
     name = name if names[name] == 1 else path.strip("/").replace("/", "_")
     text = stored["content"] if isinstance(stored["content"], str) else "\n".join(stored["content"])
     is_binary = stored.get("encoding") == "base64"
-    unknown = File.mime_type if is_binary else "text/markdown" if name.endswith(".md") else None
-    mime_type = mimetypes.guess_type(name)[0] or unknown or "text/plain"
+    mime_type = type_of(name, File.mime_type if is_binary else "text/plain")
     content = base64.b64decode(text) if is_binary else text.encode(errors="replace")
     return File(name, mime_type, content)

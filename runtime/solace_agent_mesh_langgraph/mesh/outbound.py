@@ -7,8 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ..errors import TaskError
-from ..files import is_stored as is_stored
-from ..files import version_of
+from ..files import is_stored, version_of
 from ..protocol.jsonrpc import Json
 from ..protocol.parts import data_part, file_part, text_part, write_questions
 from ..tasks import File, Outcome, Request, TurnRecord

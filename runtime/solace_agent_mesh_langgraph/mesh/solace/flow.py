@@ -134,7 +134,9 @@ class Flow:
         # Subscribes the queue by name. The client's call for a flow would skip topics that it
         # added before, though a restarted broker has forgotten them.
         destination = native.Destination()
-        check(api.solClient_flow_getDestination(self.handle, *with_size(destination)))
+        if api.solClient_flow_getDestination(self.handle, *with_size(destination)) != native.OK:
+            self.down = True  # on a busy machine, the client can drop a flow that it has just bound
+            return
         endpoint = property_array(_endpoint(destination.name.decode()))
         for topic in topics:
             try:
