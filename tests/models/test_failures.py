@@ -1,10 +1,12 @@
 """A chat outlives a turn that its model fails, and the user learns whether to try again."""
 
 import base64
+from typing import Annotated, TypedDict
 
 import pytest
 from langchain.agents.middleware import ModelRetryMiddleware
 from langchain_core.messages import AIMessage
+from langgraph.graph import add_messages
 
 from solace_agent_mesh_langgraph.mesh.signals import token_usage
 from solace_agent_mesh_langgraph.storage import codec
@@ -63,6 +65,36 @@ async def test_what_a_failed_turn_added_does_not_fail_the_next(chat, provider, b
     assert following.content.text == "fine"
     history = str(provider.requests[-1]["messages"])
     assert "I am Ada" in history and "was left out" in history
+
+
+class Notes(TypedDict):
+    question: str
+    history: Annotated[list, add_messages]
+    answer: str
+
+
+@pytest.mark.parametrize("bad", ["FLAGGED", "word " * 3000])
+@pytest.mark.parametrize("has_messages", [True, False])
+async def test_only_the_failed_turn_is_repaired_whatever_its_nodes_added(
+    provider, bad, has_messages
+):
+    provider.script, model = with_window, provider.client("chat")
+
+    def look(state):
+        return {"messages": [AIMessage("Let me look."), ("system", state["messages"][-1].text)]}
+
+    def respond(state):
+        return {"messages": [AIMessage(model.invoke(state["messages"]).text)]}
+
+    nodes = [
+        ("note", lambda state: {"history": [("user", state["question"])]}),
+        ("reply", lambda state: {"answer": model.invoke(state["history"]).text}),
+    ]
+    graph = chain(look, respond) if has_messages else chain(*nodes, state=Notes)
+    deployment = await Deployment.of(graph)
+    replies = [await deployment.ask(text) for text in ("I am Ada", bad, "Hello")]
+    assert [reply.state for reply in replies] == ["completed", "failed", "completed"]
+    assert "I am Ada" in str(provider.requests[-1])
 
 
 async def test_a_chat_that_has_outgrown_the_model_says_so_and_keeps_its_history(chat, provider):

@@ -1,5 +1,7 @@
 """However a model stops, the user is told the truth, and no broken tool call runs."""
 
+from typing import TypedDict
+
 import pytest
 from langchain.agents.middleware import wrap_model_call
 from langchain_core.messages import AIMessage
@@ -71,6 +73,24 @@ async def test_a_preamble_is_no_success_but_is_not_lost(chat, provider, caplog):
     failed = await chat.ask("Send")
     assert failed.state == "failed" and failed.content.text.endswith("I am sending it.")
     assert failed.usage["gpt"].problems == ("empty",) and "ended badly: empty" in caplog.text
+
+
+class Essay(TypedDict):
+    topic: str
+    outline: str
+    essay: str
+
+
+@pytest.mark.parametrize(
+    ("last", "state", "told"),
+    [(Reply("", "filtered"), "failed", "blocked"), (Reply(DOSE, "cut"), "completed", "cut off")],
+)
+async def test_a_graph_with_no_messages_tells_how_its_model_ended(provider, last, state, told):
+    provider.script, model = first_then(Reply("An outline"), last), provider.client("chat")
+    plan = ("plan", lambda _: {"outline": model.invoke("Plan").text})
+    write = ("write", lambda _: {"essay": model.invoke("Write").text.upper()})
+    reply = await (await Deployment.of(chain(plan, write, state=Essay))).ask("cats")
+    assert reply.state == state and told in reply.content.text
 
 
 WORDS = "I cannot help with locks."

@@ -25,6 +25,7 @@ def streamed(pieces, model="any", prompt=()):
             "Write <think>, and then </think> after it.",
             "Write <think>, and then </think> after it.",
         ),
+        ('Split on "</think>" to get it.', 'Split on "</think>" to get it.'),
         ("<b>Oslo</b>", "<b>Oslo</b>"),
     ],
 )

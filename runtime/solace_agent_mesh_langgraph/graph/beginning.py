@@ -12,7 +12,7 @@ from ..tasks import Request
 from . import inputs, shape
 from .changes import state_keys
 from .history import messages_in
-from .repair import with_history
+from .repair import repaired, with_history
 from .threads import GraphThread
 
 
@@ -54,6 +54,10 @@ def _forget(agent: Agent, thread: GraphThread, request: Request) -> None:
             k: v for k, v in values.items() if shape.is_chat(graph, k) or shape.is_history(k, v)
         }
         stale |= state_keys(graph) - kept.keys()
+        for key in kept if thread.ended_as == "failed" else ():
+            if key not in empty_deltas(graph, {key}):  # whose value is not in the checkpoint
+                kept[key] = repaired(kept[key], thread.marks)
+                thread.saver.amend(key, kept[key])
         thread.state = thread.state._replace(values=kept)
     thread.saver.omit(stale)
     thread.saver.begin(request.turn_id if is_fresh else None, empty_deltas(graph, stale))

@@ -31,7 +31,7 @@ _SIGNATURES = {
 _AUDIO = {"audio/mpeg": "audio/mp3", "audio/x-wav": "audio/wav", "audio/wave": "audio/wav"}
 # What today's systems save text in. Among all of Python's, a DOS code page often wins.
 _ENCODINGS = [
-    *("ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"),
+    *("ascii", "utf_8", "utf_16", "utf_32"),
     *(f"cp{page}" for page in (1252, 1250, 1251, *range(1253, 1259), 874, 932, 949, 950)),
     *("gb18030", "euc_jp", "koi8_r"),
 ]
@@ -128,8 +128,8 @@ def files_in(message: BaseMessage) -> Iterator[File]:
     for block in blocks:
         if block["type"] not in _FILE_BLOCKS:
             continue
-        if inline := _DATA_URI.match(block.get("url") or ""):
-            block = block | {"mime_type": inline[1], "base64": block["url"][inline.end() :]}
+        if inline := _DATA_URI.match(given := block.get("url") or str(block.get("base64"))):
+            block = block | {"mime_type": inline[1], "base64": given[inline.end() :]}
         names = (block, block.get("extras") or {}, block.get("metadata") or {})
         name = next((n[key] for n in names for key in ("filename", "name") if n.get(key)), "")
         mime_type = block.get("mime_type") or type_of(name)

@@ -17,7 +17,7 @@ _INPUT = re.compile(
 _ANSWERS = (
     r"final_(answer|reply|response|report|output|result)",
     r"answer|reply|response|report|generation",
-    r"final_\w+|(?!user_|human_)\w+_(answer|reply|response|report)",
+    r"final_\w+|(?!(user|human|api|raw|tool|http)_)\w+_(answer|reply|response|report)",
     r"output|result|summary",
 )
 _NOTE = re.compile(r"(\w+_)?(feedback|critique|prompt|context|history|note|status|error)s?")

@@ -15,7 +15,7 @@ from .blocks import files_in
 from .checkpointer import ThreadSaver
 from .history import as_declared, as_message, messages_in, open_tool_calls, stored_messages
 from .models.endings import ending_of
-from .threads import ENDED_AS, REPAIR
+from .threads import ENDED_AS, LAST_EARLIER_MESSAGE, REPAIR, TURN
 
 KEPT = 200  # characters of a text that was too long
 _TEXT_FILE = re.compile(r'<file name=".*</file>', re.DOTALL)  # as `blocks` writes one
@@ -54,6 +54,15 @@ def with_history(
     return [*(history[index] for index in edits if messages[index].id), *closing, *new]
 
 
+def repaired(history: list[Any], marks: Mapping[str, Any]) -> list[Any]:
+    """A history that a graph keeps under a key of its own."""
+    messages = list(map(as_message, history))
+    edits = dict(_of_failed_turn(messages, marks))
+    return [
+        _with_text(m, messages[i], edits[i]) if i in edits else m for i, m in enumerate(history)
+    ]
+
+
 def _of_replies(messages: list[BaseMessage]) -> Edits:
     """Providers refuse a reply that is empty, has a broken tool call, or has a file not theirs."""
     for index, reply in enumerate(messages):
@@ -76,27 +85,37 @@ def _of_replies(messages: list[BaseMessage]) -> Edits:
 def _of_failed_turn(messages: list[BaseMessage], marks: Mapping[str, Any]) -> Edits:
     if marks.get(ENDED_AS) != "failed" or (repair := marks.get(REPAIR)) == "nothing":
         return
-    asked = _unanswered(messages)
+    turn = range(_start_of_turn(messages, marks), len(messages))
+    # A reply with tool calls has to stay, or their results would be refused.
+    given = [index for index in turn if not getattr(messages[index], "tool_calls", None)]
     if repair == "untaken":
-        taken = (i for i, m in enumerate(messages) if isinstance(m, AIMessage) and _took(m))
-        start = max(taken, default=-1) + 1
-        yield from ((i, _NOT_TAKEN) for i in range(start, len(messages)) if _is_input(messages[i]))
+        taken = max((index for index in turn if _shows_acceptance(messages[index])), default=-1)
+        yield from ((index, _NOT_TAKEN) for index in given if index > taken)
     elif repair == "long":
-        for index in range(min(asked, default=len(messages)), len(messages)):
-            if _is_input(each := messages[index]) and len(str(each.content)) > 2 * KEPT:
-                yield index, _without_files(each)[:KEPT] + _TOO_LONG
-    # A model that went on to call a tool has probably taken the message, unless it fails again.
-    elif len(asked) != 1 or not any(each.type == "tool" for each in messages[asked[0] :]):
-        texts = ((index, _without_files(messages[index])) for index in asked)
-        yield from ((index, text) for index, text in texts if text != messages[index].text)
+        long = (index for index in given if len(str(messages[index].content)) > 2 * KEPT)
+        yield from ((index, _without_files(messages[index])[:KEPT] + _TOO_LONG) for index in long)
+    else:
+        asked = _unanswered(messages)
+        # A model that went on to call a tool has probably taken the message, unless it fails again.
+        if len(asked) != 1 or not any(each.type == "tool" for each in messages[asked[0] :]):
+            texts = ((index, _without_files(messages[index])) for index in asked)
+            yield from ((index, text) for index, text in texts if text != messages[index].text)
 
 
-def _took(reply: AIMessage) -> bool:
-    return ending_of(reply) not in ("filtered", "refused")
+def _start_of_turn(messages: list[BaseMessage], marks: Mapping[str, Any]) -> int:
+    """The position of the failed turn's first message. With no ids, that of the user's last."""
+    mark = marks.get(LAST_EARLIER_MESSAGE)  # for a new request, the id of its own message
+    for index, message in enumerate(messages):
+        if mark and message.id == mark:
+            return index if mark == marks.get(TURN) else index + 1
+    return max((i for i, each in enumerate(messages) if each.type == "human"), default=0)
 
 
-def _is_input(message: BaseMessage) -> bool:
-    return message.type in ("human", "tool")
+def _shows_acceptance(message: BaseMessage) -> bool:
+    """Whether a model has answered with it, and so has taken what came before."""
+    if not isinstance(message, AIMessage) or ending_of(message) in ("filtered", "refused"):
+        return False
+    return bool(message.tool_calls or message.response_metadata)
 
 
 def _unanswered(messages: list[BaseMessage]) -> list[int]:
@@ -121,6 +140,8 @@ def _with_text(stored: Any, message: BaseMessage, text: str) -> Any:
     """In the form in which the graph has stored it."""
     if isinstance(stored, dict):
         return stored | {"content": text}
+    if isinstance(stored, tuple | list):
+        return stored[0], text
     if isinstance(message, AIMessage):  # without the provider's own record of the reply
         return AIMessage(text, id=message.id, name=message.name)
     return text if isinstance(stored, str) else message.model_copy(update={"content": text})

@@ -236,9 +236,9 @@ class GraphThread:
     async def abandon(self, state: State, *, as_ours: bool = True) -> None:
         """Drops the steps and questions still open, and the values that no longer fit."""
         saver = self._threads.writer(self._request.thread, self._lease)
-        saver.stamp = self._stamp(
-            {ENDED_AS: state, REPAIR: self.repair or ""} | ({} if as_ours else {TURN: ""})
-        )
+        last_earlier = self.saver.stamp.get(LAST_EARLIER_MESSAGE, "")
+        ending = {ENDED_AS: state, REPAIR: self.repair or "", LAST_EARLIER_MESSAGE: last_earlier}
+        saver.stamp = self._stamp(ending | ({} if as_ours else {TURN: ""}))
         config = self._config_for(saver)
         if (latest := await saver.peek(config)) is None:
             return

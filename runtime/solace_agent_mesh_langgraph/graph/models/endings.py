@@ -51,9 +51,9 @@ def ending_of(reply: AIMessage) -> Ending | None:
     """None for a whole reply."""
     metadata = reply.response_metadata
     given = [metadata.get(key) for key in _REASON_KEYS]
-    given.append((metadata.get("incomplete_details") or {}).get("reason"))
+    given.append(_field(metadata.get("incomplete_details"), "reason"))
     reasons = " ".join(map(str, filter(None, given))).lower()
-    if (metadata.get("prompt_feedback") or {}).get("block_reason"):
+    if _field(metadata.get("prompt_feedback"), "block_reason"):
         return "filtered"
     if ending := next((each for each, words in _REASONS.items() if words.search(reasons)), None):
         return ending
@@ -82,22 +82,25 @@ def failure_of(reply: AIMessage, said: str) -> ModelFailure:
     return ModelFailure(ending, f"{text} Until then, it said:\n\n{said}" if said else text)
 
 
-def with_notes(answer: str, replies: Iterable[AIMessage]) -> str:
-    """Says so if a line of the answer ends where one of the replies broke off."""
-    broken = (reply for reply in replies if ending_of(reply) in _NOTES)
-    lines = tuple(line.rstrip() for line in answer.splitlines())
-    notes = {
-        _NOTES[ending_of(reply)]: None
-        for reply in broken
-        if (text := text_of(reply).strip()) and text in answer
-        if any(line.endswith(text.rpartition("\n")[2]) for line in lines)
-    }
+def with_notes(answer: str, replies: Iterable[AIMessage], source: AIMessage | None) -> str:
+    """Says so if the answer quotes a reply that broke off, or was made from such a `source`."""
+    notes: dict[str, None] = {}
+    for reply in (each for each in replies if ending_of(each) in _NOTES):
+        text = text_of(reply).strip()
+        is_label = len(text.split()) < 2 and text.isascii()  # from a call that allows one token
+        if text == answer.strip() or (not is_label and (reply is source or text in answer)):
+            notes[_NOTES[ending_of(reply)]] = None
     return "\n\n".join((answer.rstrip(), *notes)) if notes else answer
+
+
+def _field(record: Any, name: str) -> Any:
+    """A node may have put anything under the name that a provider uses."""
+    return record.get(name) if isinstance(record, dict) else None
 
 
 def _refusal(reply: AIMessage) -> str:
     blocks = (block for block in reply.content if isinstance(block, dict))
     words = [block.get("refusal") for block in blocks] if isinstance(reply.content, list) else []
-    details = reply.response_metadata.get("stop_details") or {}
-    found = (reply.additional_kwargs.get("refusal"), *words, details.get("explanation"))
-    return " ".join(dict.fromkeys(filter(None, found)))
+    explanation = _field(reply.response_metadata.get("stop_details"), "explanation")
+    found = (reply.additional_kwargs.get("refusal"), *words, explanation)
+    return " ".join(dict.fromkeys(map(str, filter(None, found))))

@@ -81,7 +81,7 @@ def failure_of_call(error: BaseException, prompt: list[BaseMessage]) -> ModelFai
     described = f"{classes} status {_status(error)} {str(error)[:2000]}".lower()
     for kind, pattern, repair, text in _KINDS:
         if re.search(pattern, described):
-            is_outgrown = kind == "overflow" and prompt and _last_turns_length(prompt) < LONG_TURN
+            is_outgrown = kind == "overflow" and _has_outgrown(prompt)
             return (
                 ModelFailure(kind, _OUTGROWN) if is_outgrown else ModelFailure(kind, text, repair)
             )
@@ -96,6 +96,14 @@ def _status(error: Any) -> Any:
     return next(filter(None, (getattr(each, name, None) for each, name in holders)), None)
 
 
-def _last_turns_length(prompt: list[BaseMessage]) -> int:
-    start = max((index for index, each in enumerate(prompt) if each.type == "human"), default=0)
-    return sum(len(str(each.content)) for each in prompt[start:])
+def _has_outgrown(prompt: list[BaseMessage]) -> bool:
+    """Whether earlier turns fill the prompt, and not this one or the instructions."""
+    answers = (i for i, each in enumerate(prompt) if each.response_metadata and each.type == "ai")
+    end = max((i + 1 for i in answers if not getattr(prompt[i], "tool_calls", None)), default=0)
+    sizes = [(each.type, len(str(each.content))) for each in prompt]
+    instructions = sum(size for kind, size in sizes if kind == "system")
+    earlier = sum(size for kind, size in sizes[:end] if kind != "system")
+    # Of the user's messages since the last answer, all but one are from turns that failed too.
+    asked = max((size for kind, size in sizes[end:] if kind == "human"), default=0)
+    work = sum(size for kind, size in sizes[end:] if kind not in ("human", "system"))
+    return asked + work < LONG_TURN and earlier > instructions

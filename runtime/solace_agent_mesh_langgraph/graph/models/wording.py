@@ -9,7 +9,8 @@ from langchain_core.messages import BaseMessage
 
 # Open models put their reasoning before the answer. A chat template may have opened it for them.
 _OPENING = re.compile(r"<think(?:ing)?>")
-_CLOSING = re.compile(r"</think(?:ing)?>(?!`)")
+_CLOSING = re.compile(r"</think(?:ing)?>")
+_LONE_CLOSING = re.compile(r"""(?<![`"'])</think(?:ing)?>(?![`.,]| [a-z])""")  # and not a mention
 _OPENED_BY_TEMPLATE = re.compile(r"(?i)\br1\b|qwq|qwen.*thinking")
 _PART_OF_AN_OPENING = re.compile(r"\s*(<\w{0,8})?")
 _SENTENCE_SEAM = re.compile(r"[.!?:][A-Z#]")
@@ -25,8 +26,9 @@ def text_of(message: BaseMessage) -> str:
 
 def without_thoughts(text: str) -> str:
     """Reasoning that was cut off has no closing tag. A tag further into the text is only quoted."""
-    thoughts, *answer = _CLOSING.split(text, maxsplit=1)
-    if _OPENING.match(text.lstrip()) or (answer and not _OPENING.search(thoughts)):
+    is_opened = _OPENING.match(text.lstrip())
+    thoughts, *answer = (_CLOSING if is_opened else _LONE_CLOSING).split(text, maxsplit=1)
+    if is_opened or (answer and not _OPENING.search(thoughts)):
         return answer[0].lstrip() if answer else ""
     return text
 
@@ -72,7 +74,7 @@ class _Blocks:
         if isinstance(block, str):
             return block
         index = block.get("index", object())
-        if (block.get("phase") or block.get("extras", {}).get("phase")) == "commentary":
+        if (block.get("phase") or (block.get("extras") or {}).get("phase")) == "commentary":
             self._commentary.add(index)
         if block.get("type") != "text" or index in self._commentary:
             self._has_gap = True
@@ -86,12 +88,13 @@ class _Blocks:
 
 
 def _citations(message: BaseMessage) -> Iterator[tuple[str, str]]:
-    cited = [{"url": url} for url in message.additional_kwargs.get("citations") or ()]  # Perplexity
+    listed = message.additional_kwargs.get("citations")  # Perplexity's
+    cited: list[Any] = [{"url": url} for url in listed] if isinstance(listed, list) else []
     if isinstance(message.content, list) or "grounding_metadata" in message.response_metadata:
         blocks: list[Any] = message.content_blocks
         cited += (note for block in blocks for note in block.get("annotations") or ())
     for each in cited:
-        if str(each.get("url")).startswith(("https://", "http://")):
+        if isinstance(each, dict) and str(each.get("url")).startswith(("https://", "http://")):
             yield each["url"], str(each.get("title") or each["url"])
 
 
