@@ -75,7 +75,7 @@ class ServedAgent:
         self.services = Services(
             agent.name, self.service, config.peers, artifacts, config.auth.trust
         )
-        tracing = tracing_observers(agent.name, hosted=hosted)
+        tracing = tracing_observers(agent.name, hosted=hosted) if config.process.transports else []
         logged: Observer = partial(log_turn, agent.name)
         for observer in (logged, *tracing, self.services.provide):
             self.service.add_observer(observer)
@@ -99,7 +99,7 @@ class Runtime:
         folder = config.storage.folder(agents[0].project.directory) if durable else None
         storages = make_storages(config.storage, names, config.mesh.namespace, folder)
         self._memory = MemoryBudget(config.engine)
-        self._served = [
+        self.served = [
             ServedAgent(agent, storage, self._memory, config, hosted=hosted)
             for agent, storage in zip(agents, storages, strict=True)
         ]
@@ -125,7 +125,7 @@ class Runtime:
             return is_recent or "http" not in self.config.process.transports
         self._waiting_since = None
         healthy = self._started and not self._failure.done()  # a hosted agent cannot exit
-        serving = healthy and all(served.ready for served in self._served)
+        serving = healthy and all(served.ready for served in self.served)
         if "http" in self.config.process.transports:  # which has to go on without the broker
             return serving
         return serving and all(transport.ready for transport in self._transports)
@@ -133,8 +133,8 @@ class Runtime:
     @property
     def _is_waiting(self) -> bool:
         """Whether another copy has this one's state folder, or the lock of each of its agents."""
-        has_no_folder = any(served.storage.is_waiting for served in self._served)
-        on_standby = self._started and all(served.service.standby for served in self._served)
+        has_no_folder = any(served.storage.is_waiting for served in self.served)
+        on_standby = self._started and all(served.service.standby for served in self.served)
         return has_no_folder or on_standby
 
     @cached_property
@@ -145,7 +145,7 @@ class Runtime:
         return AgentPaths(apps, self._probes) if len(apps) > 1 else next(iter(apps.values()))
 
     def add_observer(self, observer: Observer) -> None:
-        for served in self._served:
+        for served in self.served:
             served.service.add_observer(observer)
 
     @cached_property
@@ -154,7 +154,7 @@ class Runtime:
         from .http.transport import HttpTransport
 
         apps = {}
-        for served in self._served:
+        for served in self.served:
             agent, settings = served.agent, self.config.http
             if settings.public_url and (path := self._path_of(agent.name)):
                 url = settings.public_url.rstrip("/") + path
@@ -164,10 +164,10 @@ class Runtime:
         return apps
 
     def _path_of(self, name: str) -> str:
-        return f"/{name}/" if self._served[1:] else ""
+        return f"/{name}/" if self.served[1:] else ""
 
     def _task_count(self) -> int:
-        return sum(served.service.task_count for served in self._served)
+        return sum(served.service.task_count for served in self.served)
 
     async def serve(self, stop: asyncio.Event) -> None:
         """Runs until `stop` is set. Raises `SetupError` if it cannot start or go on."""
@@ -194,13 +194,13 @@ class Runtime:
         def wait_left() -> float | None:
             return wait and began + wait - time.monotonic()
 
-        for served in self._served:
+        for served in self.served:
             self._warn_of_own_checkpointer(served.agent)
         if not self._hosted:  # a guest's sync nodes share its host's threads
             self._make_room_for_sync_nodes()
         try:
             url = await self._listen()  # first in and last out, so that /healthz always answers
-            for served in self._served:
+            for served in self.served:
                 await served.storage.open(wait_left())
                 self._opened.push_async_callback(served.storage.close)
                 if served.kept_store:
@@ -219,7 +219,7 @@ class Runtime:
     async def stop(self) -> None:
         """Stops taking work, finishes what runs or leaves it to others, then closes its parts."""
         transports, self._transports = self._transports, []
-        for served in self._served:
+        for served in self.served:
             served.service.stop_accepting()
         if self._started:
             log.info("Stopping, with %d tasks in hand", self._task_count())
@@ -231,10 +231,10 @@ class Runtime:
 
         def is_busy() -> bool:
             expects_requests = listener is not None and listener.expects_requests
-            return expects_requests or any(served.service.is_busy for served in self._served)
+            return expects_requests or any(served.service.is_busy for served in self.served)
 
         grace = self.config.process.shutdown_grace
-        await asyncio.gather(*(served.service.drain(grace, is_busy) for served in self._served))
+        await asyncio.gather(*(served.service.drain(grace, is_busy) for served in self.served))
         for task in self._essential_tasks:
             task.cancel()
         await self._opened.aclose()
@@ -267,12 +267,12 @@ class Runtime:
         metrics = Metrics(self._task_count, lambda: self._threads.stuck)
         self.add_observer(metrics.observe)
         self._opened.callback(metrics.close)
-        for served in self._served:
+        for served in self.served:
             metrics.watch_agent(served.agent.name, served.service)
         if "solace" in self.config.process.transports:
             metrics.watch_broker(lambda: bool(self._connection and self._connection.connected))
-        if self._served[0].storage.shared:
-            metrics.watch_database(self._served[0].storage)
+        if self.served[0].storage.shared:
+            metrics.watch_database(self.served[0].storage)
         return Probes(lambda: self.ready, lambda: self._threads.healthy, metrics.scrape)
 
     async def _start_work(self, url: str | None) -> None:
@@ -280,7 +280,7 @@ class Runtime:
         if self._is_working:
             return
         self._is_working = True
-        for served in self._served:
+        for served in self.served:
             self._keep_running(served.service.take_up_abandoned())
             self._keep_running(served.service.follow_cancel_orders())
             if served.storage.shared:
@@ -303,12 +303,12 @@ class Runtime:
 
         connection = self._connection = Connection(self.config.broker)
         settings = self.config.mesh
-        for served in self._served:  # first, since a task that came by HTTP may call a peer
+        for served in self.served:  # first, since a task that came by HTTP may call a peer
             served.services.mesh = MeshClient(connection, settings.namespace, served.agent.name)
         await connection.open(wait, if_away)
         self._opened.push_async_callback(connection.close)
         self._keep_running(connection.failed())
-        for served in self._served:
+        for served in self.served:
             services = served.services
             if services.mesh and services.peers_in_use:  # to know the cards by its first call
                 with suppress(SetupError):  # which that call reports; one by URL needs no queue

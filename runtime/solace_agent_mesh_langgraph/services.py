@@ -31,6 +31,7 @@ class Services:
     artifacts: Artifacts | None
     checks_scopes: bool  # whether a user needs SAM's scope to call a peer
     mesh: "MeshClient | None" = None
+    stand_ins: Any = None  # in a test, what takes every call in the place of the peers
     # By thread, then by the peer's task: how to cancel a task whose question our user has.
     _questions: OrderedDict[str, dict[str | None, Withdraw]] = field(default_factory=OrderedDict)
     _background: BackgroundTasks = field(default_factory=BackgroundTasks)

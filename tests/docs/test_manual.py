@@ -108,6 +108,11 @@ def test_the_first_example_of_what_a_graph_can_do(tmp_path):
     assert "Which city?" in chat and "Booked a room in Lyon." in chat
 
 
+def test_the_example_of_a_test(tmp_path):
+    (tmp_path / "test_agent.py").write_text(*blocks("docs/testing.md", "python"))
+    assert "1 passed" in shell("PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest", tmp_path)
+
+
 def test_the_first_example_of_calling_a_peer(tmp_path):
     (tmp_path / "front.py").write_text(*blocks("docs/calling-agents.md", "python"))
     shutil.copy(ROOT / "examples/calculator/agent.py", tmp_path / "calculator.py")

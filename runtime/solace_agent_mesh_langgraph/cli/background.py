@@ -1,44 +1,27 @@
 """An event loop on a thread of its own. The main thread keeps the keyboard, and so Ctrl-C."""
 
-import asyncio
 import contextlib
-import threading
-from collections.abc import Coroutine, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from ..event_loop import new_event_loop
+from ..event_loop import CLOSE_SECONDS, LoopThread
 
 T = TypeVar("T")
 
-CLOSE_SECONDS = 5
 
-
-class Background:
-    def __init__(self) -> None:
-        self.loop = new_event_loop()  # as in production
-
-    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self.loop)
-
+class Background(LoopThread):
     @contextlib.contextmanager
     def entered(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
         """Enters on this thread, since importing an agent may need the main one."""
         value = self.loop.run_until_complete(manager.__aenter__())
-        threading.Thread(target=self._run, name="loop", daemon=True).start()
+        self._thread.start()
         try:
             yield value
         finally:
             with contextlib.suppress(TimeoutError):  # a node can block the loop
                 self.start(manager.__aexit__(None, None, None)).result(CLOSE_SECONDS)
-
-    def _run(self) -> None:
-        while True:
-            with contextlib.suppress(
-                SystemExit, KeyboardInterrupt
-            ):  # from a node: fails only its task
-                self.loop.run_forever()
 
 
 def result_of(future: Future[T]) -> T:

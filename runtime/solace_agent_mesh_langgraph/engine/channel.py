@@ -36,6 +36,9 @@ class ReplyChannel:
     def emit(self, event: Event) -> None:
         """Passes an event on without waiting."""
 
+    def note_error(self, error: BaseException) -> None:
+        """The graph has raised this, and the turn will fail."""
+
     async def prepare(self, outcome: Outcome) -> Outcome:
         """Gives the outcome as it should be stored, with its files where the caller gets them."""
         return outcome

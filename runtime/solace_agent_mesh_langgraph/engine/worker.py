@@ -78,7 +78,10 @@ class Worker:
         error = work.exception()
         if isinstance(error, LeaseLost):
             raise error
-        return work.result() if error is None else self._failure(error)
+        if error is None:
+            return work.result()
+        turn.channel.note_error(error)
+        return self._failure(error)
 
     async def _supervise(
         self, turn: ActiveTurn, lease: Lease, execution: Execution

@@ -116,6 +116,8 @@ async def withdraw(call: PeerCall, turn: ActiveTurn) -> None:
 
 async def listed_agents(expecting: str | None = None) -> list[dict[str, Any]]:
     """What a model may know of the agents that it may call."""
+    if (services := current_services.get(None)) and services.stand_ins:
+        return list(services.stand_ins.listed())
     turn = _on_the_mesh(active_turn.get(None), "Agents cannot be listed")
 
     async def listen() -> list[dict[str, Any]]:

@@ -33,6 +33,8 @@ class PeerTransport(Protocol):
 
 
 def transport(call: PeerCall) -> PeerTransport:
+    if (services := current_services.get(None)) and services.stand_ins:
+        return cast(PeerTransport, services.stand_ins)
     return cast(PeerTransport, import_module(".by_url" if call.by_url else ".by_name", __package__))
 
 
