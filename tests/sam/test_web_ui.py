@@ -82,7 +82,7 @@ def test_an_approval_round_trip(page, clerk):
 def test_a_failure_shows_its_reason(page):
     send(page, "lose A17")
 
-    shown = finished_chat(page, "its log has the details")
+    shown = finished_chat(page, "It ran into an error")
     assert "could not be completed" not in shown
 
 
