@@ -45,7 +45,7 @@ target "release" {
 
 target "examples" {
   name     = example
-  matrix   = { example = ["approval", "calculator", "csv_report", "doc_formatter", "supervisor"] }
+  matrix   = { example = ["approval", "calculator", "csv_report", "doc_formatter", "supervisor", "support"] }
   context  = "examples/${example}"
   contexts = { fresh-base = "target:base" }
   args     = { BASE_IMAGE = "fresh-base" }
