@@ -12,7 +12,7 @@ from functools import cache
 from importlib.util import find_spec
 from itertools import count
 from types import FrameType, FunctionType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
 from uuid import UUID, uuid5
 
 import langgraph.channels
@@ -30,13 +30,15 @@ from langgraph._internal._constants import (
     NO_WRITES,
     NULL_TASK_ID,
     RESUME,
+    RETURN,
     TASKS,
 )
 from langgraph.checkpoint import base
 from langgraph.checkpoint.base import id as checkpoint_ids
 from langgraph.checkpoint.serde import jsonplus, types
 from langgraph.config import get_config
-from langgraph.constants import TAG_HIDDEN
+from langgraph.constants import END, START, TAG_HIDDEN
+from langgraph.pregel import _runner
 from langgraph.pregel._loop import AsyncPregelLoop, PregelLoop
 from pydantic import TypeAdapter
 
@@ -219,6 +221,60 @@ def intercept_steps() -> None:
         apply(loop)
 
     PregelLoop.after_tick = show_and_apply  # type: ignore[method-assign,assignment]
+
+
+class NodeWatcher(Protocol):
+    def begin(
+        self, key: int, kind: Literal["node"], name: str, metadata: Mapping[str, Any]
+    ) -> None: ...
+
+    def end(self, key: int, output: Any) -> None: ...
+
+    def fail(self, key: int, error: BaseException) -> None: ...
+
+
+node_watcher: ContextVar[NodeWatcher | None] = ContextVar("node_watcher", default=None)
+
+
+class _Watched:
+    """Around one run of a node or a `@task`, with all its retries."""
+
+    def __init__(self, task: Any) -> None:
+        self._task, self._watcher = task, None if task.name == START else node_watcher.get()
+
+    def __enter__(self) -> None:
+        if self._watcher:
+            self._watcher.begin(id(self), "node", self._task.name, self._task.config["metadata"])
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if self._watcher and error is not None:
+            self._watcher.fail(id(self), error)
+        elif self._watcher:
+            writes = dict(self._task.writes)
+            internal = ("__", EDGE_PREFIX, JOIN_PREFIX)
+            update = {key: value for key, value in writes.items() if not key.startswith(internal)}
+            result = next((writes[key] for key in (RETURN, END, "__root__") if key in writes), None)
+            self._watcher.end(id(self), update or result)
+
+
+@cache
+def intercept_nodes() -> None:
+    """Shows each node's run, at any depth, to the `node_watcher` of a context that has one.
+
+    Callbacks for chains would cost far more, and the stream is silent about a node that fails.
+    """
+    runner = vars(_runner)
+    run, arun = runner["run_with_retry"], runner["arun_with_retry"]
+
+    def run_watched(task: Any, *args: Any, **options: Any) -> Any:
+        with _Watched(task):
+            return run(task, *args, **options)
+
+    async def arun_watched(task: Any, *args: Any, **options: Any) -> Any:
+        with _Watched(task):
+            return await arun(task, *args, **options)
+
+    runner.update(run_with_retry=run_watched, arun_with_retry=arun_watched)
 
 
 def make_later_ids(checkpoint_id: str) -> None:

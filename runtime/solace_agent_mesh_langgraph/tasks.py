@@ -16,6 +16,8 @@ MAX_ID_LENGTH = 256
 MAX_CALL_DEPTH = 10  # SAM's own limit, past which its agents stay silent
 
 State = Literal["completed", "failed", "canceled", "rejected", "input-required"]
+StepKind = Literal["node", "model", "tool"]
+StepState = Literal["done", "failed", "paused", "stopped"]
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,33 @@ class Usage:
         )
 
 
+@dataclass
+class StepRecord:
+    """A run of a node, or a call of a model or a tool. Stored as a list: fields are only added."""
+
+    number: int  # from 1, in the order in which the turn's steps began
+    kind: StepKind
+    name: str
+    within: str  # the nodes around it, as in "team/research"
+    start: float  # seconds into the attempt
+    seconds: float = 0
+    state: StepState = "stopped"
+    input: str = ""  # an excerpt of a tool's arguments
+    output: str = ""  # an excerpt of what it wrote or returned, or of its error
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Steps:
+    """What a turn's graph did. Only for the operator: it holds what guards keep from a caller."""
+
+    kept: list[StepRecord] = field(default_factory=list)  # of a long turn, the first and the last
+    traceback: str = ""  # of the error that ended the turn
+    # Each call's tool, state and seconds, for the metrics; not stored.
+    tool_calls: list[tuple[str, StepState, float]] = field(default_factory=list, compare=False)
+
+
 @dataclass(frozen=True)
 class Outcome:
     """How a turn ended. Stored, so that a repeated request gets the very same reply."""
@@ -90,6 +119,7 @@ class Outcome:
     usage: dict[str, Usage] = field(default_factory=dict)  # by model name
     ended_at: float = field(default_factory=clock.now)
     pause: Pause = field(default_factory=Pause)
+    steps: Steps = field(default_factory=Steps, repr=False)
 
 
 class WorkflowNode(TypedDict):
@@ -191,6 +221,10 @@ class TurnRecord:
         if self.outcome:
             return self.outcome.state
         return "working" if self.attempts else "submitted"
+
+    @property
+    def steps(self) -> Steps:
+        return self.outcome.steps if self.outcome else Steps()
 
     @property
     def ends_task(self) -> bool:

@@ -174,6 +174,30 @@ async def test_list_and_show_tell_tasks_apart_and_keep_stored_text_harmless(
     assert "No such task" in await cli("tasks", "show", "elsewhere", code=1)
 
 
+async def test_show_gives_steps_only_when_asked_and_list_finds_a_conversation(
+    either_url, cli, open_store
+):
+    def plan_query(state):
+        raise LookupError("no column \x1b[2J")
+
+    store, context = await open_store(either_url), "a/b%" * 80
+    agent = await Deployment.of(messages_chain(plan_query), store, show_errors=False)
+    await (turn := agent.send("go", context=context)).finished
+    await agent.ask("go", context="a")
+    task_id = turn.request.task_id
+    [listed] = await cli("tasks", "list", "--context", context, "--json")
+    assert listed["task_id"] == task_id
+    assert await cli("tasks", "list", "--context", "ada", "--json") == []
+
+    plain = await cli("tasks", "show", task_id)
+    assert "Add --steps" in plain and "no column" not in plain
+    shown = await cli("tasks", "show", task_id, "--steps")
+    assert "plan_query  FAILED" in shown and "in plan_query" in shown and "\x1b" not in shown
+    [fields] = (await cli("tasks", "show", task_id, "--steps", "--json"))["turns"]
+    assert [(step["name"], step["state"]) for step in fields["steps"]] == [("plan_query", "failed")]
+    assert "LookupError: no column" in fields["traceback"]
+
+
 async def test_erase_takes_all_of_one_user_and_nothing_of_another(
     either_url, cli, open_store, no_replicas, tmp_path
 ):

@@ -22,6 +22,8 @@ from solace_agent_mesh_langgraph.tasks import (
     PushConfig,
     Question,
     Request,
+    StepRecord,
+    Steps,
     TurnRecord,
     Usage,
 )
@@ -74,12 +76,20 @@ def test_a_later_format_is_refused():
 def test_the_samples_set_every_field():
     """A new field needs a place in the codec, and the next test only sees those that are set."""
     kinds = (Request, Outcome, Content, File, Question, Usage)
-    assert [len(fields(kind)) for kind in kinds] == [14, 6, 3, 4, 3, 6]
+    assert [len(fields(kind)) for kind in kinds] == [14, 7, 3, 4, 3, 6]
 
 
 def test_a_pause_is_one_more_key_of_format_1():
     paused = replace(OUTCOME, pause={"gates": ["q"], "approved": {"q/0": {"$": 1}}})
     assert codec.decode_outcome(codec.encode_outcome(paused)) == paused
+
+
+def test_steps_are_more_keys_of_format_1():
+    step = StepRecord(1, "tool", "add", "tools", 0.5, 0.25, "failed", "\0", "\ud800", 2, 3)
+    traced = replace(OUTCOME, steps=Steps([step], "Traceback"))
+    data = codec.encode_outcome(traced)
+    assert codec.decode_outcome(data) == traced
+    assert codec.decode_outcome(data.replace(b',2,3]],"trace', b',2,3,"new"]],"trace')) == traced
 
 
 def test_an_identity_is_one_more_key_of_format_1():

@@ -4,8 +4,8 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from solace_agent_mesh_langgraph.tasks import Content, Outcome, Usage
-from solace_agent_mesh_langgraph.telemetry.metrics import MAX_MODELS, Metrics
+from solace_agent_mesh_langgraph.tasks import Content, Outcome, Steps, Usage
+from solace_agent_mesh_langgraph.telemetry.metrics import MAX_MODELS, MAX_TOOLS, Metrics
 from tests.storage.tools import until
 from tests.support.broker import BrokerProcess
 from tests.support.fixtures import Site
@@ -44,7 +44,12 @@ async def test_metrics_count_what_callers_saw(site, mesh):
     assert metrics["sam_broker_connected"] == 1
     assert not any("database" in name for name in metrics)
     assert metrics["process_resident_memory_bytes"] > 10_000_000
-    assert all(name.startswith("sam_tokens") for name in metrics.keys() - before.keys())
+    for tool, outcome in [("add", "done"), ("explode", "failed"), ("wait", "stopped")]:
+        assert metrics[f"sam_tool_calls_total {outcome} {tool}"] == 1
+        assert metrics[f"sam_tool_duration_seconds_count {tool}"] == 1
+    assert metrics["sam_tool_calls_total failed add"] == 0
+    new = metrics.keys() - before.keys()
+    assert all(name.startswith(("sam_tokens", "sam_tool_")) for name in new)
 
 
 async def test_metrics_show_waiting_refusals_and_outages_and_feed_the_dashboard():
@@ -122,10 +127,11 @@ async def test_metrics_show_waiting_refusals_and_outages_and_feed_the_dashboard(
     assert queried <= exported
 
 
-def test_model_names_cannot_grow_the_labels_or_break_the_page():
+def test_names_of_models_and_tools_cannot_grow_the_labels_or_break_the_page():
     metrics = Metrics(lambda: 0, lambda: 0)
     usage = {f'"model"\n\ud800 {number}': Usage(1) for number in range(MAX_MODELS + 30)}
-    outcome = Outcome("completed", Content(), usage=usage)
+    steps = Steps(tool_calls=[(f"\ud800{number}", "done", 1) for number in range(MAX_TOOLS + 7)])
+    outcome = Outcome("completed", Content(), usage=usage, steps=steps)
     run = SimpleNamespace(
         outcome=outcome, repeated=False, attempt=1, received_at=0, first_token_at=None
     )
@@ -135,3 +141,4 @@ def test_model_names_cannot_grow_the_labels_or_break_the_page():
     inputs = [line for line in lines if line.startswith('sam_tokens_total{kind="input"')]
     assert len(inputs) == MAX_MODELS + 1
     assert inputs[-1].endswith('model="other"} 30.0')
+    assert 'sam_tool_calls_total{outcome="done",tool="other"} 7.0' in lines

@@ -32,6 +32,7 @@ def tasks() -> None:
 
 @tasks.command("list")
 @click.option("--state", type=click.Choice(STATES), help="Only tasks in this state.")
+@click.option("--context", type=some_text, metavar="ID", help="Only this conversation's tasks.")
 @click.option("--limit", type=click.IntRange(1, 10**9), default=50, show_default=True, metavar="N")
 @_user
 @agent_option
@@ -39,6 +40,7 @@ def tasks() -> None:
 @options.settings_directory
 def list_tasks(
     state: str | None,
+    context: str | None,
     limit: int,
     user: str | None,
     agent: str | None,
@@ -49,7 +51,9 @@ def list_tasks(
 
     async def read(admin: "Administration") -> list["TaskSummary"]:
         agents = await _agents(admin, agent)
-        return await admin.tasks(agents, user_id=user, state=state, limit=limit + 1)
+        return await admin.tasks(
+            agents, user_id=user, context_id=context, state=state, limit=limit + 1
+        )
 
     found = administer(directory, read, writes=False)
     listed = [_fields(task) for task in found[:limit]]
@@ -66,15 +70,24 @@ def list_tasks(
 
 @tasks.command()
 @_task_id
+@click.option(
+    "--steps", is_flag=True, help="Add each node, model call and tool call, and the error."
+)
 @_user
 @agent_option
 @json_option
 @options.settings_directory
 def show(
-    task_id: str, user: str | None, agent: str | None, wants_json: bool, directory: Path | None
+    task_id: str,
+    steps: bool,
+    user: str | None,
+    agent: str | None,
+    wants_json: bool,
+    directory: Path | None,
 ) -> None:
     """Show a task, with its messages and replies."""
     from .screen import harmless
+    from .steps import step_lines
 
     async def read(admin: "Administration") -> tuple["TaskSummary", list[TurnRecord]]:
         if not (task := await _find(admin, await _agents(admin, agent), task_id, user)):
@@ -85,16 +98,20 @@ def show(
         return task, [turn for turn in turns if owner.owns(turn.request)]
 
     task, records = administer(directory, read, writes=False)
-    turns = [_turn_fields(turn) for turn in records]
+    turns = [_turn_fields(turn) | (_step_fields(turn) if steps else {}) for turn in records]
     if wants_json:
         echo_json(_fields(task) | {"turns": turns})
         return
     _echo_table(list(_fields(task).items()))
-    for turn in turns:
+    for turn, record in zip(turns, records, strict=True):
         click.echo(f"\n{turn['sent_at']}  {turn['state']}, attempts: {turn['attempts']}")
         for mark, content in ((">", turn["message"]), ("<", turn["reply"])):
             for line in _lines(content) if content else ():
                 click.echo(f"{mark} {harmless(line)}")
+        if steps:
+            click.echo("\n".join(["", *step_lines(record.steps)]))
+    if not steps and any(record.steps.traceback for record in records):
+        click.echo("\nAdd --steps to see where and why it failed.", err=True)
 
 
 @tasks.command()
@@ -185,6 +202,10 @@ def _turn_fields(turn: TurnRecord) -> dict[str, Any]:
         "message": _masked(turn.request.content),
         "reply": turn.outcome and _masked(turn.outcome.content),
     }
+
+
+def _step_fields(turn: TurnRecord) -> dict[str, Any]:
+    return {"steps": [*map(asdict, turn.steps.kept)], "traceback": turn.steps.traceback or None}
 
 
 def _masked(content: Content) -> Any:

@@ -3,12 +3,14 @@
 from typing import Protocol
 
 from ..storage.contract import Lease
-from ..tasks import Outcome, State, Usage
+from ..tasks import Outcome, State, Steps, Usage
 from .turn import ActiveTurn
 
 
 class Execution(Protocol):
     """One attempt at one turn."""
+
+    steps: Steps  # known after `stop`
 
     @property
     def usage(self) -> dict[str, Usage]: ...

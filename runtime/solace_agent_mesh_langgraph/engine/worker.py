@@ -147,10 +147,11 @@ async def _shut_out(work: asyncio.Task[Outcome], fence: Fence) -> None:
 
 
 async def _store(outcome: Outcome, turn: ActiveTurn, lease: Lease, execution: Execution) -> Outcome:
-    outcome = replace(outcome, usage=execution.usage)
+    outcome = replace(outcome, usage=execution.usage, steps=execution.steps)
     if outcome.state in ("failed", "canceled"):
         turn.end_with(outcome)
         await execution.abandon(outcome.state)
-    outcome = turn.end_with(await turn.channel.prepare(outcome))
+    prepared = await turn.channel.prepare(outcome)  # which may be a failure in its place
+    outcome = turn.end_with(replace(prepared, steps=outcome.steps))
     await lease.finish(outcome)
     return outcome

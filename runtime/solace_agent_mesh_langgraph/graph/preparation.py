@@ -11,17 +11,19 @@ from uuid import UUID
 
 from ..agent.context import make_context, server_ids
 from ..agent.definition import Agent
+from ..compat import node_watcher
 from ..engine import answers
 from ..engine.fence import active_fence
 from ..engine.turn import ActiveTurn
 from ..errors import TaskError
 from ..settings.service import EngineSettings
 from ..storage.contract import TaskStorage
-from ..tasks import Outcome, State, Usage
+from ..tasks import Outcome, State, Steps, Usage
 from .execute import GraphExecution
 from .fencing import StepFence, step_fence
 from .models.endings import ModelFailure
 from .models.watch import ModelWatch, model_watch
+from .steps.log import StepLog, step_log
 from .threads import CONTEXT_SOURCE, ENDED_AS, TURN, GraphThread
 from .user import user_of, with_user
 
@@ -38,7 +40,8 @@ class PreparedExecution:
         settings: EngineSettings,
         execution_for: Callable[[Agent], GraphExecution],
     ) -> None:
-        self._models, self._show_errors = ModelWatch(settings), settings.show_errors
+        self._log, self.steps = StepLog(), Steps()
+        self._models, self._show_errors = ModelWatch(settings, self._log), settings.show_errors
         self._agent, self._turn, self._request = agent, turn, turn.request
         self._thread, self._storage = thread, storage
         self._execution_for, self._execution = execution_for, execution_for(agent)
@@ -51,6 +54,8 @@ class PreparedExecution:
     async def run(self) -> Outcome:
         step_fence.set(StepFence(active_fence.get()))
         model_watch.set(self._models)
+        step_log.set(self._log)
+        node_watcher.set(self._log)
         resources = AsyncExitStack()
         try:
             try:
@@ -60,6 +65,7 @@ class PreparedExecution:
                 raise
             return await self._execution.run()
         except Exception as error:
+            self._log.note_failure(error)
             if (failure := self._models.explain(error)) is None:
                 raise
             raise self._reported(failure, error) from None
@@ -72,6 +78,7 @@ class PreparedExecution:
 
     def stop(self) -> None:
         self._execution.stop()
+        self.steps = self._log.close()
 
     async def abandon(self, state: State) -> None:
         if not self._was_refused:

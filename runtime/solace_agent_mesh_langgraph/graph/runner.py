@@ -5,7 +5,12 @@ from dataclasses import replace
 from typing import Any, cast
 
 from ..agent.definition import Agent
-from ..compat import allow_subgraphs_without_checkpoints, intercept_interrupts, intercept_steps
+from ..compat import (
+    allow_subgraphs_without_checkpoints,
+    intercept_interrupts,
+    intercept_nodes,
+    intercept_steps,
+)
 from ..engine.chat_files import ChatFiles
 from ..engine.fence import check_write
 from ..engine.turn import ActiveTurn
@@ -37,6 +42,7 @@ class GraphRunner:
     ) -> None:
         allow_subgraphs_without_checkpoints()
         intercept_interrupts()
+        intercept_nodes()
         intercept_steps()
         store: Any = agent.graph.store
         if store is None:

@@ -88,6 +88,7 @@ class Administration(ABC):
         *,
         task_id: str | None = None,
         user_id: str | None = None,
+        context_id: str | None = None,
         state: str | None = None,
         limit: int | None = None,
     ) -> list[TaskSummary]:

@@ -21,6 +21,8 @@ from ..tasks import (
     Question,
     Request,
     Requester,
+    StepRecord,
+    Steps,
     TurnRecord,
     Usage,
 )
@@ -72,6 +74,7 @@ def encode_outcome(outcome: Outcome) -> bytes:
     record = _Writer()
     used = {model: each for model, each in outcome.usage.items() if each.last_input_tokens}
     windows = {m: [each.last_input_tokens, each.max_input_tokens] for m, each in used.items()}
+    steps = [[*vars(step).values()] for step in outcome.steps.kept]
     return record.close(
         state=outcome.state,
         content=record.content(outcome.content),
@@ -82,12 +85,15 @@ def encode_outcome(outcome: Outcome) -> bytes:
         ended_at=outcome.ended_at,
         **({"windows": record.value(windows)} if windows else {}),
         **({"pause": record.value(outcome.pause)} if outcome.pause else {}),
+        **({"steps": steps} if steps else {}),
+        **({"traceback": outcome.steps.traceback} if outcome.steps.traceback else {}),
     )
 
 
 def decode_outcome(data: bytes) -> Outcome:
     fields = _read(data)
     windows = fields.get("windows", {})
+    steps = [StepRecord(*row[: len(StepRecord.__match_args__)]) for row in fields.get("steps", ())]
     return Outcome(
         state=fields["state"],
         content=_content(fields["content"]),
@@ -97,6 +103,7 @@ def decode_outcome(data: bytes) -> Outcome:
         },
         ended_at=fields["ended_at"],
         pause=fields.get("pause", {}),
+        steps=Steps(steps, fields.get("traceback", "")),
     )
 
 

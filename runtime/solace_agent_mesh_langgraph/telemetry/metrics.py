@@ -21,12 +21,13 @@ from ..engine.outcomes import RefusalReason, RefusedOutcome
 from ..engine.service import TaskService
 from ..engine.turn import ActiveTurn
 from ..storage.contract import TaskStorage
-from ..tasks import Request, State, Usage
+from ..tasks import Request, State, StepState, Usage
 
 # What `generate_latest` writes. The library's own constant names a version that old servers refuse.
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 HANDED_BACK = "handed-back"
 MAX_MODELS = 20  # a graph may let its callers name the model
+MAX_TOOLS = 100  # a server may offer any number
 COUNT_SECONDS = 1  # how long a scrape waits for the database
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
 
@@ -56,7 +57,21 @@ class Metrics:
             ["model", "kind"],
             registry=registry,
         )
+        self._tool_calls = Counter(
+            "sam_tool_calls",
+            "Tool calls, by how they ended",
+            ["tool", "outcome"],
+            registry=registry,
+        )
+        self._tool_duration = Histogram(
+            "sam_tool_duration_seconds",
+            "Of a tool call",
+            ["tool"],
+            buckets=SECONDS,
+            registry=registry,
+        )
         self._models: set[str] = set()
+        self._tools: set[str] = set()
         in_flight = Gauge("sam_tasks_in_flight", "Tasks running or waiting here", registry=registry)
         in_flight.set_function(task_count)
         stuck = Gauge("sam_stuck_threads", "Sync nodes that outlive their task", registry=registry)
@@ -166,13 +181,26 @@ class Metrics:
             self._duration.observe(time.monotonic() - turn.received_at)
             for model, usage in turn.outcome.usage.items():
                 self._count_tokens(model, usage)
+            for call in turn.outcome.steps.tool_calls:
+                self._count_tool_call(*call)
+
+    def _count_tool_call(self, tool: str, state: StepState, seconds: float) -> None:
+        label = _label(tool, self._tools, MAX_TOOLS)
+        for each in get_args(StepState):  # so that a rate counts a tool's first failure
+            self._tool_calls.labels(label, each).inc(each == state)
+        self._tool_duration.labels(label).observe(seconds)
 
     def _count_tokens(self, model: str, usage: Usage) -> None:
-        label = model[:100].encode(errors="replace").decode()
-        if len(self._models) < MAX_MODELS:
-            self._models.add(label)
-        label = label if label in self._models else "other"
+        label = _label(model, self._models, MAX_MODELS)
         for kind, count in usage.tokens.items():
             self._tokens.labels(label, kind.removesuffix("_tokens")).inc(max(count, 0))
         for problem in usage.problems:
             self._problems.labels(label, problem).inc()
+
+
+def _label(name: str, known: set[str], limit: int) -> str:
+    """The first names stand for themselves, and all later ones share a label."""
+    label = name[:100].encode(errors="replace").decode()
+    if len(known) < limit:
+        known.add(label)
+    return label if label in known else "other"

@@ -18,6 +18,7 @@ from langgraph.errors import GraphRecursionError
 
 from ...settings.service import EngineSettings
 from ...tasks import Usage
+from ..steps.log import StepLog
 from .endings import CUT_CALL, ModelFailure, ending_of
 from .errors import failure_of_call, is_from_a_provider
 
@@ -39,10 +40,10 @@ class ModelWatch(BaseCallbackHandler):
 
     run_inline = raise_error = True
 
-    def __init__(self, settings: EngineSettings) -> None:
+    def __init__(self, settings: EngineSettings, steps: StepLog) -> None:
         self.last_reply: AIMessage | None = None
         self.broken: list[AIMessage] = []  # the replies that did not end as they should
-        self._settings = settings
+        self._settings, self._steps = settings, steps
         self._running: dict[UUID, _Call] = {}
         self._started = 0
         self._counts: list[tuple[str, Usage]] = []
@@ -94,6 +95,7 @@ class ModelWatch(BaseCallbackHandler):
         self.check_limits()
         model = model_name(serialized, call)
         self._running[run_id] = _Call(model, messages[0])
+        self._steps.begin(run_id, "model", model, call.get("metadata") or {})
         if model not in _windows and len(_windows) < 1000:
             _windows[model] = _window_of_caller()
 
@@ -108,11 +110,14 @@ class ModelWatch(BaseCallbackHandler):
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         call, reply = self._running.pop(run_id, None), reply_in(response)
         if call is None or reply is None:
+            self._steps.end(run_id, [each.text for group in response.generations for each in group])
             return
         # LangChain completes the JSON of a streamed call that broke off, and the tool would run.
         is_cut = not all(_is_whole("".join(pieces)) for pieces in call.arguments.values())
         self.last_reply, ending = reply, "cut" if is_cut and reply.tool_calls else ending_of(reply)
-        if usage := usage_of(reply):
+        usage = usage_of(reply)
+        self._steps.end(run_id, reply, "failed" if ending else "done", usage)
+        if usage:
             window = _windows.get(call.model, 0)
             last = replace(usage, last_input_tokens=usage.input_tokens, max_input_tokens=window)
             self._counts.append((call.model, last))
@@ -123,6 +128,7 @@ class ModelWatch(BaseCallbackHandler):
             raise ModelFailure("cut", CUT_CALL)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        self._steps.fail(run_id, error)
         if (call := self._running.pop(run_id, None)) and isinstance(error, Exception):
             self._failed[error] = call
             failure = failure_of_call(error, call.prompt)

@@ -47,6 +47,7 @@ _TASKS = """
         FROM sam_turns t WHERE agent = ANY($1)
         AND ($2::text IS NULL OR task IN (SELECT unnest($1::text[]) || '/' || $2))
         AND ($3::text IS NULL OR split_part(conversation, '/', 3) = $3)
+        AND ($6::text IS NULL OR split_part(conversation, '/', 4) = $6)
         AND NOT EXISTS (
             SELECT FROM sam_turns WHERE task = t.task AND caller = t.caller AND number > t.number
         )
@@ -104,11 +105,13 @@ class PostgresAdministration(Administration):
         *,
         task_id: str | None = None,
         user_id: str | None = None,
+        context_id: str | None = None,
         state: str | None = None,
         limit: int | None = None,
     ) -> list[TaskSummary]:
         ids = (None if text is None else key_segment(text) for text in (task_id, user_id))
-        rows = await self._run(_TASKS, list(map(self.key, agents)), *ids, state, limit)
+        context = context_id and key_segment(context_id)
+        rows = await self._run(_TASKS, list(map(self.key, agents)), *ids, state, limit, context)
         return [TaskSummary.of(*row) for row in rows]
 
     async def records_of(self, agent: str, user_id: str) -> UserRecords:

@@ -41,6 +41,7 @@ _TASKS = f"""
             ) THEN 'superseded'
             ELSE state END AS shown
         FROM turns t WHERE (?1 IS NULL OR {_OF_USER}) AND task = coalesce(?2, task)
+        AND (?5 IS NULL OR substr(conversation, instr(conversation, '/') + 1) = ?5)
         AND NOT EXISTS (
             SELECT 1 FROM turns INDEXED BY turns_by_task WHERE task = t.task AND origin = t.origin
             AND conversation = t.conversation AND number > t.number
@@ -93,14 +94,16 @@ class SqliteAdministration(Administration):
         *,
         task_id: str | None = None,
         user_id: str | None = None,
+        context_id: str | None = None,
         state: str | None = None,
         limit: int | None = None,
     ) -> list[TaskSummary]:
         ids = [None if text is None else key_segment(text) for text in (user_id, task_id)]
+        filters = *ids, state, limit, context_id and key_segment(context_id)
         found = [
             TaskSummary.of(f"{self.key(agent)}/{key}", *rest)
             for agent in agents
-            for key, *rest in await self.storage(agent).database.fetch(_TASKS, *ids, state, limit)
+            for key, *rest in await self.storage(agent).database.fetch(_TASKS, *filters)
         ]
         return sorted(found, key=lambda task: -task.changed_at)[:limit]
 

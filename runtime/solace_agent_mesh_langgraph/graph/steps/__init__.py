@@ -1,0 +1,1 @@
+"""What a turn's graph did, as it is kept for the operator."""
