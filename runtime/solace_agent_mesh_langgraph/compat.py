@@ -21,6 +21,7 @@ from langgraph._internal import _constants
 from langgraph._internal._constants import (
     CONFIG_KEY_CHECKPOINT_MAP,
     CONFIG_KEY_CHECKPOINTER,
+    CONFIG_KEY_READ,
     CONFIG_KEY_RESUMING,
     CONFIG_KEY_RUNTIME,
     CONFIG_KEY_SCRATCHPAD,
@@ -33,6 +34,7 @@ from langgraph._internal._constants import (
     RETURN,
     TASKS,
 )
+from langgraph.channels import UntrackedValue
 from langgraph.checkpoint import base
 from langgraph.checkpoint.base import id as checkpoint_ids
 from langgraph.checkpoint.serde import jsonplus, types
@@ -250,11 +252,19 @@ class _Watched:
         if self._watcher and error is not None:
             self._watcher.fail(id(self), error)
         elif self._watcher:
-            writes = dict(self._task.writes)
-            internal = ("__", EDGE_PREFIX, JOIN_PREFIX)
-            update = {key: value for key, value in writes.items() if not key.startswith(internal)}
-            result = next((writes[key] for key in (RETURN, END, "__root__") if key in writes), None)
-            self._watcher.end(id(self), update or result)
+            self._watcher.end(id(self), self._written())
+
+    def _written(self) -> Any:
+        """Without the values of untracked keys, which the graph has asked never to store."""
+        channels = self._task.config["configurable"][CONFIG_KEY_READ].args[1]
+        writes, internal = dict(self._task.writes), ("__", EDGE_PREFIX, JOIN_PREFIX)
+        update = {
+            key: "<untracked>" if isinstance(channels.get(key), UntrackedValue) else value
+            for key, value in writes.items()
+            if not key.startswith(internal)
+        }
+        result = next((writes[key] for key in (RETURN, END, "__root__") if key in writes), None)
+        return update or result
 
 
 @cache

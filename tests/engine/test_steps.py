@@ -9,8 +9,10 @@ import pytest
 from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import ToolException, tool
+from langgraph.channels import UntrackedValue
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.runtime import Runtime
 from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel, SecretStr
 
@@ -162,6 +164,23 @@ async def test_an_entrypoint_and_its_tasks_show_their_results():
         ("", "flow", "got 8"),
         ("flow", "double", "8"),
     ]
+
+
+async def test_what_a_graph_keeps_out_of_storage_is_in_no_step():
+    class State(MessagesState):
+        ticket: Annotated[str, UntrackedValue]
+
+    @tool
+    def sign_in() -> Command:
+        """Signs in."""
+        return Command(update=say("In") | {"ticket": "PRIVATE"})
+
+    def enter(state):
+        return sign_in.invoke({})
+
+    steps = (await stored(await Deployment.of(chain(enter, state=State)))).steps
+    assert '"ticket": "<untracked>"' in steps.kept[0].output and "PRIVATE" not in repr(steps)
+    assert excerpt(Runtime(context={"tenant": "PRIVATE"})) == "<Runtime>"
 
 
 async def test_a_long_turn_keeps_its_first_and_last_steps():

@@ -12,6 +12,7 @@ from typing import Any
 from uuid import UUID
 
 from langchain_core.messages import BaseMessage
+from langgraph.types import Command
 from pydantic import BaseModel
 
 from ...agent.user_code import _keep_user_frames
@@ -70,7 +71,10 @@ class _Sampler:
                 return [self.sample(each) for each in takewhile(self._has_room, value)]
             case BaseModel():
                 names = [name for name, field in type(value).model_fields.items() if field.repr]
-            case _ if is_dataclass(value):
+            case Command(update=dict(update)):  # a tool's, whose node shows the other keys
+                return self.sample(update.get("messages"))
+            # LangGraph's runtimes have a stream writer, and their context is never stored.
+            case _ if is_dataclass(value) and not hasattr(value, "stream_writer"):
                 names = [field.name for field in fields(value) if field.repr]
             case _:
                 return f"<{type(value).__name__}>"
