@@ -7,10 +7,10 @@ if TYPE_CHECKING:
     from .asgi import create_app as create_app
     from .embedding import A2ALangchainServer as A2ALangchainServer
     from .embedding import serve as serve
-    from .engine.chat_files import chat_files as chat_files
-    from .engine.chat_files import send_file as send_file
-    from .engine.current import current_task as current_task
     from .environment import env_str as env_str
+    from .graph.for_nodes import chat_files as chat_files
+    from .graph.for_nodes import current_task as current_task
+    from .graph.for_nodes import send_file as send_file
     from .peers import agent_tools as agent_tools
     from .peers import ask_agent as ask_agent
     from .peers import handoff as handoff
@@ -22,12 +22,12 @@ _HOMES = {
     "agent_tools": ".peers",
     "ask_agent": ".peers",
     "broker_properties_from_env": ".settings.broker",
-    "chat_files": ".engine.chat_files",
+    "chat_files": ".graph.for_nodes",
     "create_app": ".asgi",
-    "current_task": ".engine.current",
+    "current_task": ".graph.for_nodes",
     "env_str": ".environment",
     "handoff": ".peers",
-    "send_file": ".engine.chat_files",
+    "send_file": ".graph.for_nodes",
     "serve": ".embedding",
 }
 __all__ = list(_HOMES)

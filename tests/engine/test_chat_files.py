@@ -1,11 +1,15 @@
 """`send_file()` and `chat_files()`."""
 
 import asyncio
+import subprocess
+import sys
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 from langchain.agents import create_agent
+from langchain_core.runnables import RunnableLambda
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, RetryPolicy, interrupt
@@ -226,3 +230,31 @@ async def test_outside_a_task_both_say_where_they_work():
         send_file("a", b"")
     with pytest.raises(RuntimeError, match=r"chat_files\(\) works only inside a node or tool"):
         await chat_files()
+
+
+def test_a_graph_that_something_else_runs_gets_plain_values():
+    program = """
+import asyncio
+from langgraph.func import entrypoint
+from solace_agent_mesh_langgraph import chat_files, current_task, send_file
+
+@entrypoint()
+async def graph(text):
+    send_file("a.txt", text)
+    task = current_task()
+    return task.context_id, task.user_id, task.files, await chat_files()
+
+print(asyncio.run(graph.ainvoke("hi", {"configurable": {"thread_id": "7"}})))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "('7', 'anonymous', [], [])\n"
+    assert "'a.txt' is not sent" in done.stderr
+
+
+async def test_a_thread_that_has_lost_its_task_loses_no_file_in_silence():
+    def work(state):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(RunnableLambda(lambda name: send_file(name, "")).invoke, "a").result()
+
+    agent = await Deployment.of(chain(work))
+    assert "pass the task on" in (await agent.ask("go")).content.text

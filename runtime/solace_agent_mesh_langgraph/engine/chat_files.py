@@ -1,4 +1,4 @@
-"""`chat_files()` and `send_file()`: a conversation's files, for its nodes and tools.
+"""A conversation's files, for its nodes and tools.
 
 The files are those that the records of its turns hold, or refer to in SAM's store.
 """
@@ -17,6 +17,7 @@ from ..media_types import type_of
 from ..storage.contract import TaskStorage
 from ..storage.outlines import Outline, Span
 from ..tasks import File, Request
+from .current import unfinished_turns
 from .turn import ActiveTurn
 
 T = TypeVar("T")
@@ -60,6 +61,8 @@ class ChatFiles:
         self._turn, self._storage, self._artifacts = turn, storage, artifacts
         self._user, self._loop = turn.request.user_id, asyncio.get_running_loop()
         self._counted: set[Span | str] = set()  # the files for which the turn has taken memory
+        unfinished_turns.add(turn.finished)
+        turn.finished.add_done_callback(unfinished_turns.discard)
 
     async def all(self) -> list[ChatFile]:
         return [*await self._on_loop(self._recorded), *map(_in_memory, self.outbox.files)]
@@ -134,40 +137,6 @@ class ChatFiles:
 
 
 running_files: ContextVar[ChatFiles] = ContextVar("running_files")
-
-
-async def chat_files() -> list[ChatFile]:
-    """The conversation's uploads and the files that the agent has sent, oldest first.
-
-    In a sync tool, write `asyncio.run(chat_files())`.
-    """
-    return await _running("chat_files").all()
-
-
-def send_file(name: str, content: bytes | str, mime_type: str | None = None) -> None:
-    """Has the file go out with the turn's answer or question. Text is sent as UTF-8."""
-    outbox = _running("send_file").outbox
-    if not (isinstance(name, str) and name and isinstance(mime_type, str | None)):
-        raise TypeError(
-            'send_file() takes a name and a type as text, like "sales.csv", "text/csv".'
-        )
-    if isinstance(content, str):
-        content, mime_type = content.encode(), mime_type or type_of(name, "text/plain")
-    elif not isinstance(content, bytes | bytearray | memoryview):
-        raise TypeError(
-            f"send_file() takes the content as bytes or text, not as {type(content).__name__}. "
-            "Give it path.read_bytes() or buffer.getvalue()."
-        )
-    outbox.add(File(name, mime_type or type_of(name), bytes(content)))
-
-
-def _running(function: str) -> ChatFiles:
-    try:
-        return running_files.get()
-    except LookupError:
-        raise RuntimeError(
-            f"{function}() works only inside a node or tool of a graph that is being served."
-        ) from None
 
 
 def _in_memory(file: File) -> ChatFile:

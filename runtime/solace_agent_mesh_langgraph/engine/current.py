@@ -1,5 +1,6 @@
-"""`current_task()`: what a node or a tool can learn about the request."""
+"""What a node or a tool can learn about the request."""
 
+import asyncio
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -35,13 +36,4 @@ class Task:
 
 
 running_task: ContextVar[Task] = ContextVar("running_task")
-
-
-def current_task() -> Task:
-    """The task that the calling node or tool works on."""
-    try:
-        return running_task.get()
-    except LookupError:
-        raise RuntimeError(
-            "current_task() works only inside a node or tool of a graph that is being served."
-        ) from None
+unfinished_turns: set[asyncio.Future[Any]] = set()  # one for each turn that this process is running
