@@ -2,6 +2,7 @@ import json
 import re
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.cli.commands import PUPPET, Terminal, command
@@ -90,3 +91,88 @@ def test_the_chat_in_a_terminal(tmp_path):
         assert "1: hello" in say("hello\n")
         chat.type("\x04")
         assert chat.process.wait(30) == 0
+
+
+EDITED = """\
+import os, sqlite3
+from pathlib import Path
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import interrupt
+from parts.words import WORD
+
+HERE = Path(__file__).parent
+PROMPT = (HERE / "prompt.txt").read_text()
+LOG = (HERE / "agent.log").open("a", buffering=1)
+
+def say(state):
+    text = state["messages"][-1].text
+    LOG.write(text + "\\n")
+    sqlite3.connect(HERE / "own.db").execute(f"create table t{len(state['messages'])}(a)")
+    if text == "die":
+        os._exit(9)
+    return {"messages": [("ai", f"{WORD} {PROMPT} {os.getenv('TONE')} {len(state['messages'])}")]}
+
+def ask(state):
+    if state["messages"][-1].text == "ask":
+        interrupt("Sure?")
+
+graph = StateGraph(MessagesState).add_sequence([ask, say]).add_edge(START, "ask").compile()
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    (folder := tmp_path / "project/parts").mkdir(parents=True)
+    (tmp_path / "temporary").mkdir()
+    (folder / "words.py").write_text("WORD = 'old'")
+    for name, text in {"agent.py": EDITED, "prompt.txt": "short", ".env": "TONE=dry"}.items():
+        (folder.parent / name).write_text(text)
+    return folder.parent
+
+
+def test_edits_are_taken_up_and_the_chat_goes_on(project, tmp_path):
+    with Terminal("dev", project, TMPDIR=tmp_path / "temporary") as chat:
+
+        def say(text, prompt="you> "):
+            chat.type(text + "\n")
+            return chat.expect(prompt)
+
+        chat.expect("you> ")
+        assert "old short dry 1" in say("hi")
+        assert "Reloaded" not in say("ask", "answer> ")  # though the agent has written two files
+
+        (project / "parts/words.py").write_text("WORD = ")
+        assert "SyntaxError" in say("yes", "answer> ")
+        (project / "parts/words.py").write_text("WORD = 'new'")
+        (project / ".env").write_text("TONE=warm")
+        (project / "agent_card.json").write_text('{"name": "Renamed", "description": "Talks."}')
+        assert "Next: ask" in say("/state", "answer> ")
+        assert "new short warm 3" in say("yes")
+        assert re.search(r"node +say", say("/steps"))
+
+        (project / "prompt.txt").write_text("long")
+        assert "new long warm 5" in say("hi")
+        assert "process has ended" in say("die")
+        assert "new long warm 8" in say("hi")
+        assert "new short warm 3" in say("/state")
+        chat.type("\x04")
+        assert chat.process.wait(30) == 0
+    assert not [*(tmp_path / "temporary").iterdir(), *project.glob(".sam-langgraph")]
+
+
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+def test_a_chat_that_is_ended_from_outside_leaves_nothing(project, tmp_path, ending):
+    with Terminal("dev", project, TMPDIR=tmp_path / "temporary") as chat:
+        chat.expect("you> ")
+        children = psutil.Process(chat.process.pid).children()
+        getattr(chat.process, ending)()
+        chat.process.wait(30)
+        _, left = psutil.wait_procs(children, 10)
+    assert children and all(child.status() == psutil.STATUS_ZOMBIE for child in left)
+    assert not list((tmp_path / "temporary").iterdir())
+
+
+def test_a_character_that_the_code_page_lacks_is_escaped():
+    done = command("dev", stdin="stream 5 → 6\n日本\n", PYTHONIOENCODING="cp1252")
+
+    assert (done.returncode, done.stdout) == (0, "5 \\u2192 6\n2: \\u65e5\\u672c\n")

@@ -1,5 +1,7 @@
 """The `sam-langgraph` command. Each subcommand loads only when it is used."""
 
+import io
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -34,6 +36,8 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # whose code page may lack a character
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
         except SetupError as error:

@@ -14,7 +14,6 @@ T = TypeVar("T")
 class Background(LoopThread):
     @contextlib.contextmanager
     def entered(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
-        """Enters on this thread, since importing an agent may need the main one."""
         value = self.loop.run_until_complete(manager.__aenter__())
         self._thread.start()
         try:

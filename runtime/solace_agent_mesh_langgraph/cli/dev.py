@@ -1,14 +1,21 @@
 """The `dev` command."""
 
 import logging
-import os
 import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from ..agent.project import load_environment
+from ..agent.project import read_project
+from ..environment import env_str, read_environment
+from ..errors import SetupError
 from . import options
+
+if TYPE_CHECKING:
+    from ..mesh.client import MeshClient
 
 
 @click.command()
@@ -30,36 +37,50 @@ from . import options
 def dev(directory: Path | None, save: Path | None, port: int, user: str, verbose: bool) -> None:
     """Chat with the agent in DIR, over a broker of its own.
 
+    A saved edit takes effect with your next message, and the chat goes on.
+
     It reads DIR/.env, but leaves aside its broker, queue, database, file store and HTTP settings.
     If AGENT_GRAPH names several graphs, all of them run, and the chat is with the first.
 
     Piped input is one message a line, and only the answers go to stdout. The exit code is then 1
     if a task failed, 3 if a question is left open, and 4 if a task was canceled.
     """
+    from ..devbroker import DevBroker
+    from ..settings.broker import BrokerSettings
+    from ..settings.service import MeshSettings
     from .background import Background
     from .chat import Chat
-    from .sandbox import ScreenLog, sandbox
-    from .screen import Screen, one_line
+    from .dev_setup import Setup
+    from .mesh import joined
+    from .reloading import ReloadingAgent, temporary_state
+    from .screen import Screen
     from .talk import INTERRUPTED, Talk
 
-    load_environment(directory)
+    directory = directory or Path(env_str("AGENT_DIR", "."))
+    if not directory.is_dir():
+        raise SetupError(f"{directory} is not a folder. Name the agent's folder, or set AGENT_DIR.")
+    # Each of the agent's processes reads .env anew, so it stays out of this one's environment.
+    variables = read_environment(directory, read_project(directory).env)
+    namespace = MeshSettings.from_env(variables).namespace
     screen, background = Screen(), Background()
-    level = logging.INFO if verbose else logging.WARNING
-    logging.basicConfig(level=level, handlers=[ScreenLog(screen)])
-    logging.captureWarnings(True)
-    if not sys.stdin.isatty():
-        sys.stdout = sys.stderr  # what the agent prints is no part of its answers
+
+    @asynccontextmanager
+    async def own_mesh() -> AsyncIterator[tuple[str, "MeshClient"]]:
+        async with DevBroker(port=port) as broker:
+            login = BrokerSettings.model_validate({"url": broker.url}).properties()
+            async with joined(login, namespace) as client:
+                yield broker.url, client
+
     try:
-        screen.status("Starting…")
-        with background.entered(sandbox(directory, port)) as (agent, client, url):
-            if sys.stdin.isatty():
-                screen.note(f"{agent.name}: {one_line(agent.card['description'])}", bold=True)
-                screen.note(f"On a development broker at {url}. /help lists the commands.\n")
-            talk = Talk(background, client, screen, folder=save)
-            exit_code = Chat(talk, agent.name, user).run()
+        with temporary_state() as folder, background.entered(own_mesh()) as (url, client):
+            level = logging.INFO if verbose else logging.WARNING
+            agent = ReloadingAgent(Setup(directory, folder, url, namespace, level), screen)
+            try:
+                exit_code = Chat(Talk(background, client, screen, folder=save), agent, user).run()
+            finally:
+                agent.stop()
     except KeyboardInterrupt:
         exit_code = INTERRUPTED
     finally:
         screen.settle()
-    sys.stdout.flush()
-    os._exit(exit_code)  # a normal exit would wait for a canceled sync node
+    sys.exit(exit_code)

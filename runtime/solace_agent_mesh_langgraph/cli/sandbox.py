@@ -1,25 +1,39 @@
-"""An agent and a broker of its own, in this process, cut off from the real deployment."""
+"""`dev`'s child process: the agent, cut off from the real deployment."""
 
+import asyncio
+import atexit
+import contextlib
 import logging
 import os
+import shutil
+import threading
 import traceback
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import replace
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ..agent import Agent
-from ..devbroker import DevBroker
-from ..mesh.client import MeshClient
-from ..process import load
-from ..runtime import Runtime
+from ..agent.project import load_environment
+from ..compat import CONFIG_KEY_CHECKPOINTER
+from ..errors import SetupError
+from ..event_loop import new_event_loop
+from ..graph.threads import Threads
+from ..jsontext import dump, jsonable
+from ..process import load, run_to_end
+from ..runtime import Runtime, ServedAgent
 from ..settings.auth import AuthSettings
 from ..settings.broker import BrokerSettings
+from ..settings.config import Config
 from ..settings.files import FileSettings
 from ..settings.storage import StorageSettings
-from .mesh import joined
-from .screen import Screen
+from ..storage import make_storages
+from ..tasks import Content, Outcome, Request, agent_key
+from . import edits
+from .dev_setup import Setup
+from .steps import step_lines
+
+log = logging.getLogger(__name__)
 
 _LEFT_ASIDE = ("SAM_QUEUE_", "SAM_HTTP_", "SAM_PUBLIC_URL")
 _FORCED = {
@@ -31,46 +45,119 @@ _FORCED = {
 }
 
 
-@asynccontextmanager
-async def sandbox(
-    directory: Path | None, port: int
-) -> AsyncIterator[tuple[Agent, MeshClient, str]]:
-    """Gives the first agent, a client on its mesh, and the broker's URL."""
-    for name in [name for name in os.environ if name.startswith(_LEFT_ASIDE)]:
-        del os.environ[name]
-    os.environ.update(_FORCED)
-    async with DevBroker(port=port) as broker:
-        login = BrokerSettings.model_validate({"url": broker.url}).properties()
+class Sandbox(logging.Handler):
+    """Serves the agent, answers the parent's questions, and sends it the log."""
+
+    def __init__(self, setup: Setup, pipe: Connection) -> None:
+        super().__init__()
+        self.setFormatter(_OwnFrames("%(levelname)s %(message)s"))
+        self._setup, self._pipe = setup, pipe
+        self._written, self._sending = edits.track_writes(), threading.RLock()
+        self._loop, self._stop = new_event_loop(), asyncio.Event()
+        self._served: ServedAgent | None = None
+
+    def run(self) -> NoReturn:
+        logging.basicConfig(level=self._setup.log_level, handlers=[self], force=True)
+        logging.captureWarnings(True)
+        if hasattr(os, "register_at_fork"):  # or a worker's copy would hide this process's end
+            os.register_at_fork(after_in_child=self._pipe.close)
+        threading.Thread(target=self._listen, daemon=True).start()
+        try:
+            run_to_end(self._loop, self._serve())
+        except SetupError as error:
+            self._send((error.problems, None))
+        except Exception:
+            log.exception("The agent has stopped")
+        atexit._run_exitfuncs()
+        os._exit(0)  # a normal exit would wait for a canceled sync node
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(self.format(record))
+
+    def _send(self, message: object) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._pipe.send(message)
+
+    async def _serve(self) -> None:
+        agents, config = await self._load()
+        await self._end_unfinished(agents, config)
+        runtime = Runtime(agents, config)
+        await runtime.start()
+        self._served = runtime.served[0]
+        self._send(((), (agents[0].name, agents[0].card["description"])))
+        await self._stop.wait()
+        await runtime.stop()
+
+    async def _load(self) -> tuple[list[Agent], Config]:
+        """The agent of the chat comes first."""
+        setup = self._setup
+        load_environment(setup.directory)
+        for name in [name for name in os.environ if name.startswith(_LEFT_ASIDE)]:
+            del os.environ[name]
+        os.environ.update(_FORCED, SAM_NAMESPACE=setup.namespace)
         agents, config = await load(
-            directory,
+            setup.directory,
             for_callers=False,
-            broker=login,
-            storage=StorageSettings.model_construct(),
+            broker=BrokerSettings.model_validate({"url": setup.broker_url}).properties(),
+            storage=StorageSettings.model_construct(
+                state_dir=setup.state_folder, allow_unencrypted=True
+            ),
             files=FileSettings.model_construct(),
             auth=AuthSettings.model_construct(),  # no gateway signs for this chat
         )
+        first, *others = sorted(agents, key=lambda agent: agent.name != setup.name)
+        if setup.name and first.name != setup.name:
+            log.warning("To keep the chat, %s stays %s until you leave.", first.name, setup.name)
+            first = replace(first, card={**first.card, "name": setup.name})
         # Whoever runs the agent on their own machine has every scope.
-        agents = [replace(agent, required_scopes=()) for agent in agents]
-        # The client joins first, so that it hears the agent's first card.
-        async with joined(login, config.mesh.namespace) as client:
-            runtime = Runtime(agents, config, durable=False)
-            await runtime.start()
-            try:
-                yield agents[0], client, broker.url
-            finally:
-                await runtime.stop()
+        return [replace(agent, required_scopes=()) for agent in (first, *others)], config
+
+    async def _end_unfinished(self, agents: list[Agent], config: Config) -> None:
+        """A task that took the last process with it must not run again ahead of the next one."""
+        names, setup = [agent.name for agent in agents], self._setup
+        for storage in make_storages(config.storage, names, setup.namespace, setup.state_folder):
+            await storage.open()
+            for request in await storage.abandoned(1000):
+                await storage.settle(request, Outcome("failed", Content("The process ended.")))
+            await storage.close()
+
+    def _listen(self) -> None:
+        """On a thread of its own, since an import or a node can block the loop."""
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                question, task_id = self._pipe.recv()
+                if question == "stop":
+                    self._loop.call_soon_threadsafe(self._stop.set)
+                elif question == "written":
+                    self._send(((), self._written.copy()))
+                else:
+                    asyncio.run_coroutine_threadsafe(self._show(question, task_id), self._loop)
+        shutil.rmtree(self._setup.state_folder, ignore_errors=True)  # the parent was killed
+        os._exit(1)
+
+    async def _show(self, question: str, task_id: str) -> None:
+        assert self._served
+        try:
+            if not (turns := await self._served.storage.turns(task_id)):
+                text = "Nothing is stored of the last message."
+            elif question == "steps":
+                text = "\n".join(step_lines(turns[-1].steps))
+            else:
+                text = await _state(self._served, self._setup.namespace, turns[-1].request)
+            self._send(((), text))
+        except Exception as error:  # such as stored values that an edited graph refuses
+            self._send(([f"Cannot read the {question}: {error!r}"], None))
 
 
-class ScreenLog(logging.Handler):
-    """Puts the log between the lines of the chat, with only the user's part of a traceback."""
-
-    def __init__(self, screen: Screen) -> None:
-        super().__init__()
-        self._screen = screen
-        self.setFormatter(_OwnFrames("%(levelname)s %(message)s"))
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._screen.note(self.format(record))
+async def _state(served: ServedAgent, namespace: str, request: Request) -> str:
+    graph = served.agent.graph
+    threads = Threads(graph, served.storage, agent_key(namespace, served.agent.name))
+    saver = threads.reader(request.conversation)
+    state = await graph.aget_state(
+        {"configurable": {"thread_id": request.context_id, CONFIG_KEY_CHECKPOINTER: saver}}
+    )
+    waiting = f"\nNext: {', '.join(state.next)}" if state.next else ""
+    return dump(jsonable(state.values), indent=2) + waiting
 
 
 class _OwnFrames(logging.Formatter):

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -41,16 +42,20 @@ class Talk:
     timeout: float | None = None
     wait: float | None = None
 
-    def ask(self, outgoing: OutgoingCall) -> Ending:
+    def ask(self, outgoing: OutgoingCall, process_ended: Future[None] | None = None) -> Ending:
         """Ctrl-C cancels the task, and a second one stops waiting for it."""
         self.screen.status(f"Waiting for {outgoing.agent}…")
         call = self.background.start(self._call(outgoing))
+        if process_ended:
+            process_ended.add_done_callback(lambda _: call.cancel())
         try:
             ending = result_of(call)
+        except CancelledError:
+            ending = _failure("The agent's process has ended. Your next message starts it again.")
         except KeyboardInterrupt:
             self.background.loop.call_soon_threadsafe(self.client.cancel, outgoing)
             outcome = Outcome("canceled", Content("Asked the agent to cancel the task."))
-            with contextlib.suppress(KeyboardInterrupt, TimeoutError):
+            with contextlib.suppress(KeyboardInterrupt, TimeoutError, CancelledError):
                 outcome = call.result(CANCEL_SECONDS).outcome
             call.cancel()
             ending = Ending(outcome, INTERRUPTED)

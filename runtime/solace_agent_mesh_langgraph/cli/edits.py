@@ -1,0 +1,70 @@
+"""Finds the files of a project that have been edited, and those that a process wrote itself."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..agent.project import Project, read_project
+from ..errors import SetupError
+from ..settings.storage import STATE_FOLDER
+
+Stamps = dict[str, tuple[int, int, int]]  # by real path
+
+_TOOL_FOLDERS = {".git", ".idea", ".langgraph_api", "__pycache__", "node_modules", STATE_FOLDER}
+_TOOL_MARKS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}  # in an environment or a cache
+_EDITOR_FILE = re.compile(r"\..*\.sw.|.*~|\.?#.*|\.DS_Store")
+_SQLITE_ENDINGS = ("", "-wal", "-shm", "-journal")
+
+
+def own_files(folder: Path) -> Iterator[Path]:
+    """Leaves out what editors and tools keep there. Follows links, but enters a folder once."""
+    entered: set[Path] = set()
+    for parent, inner, names in os.walk(folder, followlinks=True):
+        real = Path(parent).resolve()
+        if real in entered or (entered and _TOOL_MARKS.intersection(inner + names)):
+            inner.clear()
+            continue
+        entered.add(real)
+        inner[:] = sorted(set(inner) - _TOOL_FOLDERS)
+        yield from (Path(parent, n) for n in sorted(names) if not _EDITOR_FILE.fullmatch(n))
+
+
+def stamps(directory: Path) -> Stamps:
+    """Covers the local dependencies and the env file too, which may lie outside the folder."""
+    project = Project(directory)
+    with suppress(SetupError):  # which loading the agent reports
+        project = read_project(directory)
+    folders = {folder.resolve() for folder in (directory, *project.import_folders)}
+    paths = [path for folder in folders for path in own_files(folder)]
+    outputs = os.fstat(1), os.fstat(2)  # as in `dev > chat.txt`
+    found = {}
+    for path in [*paths, project.env] if isinstance(project.env, Path) else paths:
+        with suppress(OSError):
+            facts = path.stat()
+            if not any(os.path.samestat(facts, output) for output in outputs):
+                found[os.path.realpath(path)] = facts.st_mtime_ns, facts.st_size, facts.st_ino
+    return found
+
+
+def track_writes() -> set[str]:
+    """Gives a set that fills with the real path of each file that this process changes."""
+    written: set[str] = set()
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open":
+            paths = arguments[:1] if arguments[2] & (os.O_WRONLY | os.O_RDWR) else ()
+        elif event in ("os.rename", "os.remove", "sqlite3.connect"):
+            paths = arguments[:2]
+        else:
+            return
+        endings = _SQLITE_ENDINGS if event == "sqlite3.connect" else ("",)
+        for path in paths:
+            with suppress(TypeError, ValueError, OSError):  # a descriptor, or no valid path
+                written.update(os.path.realpath(os.fsdecode(path)) + end for end in endings)
+
+    sys.addaudithook(note)
+    return written
