@@ -46,14 +46,21 @@ def test_check_prints_the_keys_that_it_chose(tmp_path, settings, answer):
 
 
 def test_init_overwrites_nothing(tmp_path):
-    (tmp_path / "agent.py").write_text("mine")
+    (tmp_path / "agent.py").write_text("graph = mine")
     (tmp_path / "Dockerfile").symlink_to(tmp_path / "elsewhere")
     done = command("init", tmp_path)
 
-    assert (tmp_path / "agent.py").read_text() == "mine"
+    assert (tmp_path / "agent.py").read_text() == "graph = mine"
     assert not (tmp_path / "elsewhere").exists()
     assert f"kept    {tmp_path}/Dockerfile" in done.stdout
     assert (tmp_path / "langgraph.json").exists()
+
+
+def test_check_notices_an_artifact_folder_that_it_cannot_write():
+    checked = command("check", SAM_ARTIFACT_DIR="/proc")  # which not even root can write
+
+    assert checked.returncode == 1
+    assert "SAM_ARTIFACT_DIR: cannot write in /proc" in checked.stderr
 
 
 def test_check_reports_every_problem_at_once(tmp_path):

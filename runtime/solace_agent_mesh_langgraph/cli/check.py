@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import os
 import sys
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,11 +40,8 @@ def check(directory: Path | None) -> None:
 
 async def _summary(directory: Path | None) -> str:
     from ..agent.unused_keys import notes, warnings
-    from ..files import make_artifacts
     from ..process import load
-    from ..settings.files import FileSettings
     from ..settings.peers import PeerSettings
-    from ..settings.service import MeshSettings
     from ..storage.sqlite.files import check_writable
 
     problems: list[str] = []
@@ -58,10 +57,7 @@ async def _summary(directory: Path | None) -> str:
                 check_writable(config.storage.folder(agent.project.directory))
     except SetupError as error:
         problems += error.problems
-    for read in (
-        PeerSettings.from_env,
-        lambda: make_artifacts(FileSettings.from_env(), MeshSettings.model_construct().namespace),
-    ):
+    for read in (PeerSettings.from_env, _check_artifacts):
         try:
             read()
         except SetupError as error:
@@ -72,6 +68,30 @@ async def _summary(directory: Path | None) -> str:
     if remarks := [*warnings(agent.project), *notes(agent.project)]:
         lines += ["About langgraph.json:", *(f"  {remark}" for remark in remarks)]
     return "\n".join(lines)
+
+
+def _check_artifacts() -> None:
+    from ..files import make_artifacts
+    from ..files.folder import FolderStorage
+    from ..settings.files import FileSettings
+    from ..settings.service import MeshSettings
+
+    settings, namespace = FileSettings.from_env(), MeshSettings.model_construct().namespace
+    with contextlib.suppress(SetupError):  # which loading the agent reports
+        namespace = MeshSettings.from_env().namespace
+    make_artifacts(settings, namespace)
+    if not (base := settings.directory):
+        return
+    # Files go below the folder that SAM has made for the namespace, if there is one.
+    roots = [base.joinpath(*each.root) for each in FolderStorage(base).layouts(namespace)]
+    for folder in [root for root in roots if root != base and os.path.isdir(root)] or [base]:  # noqa: PTH112
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise SetupError(
+                f"SAM_ARTIFACT_DIR: cannot write in {folder}: {error.strerror}. Mount it writable, "
+                "and run the agent as SAM's user or in a group that may write there."
+            ) from None
 
 
 def _facts(agent: "Agent", config: "Config") -> list[str]:

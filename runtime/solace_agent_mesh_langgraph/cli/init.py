@@ -2,7 +2,6 @@
 
 import ast
 import json
-import os
 import re
 import shlex
 from pathlib import Path
@@ -13,6 +12,8 @@ from ..agent.project import DEFAULT_GRAPH, FILE_NAME, Project, read_project
 from ..errors import SetupError
 from . import options
 from .dockerfile import IMAGE, STATE_PATTERN, dockerfile, dockerignore
+from .edits import own_files
+from .packages import old_pins
 
 AGENT = '''\
 """A plain LangGraph graph. The runtime serves `graph`, and remembers each conversation."""
@@ -30,6 +31,22 @@ def respond(state: MessagesState):
 graph = StateGraph(MessagesState).add_node(respond).add_edge(START, "respond").compile()
 '''
 
+TEST_FILE = "test_agent.py"
+TEST = '''\
+"""Run it with `pytest`. The agent runs in the test's process, and needs no broker."""
+
+from pathlib import Path
+
+from solace_agent_mesh_langgraph.testing import AgentClient
+
+
+def test_it_answers_and_remembers_the_chat():
+    with AgentClient(Path(__file__).parent) as agent:
+        chat = agent.chat(user="ada")
+        assert chat.send("Hello").text == "You said: Hello (message 1)"
+        assert chat.send("Bye").text == "You said: Bye (message 2)"
+'''
+
 ENV = """\
 # Copy to .env. In a container, localhost is the container: give the broker's own host name.
 SOLACE_BROKER_URL=tcp://localhost:55555
@@ -40,8 +57,10 @@ SOLACE_BROKER_PASSWORD=default
 SAM_NAMESPACE=sam-demo
 """
 
-_BUILDS_GRAPH = re.compile(r"(?<!\bre)\.compile\(|\bcreate_\w*agent\(")
+_BUILDS_GRAPH = re.compile(r"(?<!\bre)\.compile\(|\bcreate_\w*agent\(|@(\w+\.)*entrypoint\b")
 _NOT_THE_AGENT = {"build", "node_modules", "site-packages", "test", "tests"}
+# Podman prefers .containerignore to .dockerignore, and both engines prefer NAME.dockerignore.
+_IMAGE_IGNORE_FILES = ("*.dockerignore", "*.containerignore")
 
 
 @click.command()
@@ -49,35 +68,51 @@ _NOT_THE_AGENT = {"build", "node_modules", "site-packages", "test", "tests"}
 def init(directory: Path) -> None:
     """Add what DIR lacks to be an agent with an image of its own.
 
-    A LangGraph project gets a Dockerfile that installs its packages. A folder with no graph also
-    gets a working agent that needs no key. A file that is already there is left as it is, except
-    that ignore files get a line for the folder that holds the conversations.
+    A LangGraph project gets a Dockerfile that installs its packages. A folder with no Python code
+    also gets a working agent that needs no key, and a test. A file that is already there is left as
+    it is, except that ignore files get a line for the folder that holds the conversations.
     """
     try:
         directory.mkdir(parents=True, exist_ok=True)
-        if not read_project(directory).graphs:
-            _write(directory, _agent_files(directory))
+        files = {} if read_project(directory).graphs else _agent_files(directory)
+        _write(directory, files)
         project = read_project(directory)
         _write(directory, _image_files(project))
-        _ignore_state(directory)
+        _ignore(directory, STATE_PATTERN, ".gitignore", *_IMAGE_IGNORE_FILES)
+        if TEST_FILE in files:
+            _ignore(directory, TEST_FILE, *_IMAGE_IGNORE_FILES)
         ignored = (directory / ".dockerignore").read_text("utf-8-sig", "replace")
     except OSError as error:
         raise SetupError(f"Cannot write in {directory}: {error.strerror}.") from None
     if not re.search(r"(?m)^(\*|(\*\*/|/|\*)*\.env\*?)\s*$", ignored):
         click.echo("\nAdd the line .env to .dockerignore, or its secrets will be in the image.")
+    if pins := list(old_pins(project)):
+        click.echo(
+            "\nThe runtime needs LangGraph and LangChain 1.0 or later, but the project pins:"
+        )
+        click.echo("".join(f"  {pin}\n" for pin in pins), nl=False)
+        click.echo("Raise these and test your graph first. Installing the runtime upgrades them.")
     click.echo(f"\nTalk to it: sam-langgraph dev {shlex.quote(str(directory))}")
 
 
 def _agent_files(directory: Path) -> dict[str, str]:
     files = {}
     name = directory.resolve().name  # which an agent with no card goes by already
-    found = [DEFAULT_GRAPH] if (directory / "agent.py").exists() else _find_graphs(directory)
+    code = _code_files(directory)
+    found = _find_graphs(directory, code)
+    if code and not found:
+        example = json.dumps({"graphs": {"agent": "./file.py:graph"}})
+        raise SetupError(
+            f"{directory} has code, such as {code[0].as_posix()}, but no graph was found in it. "
+            "Give the graph a name at the top level of a .py file, as in `graph = Team().graph`, "
+            f"and write {example} in {FILE_NAME}. For a new agent, name an empty folder."
+        )
     if not found:
         words = re.findall(r"[A-Za-z0-9]+", name)
         name = "".join(word[0].upper() + word[1:] for word in words)[:59] or "MyAgent"
         card = {"name": name, "description": "Repeats what you say, and counts your messages."}
         files = {"agent.py": AGENT, "agent_card.json": json.dumps(card, indent=2) + "\n"}
-        found = [DEFAULT_GRAPH]
+        files[TEST_FILE], found = TEST, [DEFAULT_GRAPH]
     graphs = {
         name if len(found) == 1 else re.sub(r"\.py:|/", "_", reference): f"./{reference}"
         for reference in found
@@ -86,31 +121,57 @@ def _agent_files(directory: Path) -> dict[str, str]:
     return files | {FILE_NAME: json.dumps(project, indent=2) + "\n"}
 
 
-def _find_graphs(directory: Path) -> list[str]:
+def _code_files(directory: Path) -> list[Path]:
+    paths = (path.relative_to(directory) for path in own_files(directory))
+    return [
+        path
+        for path in paths
+        if path.suffix in (".py", ".ipynb")
+        and not any(part[0] == "." or part in _NOT_THE_AGENT for part in path.parts)
+    ]
+
+
+def _find_graphs(directory: Path, code: list[Path]) -> list[str]:
     """Reads the code without running it, since its packages may not be installed."""
-    found = []
-    for folder, inner, names in os.walk(directory):
-        inner[:] = sorted(name for name in inner if name[0] != "." and name not in _NOT_THE_AGENT)
-        for path in (Path(folder, name) for name in sorted(names) if name.endswith(".py")):
-            if name := _graph_in(path):
-                found.append(f"{path.relative_to(directory).as_posix()}:{name}")
-    return found
+    modules = {path.as_posix(): _parsed(directory / path) for path in code if path.suffix == ".py"}
+    if any(map(_defines_graph, modules.get("agent.py", ()))):
+        return [DEFAULT_GRAPH]
+    names = {file: _graph_in(statements) for file, statements in modules.items()}
+    return [f"{file}:{name}" for file, name in names.items() if name]
 
 
-def _graph_in(path: Path) -> str | None:
-    """The last graph in a file is built from those before it. With none, a factory will do."""
+def _parsed(path: Path) -> list[ast.stmt]:
     try:
-        statements = ast.parse(path.read_bytes()).body
+        return ast.parse(path.read_bytes()).body
     except (OSError, SyntaxError, ValueError):
-        return None
+        return []
+
+
+def _defines_graph(node: ast.AST) -> bool:
+    match node:
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            return node.name == "graph"
+        case ast.Name("graph", ast.Store()) | ast.alias("graph", None) | ast.alias(_, "graph"):
+            return True
+    return any(map(_defines_graph, ast.iter_child_nodes(node)))
+
+
+def _graph_in(statements: list[ast.stmt]) -> str | None:
+    """The last graph in a file is built from those before it. With none, a factory will do."""
     variable = factory = None
     for statement in (each for each in statements if _BUILDS_GRAPH.search(ast.unparse(each))):
         match statement:
             case ast.Assign(targets=[ast.Name(name)]) | ast.AnnAssign(target=ast.Name(name)):
                 variable = name
+            case ast.FunctionDef() | ast.AsyncFunctionDef() if _is_entrypoint(statement):
+                variable = statement.name
             case ast.FunctionDef() | ast.AsyncFunctionDef() if _is_factory(statement):
                 factory = statement.name
     return variable or factory
+
+
+def _is_entrypoint(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    return any(_BUILDS_GRAPH.match(f"@{ast.unparse(each)}") for each in function.decorator_list)
 
 
 def _is_factory(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
@@ -130,16 +191,14 @@ def _image_files(project: Project) -> dict[str, str]:
     }
 
 
-def _ignore_state(directory: Path) -> None:
-    """Keeps users' conversations out of git, and out of an image that copies the whole folder."""
-    # Podman prefers .containerignore to .dockerignore, and both engines prefer NAME.dockerignore.
-    for name in ".gitignore", "*.dockerignore", "*.containerignore":
+def _ignore(directory: Path, pattern: str, *ignore_files: str) -> None:
+    for name in ignore_files:
         for path in sorted(directory.glob(name)):
-            text, line = path.read_bytes(), STATE_PATTERN.encode()
+            text, line = path.read_bytes(), pattern.encode()
             if line not in text.splitlines():
                 with path.open("ab") as file:
                     file.write((b"" if text.endswith(b"\n") else b"\n") + line + b"\n")
-                click.echo(f"added   {STATE_PATTERN} to {path}")
+                click.echo(f"added   {pattern} to {path}")
 
 
 def _write(directory: Path, files: dict[str, str]) -> None:
