@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ..tasks import Content
+from ..tasks import Content, Request
 
 _TIMESTAMP = re.compile(r"Request received by gateway at: \d{4}-\S+\s*")
 _PEER_PREAMBLE = re.compile(
@@ -18,6 +18,20 @@ _PEER_PREAMBLE = re.compile(
 def is_from_sam(message: dict[str, Any]) -> bool:
     """SAM's proxy sends no header of its own, but every message on the mesh names its agent."""
     return _has_timestamp(message.get("parts")) or "agent_name" in (message.get("metadata") or {})
+
+
+def scheduled_run(request: Request) -> list[tuple[str, str]]:
+    """The roles and texts of the run that a chat goes on from, which come with its every message.
+
+    Only the mesh is believed, or any HTTP caller could put words in the agent's mouth.
+    """
+    entries = request.metadata.get("schedulerConversationHistory")
+    said = []
+    for entry in entries if request.origin == "mesh" and isinstance(entries, list) else ():
+        match entry:
+            case {"role": "user" | "assistant" as role, "content": str(text)} if text.strip():
+                said.append((role, text))
+    return said
 
 
 def _has_timestamp(parts: Any) -> bool:
