@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from ..agent.definition import Agent
 from ..agent.user_code import awaited
 from ..compat import empty_deltas
 from ..engine.current import running_task
+from ..protocol.sam import scheduled_run
 from ..tasks import Request
 from . import inputs, shape
 from .changes import state_keys
-from .history import messages_in
+from .history import as_declared, has_messages, messages_in
 from .repair import repaired, with_history
 from .threads import GraphThread
 
@@ -32,10 +33,22 @@ async def first_input(
         given = await awaited(agent.input_mapper(task))
     else:
         given = inputs.graph_input(agent, task, request.turn_id)
-    if isinstance(given, dict) and isinstance(new := given.get("messages"), list):
+    run = [] if thread.state or values else _scheduled_run(agent, request)
+    if isinstance(given, list) and has_messages(given):
+        given = [*run, *given]
+    elif isinstance(given, dict) and isinstance(new := given.get("messages"), list):
         messages = with_history(agent.graph, thread.saver, values, marks, new, is_copy=is_copy)
-        given = given | {"messages": messages}
-    return given, messages_in(values)
+        given = given | {"messages": [*run, *messages]}
+    return given, messages_in({"messages": run} if run else values)
+
+
+def _scheduled_run(agent: Agent, request: Request) -> list[Any]:
+    """The history with which a chat starts, if it goes on from a run of SAM's scheduler."""
+    messages: list[BaseMessage] = [
+        (HumanMessage if role == "user" else AIMessage)(text, id=f"{request.turn_id}-run-{number}")
+        for number, (role, text) in enumerate(scheduled_run(request))
+    ]
+    return as_declared(agent.graph, messages)
 
 
 def keeps_state(agent: Agent) -> bool:
