@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, get_origin
 from uuid import uuid4
 
+from langchain_core.messages import HumanMessage
 from pydantic import ValidationError
 
 from ..agent import inspection
@@ -26,7 +28,7 @@ def graph_input(agent: Agent, task: Task, message_id: str) -> Any:
 
 def _messages_input(agent: Agent, task: Task, message_id: str) -> dict[str, Any]:
     """A data part fills only keys that an input schema opens to callers, never the state's own."""
-    graph, message = agent.graph, user_message(task, message_id)
+    graph, message = agent.graph, _message(task, message_id)
     given: dict[str, Any] = {}
     if task.data and isinstance(task.data[0], dict) and shape.has_input_schema(graph):
         fields = set(inspection.input_fields(graph)) - {"messages"}
@@ -34,6 +36,12 @@ def _messages_input(agent: Agent, task: Task, message_id: str) -> dict[str, Any]
     if key := keys.input_key(agent):
         given.setdefault(key, task.text)
     return given | {"messages": as_declared(graph, [message])}
+
+
+def _message(task: Task, message_id: str) -> HumanMessage:
+    """Leaves out data that the text already spells, as an event's does."""
+    is_repeated = task.data and task.data == [json_or_text(task.text)]
+    return user_message(replace(task, data=[]) if is_repeated else task, message_id)
 
 
 def _structured_input(agent: Agent, task: Task) -> Any:
@@ -71,7 +79,7 @@ def _whole(graph: Graph, task: Task, given: Any) -> Any:
     if kind is str:
         return task.text or dump(given)
     if get_origin(kind) in (list, dict) and "Message" in str(kind):
-        messages = [user_message(task, str(uuid4()))]
+        messages = [_message(task, str(uuid4()))]
         return messages if get_origin(kind) is list else {"messages": messages}
     if (get_origin(kind) or kind) is dict and not isinstance(given, dict):
         raise TaskError('This agent takes a JSON object, such as `{"key": "value"}`.')
