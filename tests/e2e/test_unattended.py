@@ -1,4 +1,4 @@
-"""Schedulers, event gateways and evaluations, which take any Task for a success."""
+"""Schedulers, event gateways, MCP clients and evaluations, which take any Task for a success."""
 
 import pytest
 
@@ -10,6 +10,7 @@ from tests.support.mesh import new_id
     [
         ("scheduled_task_", {}),
         ("event-mesh-session-", {}),
+        ("mcp-client-", {}),
         ("", {"clientId": "scheduler_1"}),
         *(("", {"trigger": trigger}) for trigger in ("scheduled", "event", "eval")),
     ],

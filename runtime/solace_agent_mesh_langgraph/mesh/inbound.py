@@ -11,6 +11,7 @@ from ..protocol.jsonrpc import INVALID_REQUEST, RpcCall, RpcError, invalid_param
 from ..protocol.methods import read_content
 from ..tasks import MAX_ID_LENGTH, Content, Identity, Request, Requester, Route
 from ..user_ids import from_mesh
+from . import events
 from .solace import Message
 from .topics import Topics, publishable
 
@@ -65,12 +66,16 @@ def read_request(
     delegator = properties.get("delegating_agent_name") or metadata.get("workflow_name") or ""
     route, sent_at = _route(call, properties, topics, node), _sent_at(message)
     route["trace"] = _trace(properties, metadata)
-    if _is_unattended(properties, str(sent.get("contextId"))):
+    context_id = str(sent.get("contextId") or task_id)
+    if _is_unattended(properties, context_id):
         route["unattended"] = True
+    is_event = properties.get("trigger") == "event" or context_id.startswith(events.CONTEXT_PREFIX)
+    if is_event and node is None and not metadata.get("parentTaskId"):
+        content = events.with_payload(content)
     route["clock_lag"] = 0 if may_have_waited else clock.now() - sent_at
     return Request(
         task_id=task_id,
-        context_id=str(sent.get("contextId") or task_id),
+        context_id=context_id,
         message_id=str(sent.get("messageId") or task_id),
         user_id=user_of(properties),
         content=content,
@@ -150,11 +155,14 @@ def _route(
 
 
 def _is_unattended(properties: dict[str, Any], context_id: str) -> bool:
-    """SAM 2 names the trigger. In SAM 1.28 the context shows it, to a peer of the target too."""
+    """SAM 2 names the trigger. In SAM 1.28 the context shows it, to a peer of the target too.
+
+    An MCP client counts too: a model writes its calls, and nothing shows that a person agreed.
+    """
     return (
         properties.get("trigger") in ("scheduled", "event", "eval")
         or str(properties.get("clientId")).startswith("scheduler_")
-        or context_id.startswith(("scheduled_task_", "event-mesh-session-"))
+        or context_id.startswith(("scheduled_task_", events.CONTEXT_PREFIX, "mcp-client-"))
     )
 
 

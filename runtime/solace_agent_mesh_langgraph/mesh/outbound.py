@@ -11,6 +11,7 @@ from ..files import is_stored, version_of
 from ..protocol.jsonrpc import Json
 from ..protocol.parts import data_part, file_part, text_part, write_questions
 from ..tasks import File, Outcome, Request, TurnRecord
+from . import events
 from .guillemets import defuse
 from .signals import token_usage
 
@@ -48,8 +49,11 @@ class SamEncoder:
         text, data = [text_part(defuse(content.text))], [*map(data_part, content.data)]
         parts = data + text if "node" in self.request.route else text + data
         parts += map(data_part, write_questions(outcome.questions))
-        if with_files:
-            parts += map(file_part, content.files)
+        files, artifacts = [*map(file_part, content.files)] if with_files else [], {}
+        if files and self._goes_to_event_gateway:  # which publishes only the files of `artifacts`
+            artifacts = {"artifacts": [{"artifactId": self.request.turn_id, "parts": files}]}
+        else:
+            parts += files
         status = {
             "state": outcome.state,
             "timestamp": datetime.fromtimestamp(outcome.ended_at, UTC).isoformat(),
@@ -60,7 +64,12 @@ class SamEncoder:
             metadata["token_usage"] = token_usage(outcome.usage)
         if produced := list(_produced(content.files)):
             metadata["produced_artifacts"] = produced
-        return self._task(status, metadata)
+        return self._task(status, metadata) | artifacts
+
+    @property
+    def _goes_to_event_gateway(self) -> bool:
+        request = self.request
+        return request.context_id.startswith(events.CONTEXT_PREFIX) and request.delegator is None
 
     def refusal(self, text: str) -> Json:
         """A failed Task for a request that was never taken in."""
