@@ -64,7 +64,8 @@ def test_links_and_variables_exist(page):
         return
     known = {name for field in fields() for name in variables(field)} | {"SAM_NORMALIZE_ENV"}
     for name in set(re.findall(r"\b(?:SAM|AGENT|SOLACE)_[A-Z_]*[A-Z]\b", text)):
-        assert name in known | {"SAM_VENV", "SAM_DATA_DIR"} or name.removesuffix("_FILE") in known
+        is_known = re.sub("_(FILE|VAR)$", "", name) in known  # `sam eval` adds _VAR
+        assert is_known or name in known | {"SAM_VENV", "SAM_DATA_DIR"}
 
 
 def blocks(page, language):

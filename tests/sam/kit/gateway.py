@@ -24,24 +24,24 @@ class Gateway:
         """The cards of the discovered agents, by name."""
         return {card["name"]: card for card in self.http.get("/agentCards").json()}
 
-    def chat(self, agent):
-        return Chat(self.http, agent)
+    def chat(self, agent, session=None):
+        return Chat(self.http, agent, session)
 
     def schedule(self, agent, text):
-        return Schedule(self.http, agent, text)
-
-
-class Schedule:
-    """A task of SAM's scheduler, which is due only once a year and so runs on demand."""
-
-    def __init__(self, http, agent, text):
         task = {
             "name": uuid.uuid4().hex,
             "schedule_type": "cron",
-            "schedule_expression": "0 0 1 6 *",
+            "schedule_expression": "0 0 1 6 *",  # due once a year, so it runs only on demand
             "target_agent_name": agent,
             "task_message": [{"type": "text", "text": text}],
         }
+        return Schedule(self.http, task)
+
+
+class Schedule:
+    """A task of SAM's scheduler."""
+
+    def __init__(self, http, task):
         self.http, self.runs = http, 0
         self.path = f"/scheduled-tasks/{http.post('/scheduled-tasks/', json=task).json()['id']}"
 
@@ -61,8 +61,8 @@ class Schedule:
 class Chat:
     """One session with one agent. The gateway names it on the first message or upload."""
 
-    def __init__(self, http, agent):
-        self.http, self.agent, self.id = http, agent, None
+    def __init__(self, http, agent, session=None):
+        self.http, self.agent, self.id = http, agent, session
 
     def say(self, text, *files):
         """Send a message and wait for the end of the reply."""

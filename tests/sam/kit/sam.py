@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import time
 from contextlib import ExitStack
@@ -17,6 +18,8 @@ from .gateway import Gateway
 from .model import ScriptedModel
 
 KIT = Path(__file__).parent
+MANUAL = KIT.parents[2] / "docs/gateways.md"
+DOORS = ("events.yaml", "mcp.yaml")
 # `sam init` adds the trailing slash, which topics drop and the artifact store does not.
 NAMESPACE = "acme/test/"
 USER = "sam_dev_user"  # everyone, on a gateway with no login
@@ -33,6 +36,7 @@ OFFLINE = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "NO_GCE_CHECK": "true",
     "AWS_EC2_METADATA_DISABLED": "true",
+    "FASTMCP_CHECK_FOR_UPDATES": "off",
     "ORT_DISABLE_TELEMETRY": "1",
 }
 
@@ -55,7 +59,8 @@ class Workflow:
 class Sam(ExitStack):
     """OrchestratorAgent, EchoAgent, the workflows and the gateway, with their files in `folder`.
 
-    SAM's A2A proxy puts the agent at `proxied_url` on the mesh, as Proxied.
+    SAM's A2A proxy puts the agent at `proxied_url` on the mesh, as Proxied. The event gateway and
+    the MCP gateway run from the files that the manual shows.
     Entering returns at once, so that other things can start while SAM does.
     """
 
@@ -84,7 +89,10 @@ class Sam(ExitStack):
             proxy = Template((KIT / "proxy.yaml").read_text())
             apps.append(proxy.safe_substitute(url=self.proxied_url))
         (self.folder / "sam.yaml").write_text("\n".join(apps))
-        port = free_port()
+        for name in DOORS:
+            (self.folder / name).write_text(from_manual(name))
+        port, mcp_port = free_port(), free_port()
+        self.mcp_url = f"http://127.0.0.1:{mcp_port}/mcp"
         self.gateway = Gateway(f"http://127.0.0.1:{port}")
         self.callback(self.gateway.http.close)
         # No proxy, cloud or exporter setting of the caller reaches SAM.
@@ -95,17 +103,25 @@ class Sam(ExitStack):
             "PYTHONUNBUFFERED": "1",
             "NAMESPACE": NAMESPACE,
             "SOLACE_BROKER_URL": self.broker_url,
+            "SOLACE_BROKER_VPN": "default",
+            "SOLACE_BROKER_USERNAME": "default",
+            "SOLACE_BROKER_PASSWORD": "default",
+            "SAM_ARTIFACT_DIR": str(self.artifact_dir),
+            "MCP_PORT": str(mcp_port),
             "GATEWAY_PORT": str(port),
             "MODEL_URL": self.enter_context(ScriptedModel()).url,
         }
         with self.log.open("w") as log:
-            command = [venv / "bin/sam", "run", "--system-env", "sam.yaml"]
+            command = [venv / "bin/sam", "run", "--system-env", "sam.yaml", *DOORS]
             self.process = subprocess.Popen(
                 command, cwd=self.folder, env=environment, stdout=log, stderr=log
             )
         self.callback(self.process.wait)
         self.callback(self.process.kill)  # it keeps nothing worth the seconds of a clean stop
         return self
+
+    def wait_for_log(self, *texts):
+        wait_for(lambda: all(text in self.log.read_text() for text in texts), f"SAM to log {texts}")
 
     def wait_for_agents(self, *names):
         """Returns once the gateway and the orchestrator know SAM's own agents and these."""
@@ -120,6 +136,11 @@ class Sam(ExitStack):
             return wanted <= cards.keys() & _peers(cards.get("OrchestratorAgent", {}))
 
         wait_for(listed, f"SAM to find {sorted(wanted)}; see {self.log}", seconds=240)
+
+
+def from_manual(name):
+    """The code block that follows the first mention of that file."""
+    return re.search(rf"`{name}`.*?```\w+\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
 
 
 def _peers(card):

@@ -3,6 +3,7 @@
 say TEXT                              answers with TEXT
 find | refund | watch | lose ORDER    calls that tool, and answers with its result
 recall                                answers with the user's earlier messages
+repeat                                answers with its own earlier messages
 read                                  describes the attached files
 export                                returns orders.csv
 shout NAME                            returns an earlier upload in capitals, under two names
@@ -105,6 +106,8 @@ class Model(BaseChatModel):
             return [AIMessageChunk([{"type": "text", "text": "Here are the orders."}, ORDERS])]
         elif command == "recall":
             answer = f"You said {[m.text for m in messages[:-1] if m.type == 'human']}"
+        elif command == "repeat":
+            answer = f"I said {[m.text for m in messages if m.type == 'ai']}"
         elif command == "read":
             answer = "I got " + "; ".join(map(describe, attached))
         else:
