@@ -29,7 +29,7 @@ def test_the_card_is_listed_with_the_graphs_tools(gateway):
     assert card["description"] == "Looks up and refunds orders."
     assert extensions["display-name"]["params"] == {"display_name": "Clerk"}
     tools = {tool["name"] for tool in extensions["tools"]["params"]["tools"]}
-    assert tools == {"find", "refund", "watch", "lose"}
+    assert tools == {"find", "refund", "watch", "lose", "shout"}
 
 
 def test_an_answer_arrives_whole_and_once(route):
