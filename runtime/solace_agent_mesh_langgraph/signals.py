@@ -7,11 +7,15 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 WATCH_SECONDS = 0.1
 
 Handler = Callable[[int, object], object]
+
+_installed: list[tuple[Handler, dict[int, Any]]] = []  # our handlers, and those that they replaced
+_forking = threading.local()  # `held`: the signals that are blocked while this thread forks
 
 
 @contextmanager
@@ -75,9 +79,40 @@ def _waking_the_loop() -> Iterator[None]:
 def _handling(numbers: Iterable[int], handler: Handler) -> Iterator[None]:
     """Not the loop's own handlers, which never run while an import or a node blocks the loop."""
     previous = {number: signal.signal(number, handler) for number in numbers}
+    _installed.append((handler, previous))
     try:
         yield
     finally:
-        for number, theirs in previous.items():
-            if signal.getsignal(number) is handler:
-                signal.signal(number, theirs)
+        _installed.remove((handler, previous))
+        _restore(handler, previous)
+
+
+def _restore(handler: Handler, previous: dict[int, Any]) -> None:
+    for number, theirs in previous.items():
+        if signal.getsignal(number) is handler:
+            signal.signal(number, theirs)
+
+
+def _hold_signals() -> None:
+    """Python drops a signal that reaches a new child before `_reset_in_child` has run."""
+    ours = {number for _, previous in _installed for number in previous}
+    _forking.held = ours - signal.pthread_sigmask(signal.SIG_BLOCK, ours)
+
+
+def _release_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, vars(_forking).pop("held", ()))
+
+
+def _reset_in_child() -> None:
+    """With our handlers, a forked child would ignore `terminate()`, and a `Pool` would hang."""
+    if _installed:
+        signal.set_wakeup_fd(-1)  # or the child's signals would be reported to the parent's loop
+    for handler, previous in reversed(_installed):
+        _restore(handler, previous)
+    _release_signals()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=_hold_signals, after_in_parent=_release_signals, after_in_child=_reset_in_child
+    )

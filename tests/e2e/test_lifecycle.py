@@ -128,7 +128,6 @@ def test_all_problems_are_reported_together(site):
         "SOLACE_BROKER_VALIDATE_CERTS": "flase",
         "SAM_DATABASE_URL": "mysql://me:hunter2@db/x",
         "SAM_NAMESPACE": "a/>",
-        "LOG_LEVEL": "LOUD",
     }
     log = failure_of(site, "tester.py:nothing", **bad)
     assert all(name in log for name in [*bad, "nothing"])
@@ -147,6 +146,19 @@ def test_agent_code_starts_as_a_script_would_and_its_factory_is_closed(site, tmp
     )
     agent = site.start(None, directory=tmp_path)
     assert agent.stop() == 0 and "factory closed" in agent.log
+
+
+def test_a_projects_own_log_settings_do_not_stop_the_agent(site):
+    agent = site.start(LOG_LEVEL="verbose", LOG_FORMAT="%(asctime)s %(message)s")
+    assert agent.stop() == 0 and "INFO    Stopping" in agent.log
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+async def test_child_processes_take_signals_as_a_scripts_would(site, mesh, method):
+    agent = site.start("children.py:graph")
+    assert (await mesh.ask(method)).text == "[-15, -15, -15] [1, 2] -1 -15"
+    assert "Stopping" not in agent.log
+    assert agent.stop() == 0 and "Stopping" in agent.log
 
 
 def test_a_signal_ends_an_import_that_hangs(site, tmp_path):

@@ -17,8 +17,14 @@ lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) el
 
 
 def _log_level(value: Any) -> str:
+    """A project may set LOG_LEVEL and LOG_FORMAT for its own logger, so no value is an error."""
     level = str(value).upper()
-    return "WARNING" if level == "WARN" else level
+    level = {"TRACE": "DEBUG", "WARN": "WARNING", "FATAL": "CRITICAL"}.get(level, level)
+    return level if level in ("DEBUG", "WARNING", "ERROR", "CRITICAL") else "INFO"
+
+
+def _log_format(value: Any) -> str:
+    return "json" if str(value).lower() == "json" else "text"
 
 
 def _shortened(name: str) -> str:
@@ -112,7 +118,7 @@ class ProcessSettings(Group):
     log_level: Annotated[
         Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], BeforeValidator(_log_level)
     ] = Field("INFO", validation_alias="LOG_LEVEL")
-    log_format: Annotated[Literal["text", "json"], lower] = Field(
+    log_format: Annotated[Literal["text", "json"], BeforeValidator(_log_format)] = Field(
         "text", validation_alias="LOG_FORMAT"
     )
 
