@@ -53,14 +53,21 @@ def _import_file(directory: Path, location: str) -> ModuleType:
     """Prefers the name that the file's siblings know it by, so that it runs only once."""
     file = directory / location
     root = file.parent
-    while root not in (directory, root.parent) and (root / "__init__.py").is_file():
+    while root not in (directory, root.parent) and _is_package(root):
         root = root.parent
     add_to_path(root)
-    name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    *folders, stem = file.relative_to(root).with_suffix("").parts
+    if "." in stem:
+        return _import_unnameable(file, ".".join([_package_for(root), *folders]))
+    name = ".".join([*folders, stem]).removesuffix(".__init__")
     needs_package = "." not in name and re.search(rb"(?m)^\s*from\s+\.", file.read_bytes())
     if not needs_package and _leads_to(name, file):
         return importlib.import_module(name)
     return _import_in_package(root, name)
+
+
+def _is_package(folder: Path) -> bool:
+    return "." not in folder.name and (folder / "__init__.py").is_file()
 
 
 def _leads_to(name: str, file: Path) -> bool:
@@ -72,15 +79,35 @@ def _leads_to(name: str, file: Path) -> bool:
 
 
 def _import_in_package(root: Path, name: str) -> ModuleType:
+    module = importlib.import_module(f"{_package_for(root)}.{name}")
+    sys.modules.setdefault(name, module)
+    return module
+
+
+def _import_unnameable(file: Path, package: str) -> ModuleType:
+    """No `import` finds a file with a dot in its name, since it takes the dot for a folder."""
+    importlib.import_module(package)
+    name = f"{package}.{file.stem.replace('.', '_dot_')}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _package_for(root: Path) -> str:
     # Checkpoints name the module of the user's classes, so the name is the same at every start.
     package = f"_agent_{zlib.crc32(bytes(root)):08x}"
     if package not in sys.modules:
         spec = ModuleSpec(package, None, is_package=True)
         spec.submodule_search_locations = [str(root)]
         sys.modules[package] = importlib.util.module_from_spec(spec)
-    module = importlib.import_module(f"{package}.{name}")
-    sys.modules.setdefault(name, module)
-    return module
+    return package
 
 
 def _candidates(module: ModuleType) -> list[str]:
