@@ -82,6 +82,8 @@ class ServedAgent:
 
     @property
     def ready(self) -> bool:
+        if self.agent.upkeep and not self.agent.upkeep.ready:
+            return False
         return not self.service.draining and self.storage.ready and not self.storage.is_full
 
 

@@ -219,7 +219,7 @@ async def test_with_no_card_the_project_gives_the_description(load, files, descr
     assert (await load({"agent.py": DOCUMENTED, **files})).card["description"] == description
 
 
-async def test_with_no_card_the_tools_are_the_skills():
+async def test_a_card_with_no_skills_gets_one():
     def forecast(city: str):
         """Tells the weather.
 
@@ -228,10 +228,11 @@ async def test_with_no_card_the_tools_are_the_skills():
         """
 
     graph = create_agent(MODEL, [forecast], middleware=[TodoListMiddleware()])
-    assert (await completed(None, graph))["skills"] == [
-        {"id": "forecast", "name": "forecast", "description": "Tells the weather.", "tags": []}
+    [made_up] = (await completed(None, graph))["skills"]
+    assert made_up["description"].endswith(" agent. Its tools: forecast.")
+    assert (await completed(CARD, graph))["skills"] == [
+        {"id": "ask", "name": "ask", "description": CARD["description"], "tags": []}
     ]
-    assert (await completed(CARD, graph))["skills"] == []
 
 
 async def test_a_name_that_some_models_refuse_warns(caplog):

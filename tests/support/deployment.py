@@ -54,7 +54,7 @@ class Deployment:
             await self.storage.open()
             OPENED.append(self.storage)
         card = {"name": "A", "description": "d"}
-        agent = await build_agent(graph, card, "ns", context, **(options or {}))
+        self.agent = agent = await build_agent(graph, card, "ns", context, **(options or {}))
         runner = GraphRunner(agent, self.storage, settings, "ns", artifacts)
         self.service = TaskService(self.storage, runner, settings)
         return self

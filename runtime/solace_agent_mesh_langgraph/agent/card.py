@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +31,17 @@ def read_card(card: Mapping[str, Any] | str | Path) -> Card:
     return written
 
 
-def make_up_card(*sources: Mapping[str, Any]) -> Card:
+def make_up_card(*sources: Mapping[str, Any], tools: Collection[str] = ()) -> Card:
     """Takes each field from the first source that has it."""
     known = {key: value for source in reversed(sources) for key, value in source.items() if value}
     name = safe_name(known.get("name", "")) or UNNAMED
     if known.get("name", name) != name:
         known["displayName"] = known["name"]
     words = _display_name(name).removesuffix(" Agent")
-    return read_card({"description": f"The {words} agent.", **known, "name": name})
+    description = known.setdefault("description", f"The {words} agent.")
+    if tools:  # which help other agents to choose this one
+        known.setdefault("skills", [_only_skill(f"{description} Its tools: {', '.join(tools)}.")])
+    return read_card({**known, "name": name})
 
 
 def complete_card(
@@ -52,6 +55,7 @@ def complete_card(
             name,
             safe_name(name) or "MyAgent",
         )
+    skills = card.get("skills") or [_only_skill(card["description"])]
     completed = {
         "version": "1.0.0",
         "protocolVersion": "0.3.0",
@@ -59,7 +63,7 @@ def complete_card(
         "defaultInputModes": ["text", "file"],
         "defaultOutputModes": ["text", "file"],
         **card,
-        "skills": [_skill(skill) for skill in card.get("skills", [])],
+        "skills": [_skill(skill) for skill in skills],
     }
     # A mesh address in the file goes stale as soon as the namespace changes.
     if (card.get("url") or "solace:").startswith("solace:"):
@@ -93,6 +97,11 @@ def required_scopes(card: Card) -> tuple[str, ...]:
                 )
             required += listed
     return tuple(required)
+
+
+def _only_skill(description: str) -> dict[str, Any]:
+    """SAM's MCP gateways make a tool of each skill, and every such tool sends a plain message."""
+    return {"name": "ask", "description": description}
 
 
 def _skill(skill: dict[str, Any]) -> dict[str, Any]:

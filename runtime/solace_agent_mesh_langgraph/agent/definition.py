@@ -10,6 +10,7 @@ from langgraph.pregel import Pregel
 from ..errors import SetupError
 from ..settings.context import ContextSettings
 from .project import Project
+from .upkeep import Upkeep
 
 if TYPE_CHECKING:
     from ..auth.handlers import AuthHandlers
@@ -37,6 +38,7 @@ class Agent:
     output_key: str | None = None  # the key that is the answer
     keep_state: bool = False  # whether a graph with no `messages` keeps its state between requests
     factory: Callable[..., Awaitable[Graph]] | None = None  # `Factory.build`, for each run
+    upkeep: Upkeep | None = None  # of what a factory opened at start-up
 
     @property
     def name(self) -> str:

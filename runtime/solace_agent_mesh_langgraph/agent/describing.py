@@ -1,9 +1,7 @@
 """Finds words for an agent that has no card. Other agents choose it by them."""
 
 import tomllib
-from collections.abc import Mapping
 from textwrap import shorten
-from typing import Any
 
 from .project import Project
 
@@ -17,13 +15,6 @@ def describe(project: Project, docstring: str | None) -> str:
     if len(project.graphs) > 1:  # the package's would make them all sound alike
         return of_module or of_package
     return of_package or of_module
-
-
-def skills_of(tools: Mapping[str, str]) -> list[dict[str, Any]]:
-    return [
-        {"id": name, "name": name, "description": first_paragraph(description) or name}
-        for name, description in tools.items()
-    ]
 
 
 def first_paragraph(text: str) -> str:

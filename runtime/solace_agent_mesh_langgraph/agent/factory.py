@@ -15,6 +15,7 @@ from langgraph.store.base import BaseStore
 
 from .. import compat
 from . import wrapping
+from .build import Build
 from .context import make_context
 
 _GRAPH_TYPE = re.compile(r"StateGraph|Pregel")
@@ -78,11 +79,16 @@ class Factory:
         resources: AsyncExitStack,
     ) -> Pregel[Any, Any, Any, Any]:
         """The graph for one run. A sync factory may block, so it runs in a thread."""
-        product = await asyncio.to_thread(self.bind(config, user, store, context))
-        graph = compiled(await opened(product, resources))
-        if not isinstance(graph, Pregel):
+
+        async def make(held: AsyncExitStack) -> Pregel[Any, Any, Any, Any]:
+            product = await asyncio.to_thread(self.bind(config, user, store, context))
+            graph = compiled(await opened(product, held))
+            if isinstance(graph, Pregel):
+                return graph
             raise TypeError(f"The graph's factory gave {type(graph).__name__}, and not a graph.")
-        return graph
+
+        await resources.enter_async_context((build := Build(make)).for_one_run())
+        return build.graph
 
 
 async def opened(product: object, resources: AsyncExitStack) -> object:

@@ -14,13 +14,14 @@ from . import inspection
 from .card import UNNAMED, complete_card, make_up_card, read_card, required_scopes
 from .context import check_context, server_ids
 from .definition import Agent, Graph
-from .describing import describe, skills_of
+from .describing import describe
 from .factory import Factory
 from .importing import add_to_path, import_object, import_with_module
 from .project import Project, read_project
 from .resolving import resolve
 from .store_config import load_store_config
 from .unused_keys import log_unused_keys, uses_auth
+from .upkeep import Upkeep
 from .user_code import off_loop
 
 if TYPE_CHECKING:
@@ -167,6 +168,7 @@ class _Draft:
     ) -> None:
         self.context, self.graph_id = context or ContextSettings.model_construct(), ""
         self.factory: Factory | None = None
+        self.upkeep: Upkeep | None = None
         self.input_key, self.output_key, self.keep_state = input_key, output_key, keep_state
         self.project = Project()
         self.store_config: dict[str, Any] = {}
@@ -186,8 +188,10 @@ class _Draft:
 
     async def set_graph(self, source: object) -> None:
         configurable = self.context.values | server_ids(self.graph_id)
-        self.graph, known, self.factory = await resolve(source, self.resources, configurable)
-        self.known += [known, {"skills": skills_of(inspection.tools(self.graph))}]
+        self.graph, known, self.factory, self.upkeep = await resolve(
+            source, self.resources, configurable
+        )
+        self.known += [known]
 
     def set_mapper(self, side: str, mapper: object) -> None:
         if not callable(mapper):
@@ -208,13 +212,14 @@ class _Draft:
                 if notice := check_context(graph.context_schema, self.context):
                     log.warning("%s", notice)
         with self.gathering():
-            card = make_up_card(*self.known) if source is None else read_card(source)
+            tools = {} if graph is None else inspection.tools(graph)
+            card = make_up_card(*self.known, tools=tools) if source is None else read_card(source)
             if graph is not None and not self.problems:
                 takes_messages = "messages" in inspection.input_fields(graph)
                 schemas = self._schemas(graph, takes_messages)
                 return Agent(
                     graph,
-                    complete_card(card, namespace, inspection.tools(graph), schemas),
+                    complete_card(card, namespace, tools, schemas),
                     takes_messages,
                     self.input_key,
                     self.mappers.get("input"),
@@ -230,6 +235,7 @@ class _Draft:
                     output_key=None if self.output_key == "messages" else self.output_key,
                     keep_state=self.keep_state,
                     factory=self.factory.build if self.factory else None,
+                    upkeep=self.upkeep,
                 )
         await self.resources.aclose()
         raise SetupError(*self.problems)

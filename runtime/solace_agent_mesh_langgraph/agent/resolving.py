@@ -16,6 +16,7 @@ from ..errors import SetupError
 from . import wrapping
 from .definition import Graph
 from .factory import Factory, compiled, opened
+from .upkeep import Upkeep
 from .user_code import off_loop, reporting
 
 _NOBODY = "anonymous"  # the user for whom a factory is called at start-up
@@ -27,20 +28,33 @@ _KINDS = (
 
 async def resolve(
     source: object, resources: AsyncExitStack, configurable: Mapping[str, Any]
-) -> tuple[Graph, dict[str, Any], Factory | None]:
-    """The graph, the card's fields that `source` can supply, and its factory for each run."""
+) -> tuple[Graph, dict[str, Any], Factory | None, Upkeep | None]:
+    """The graph, the card's fields that `source` supplies, its factory for each run, its upkeep."""
     with reporting("Building the graph"):
         if not (_is_function(source) and (factory := Factory.of(source))):
-            return *_as_graph(compiled(source), resources), None
-        store = InMemoryStore()  # the agent's own is not open yet
-        known = {**configurable, "user_id": _NOBODY, "thread_id": str(UUID(int=0))}
-        user = User({"identity": _NOBODY, "is_authenticated": False})
-        metadata = {key: known[key] for key in ("graph_id", "assistant_id")}
-        call = factory.bind({"configurable": known, "metadata": metadata}, user, store, None)
-        product = await _produce(call, resources)
-        graph, fields = _as_graph(product := compiled(product), resources)
+            return *_as_graph(compiled(source), resources), None, None
+    store = InMemoryStore()  # the agent's own is not open yet
+    known = {**configurable, "user_id": _NOBODY, "thread_id": str(UUID(int=0))}
+    user = User({"identity": _NOBODY, "is_authenticated": False})
+    config = {
+        "configurable": known,
+        "metadata": {k: known[k] for k in ("graph_id", "assistant_id")},
+    }
+    fields: dict[str, Any] = {}
+    per_run: Factory | None = None
+
+    async def make(held: AsyncExitStack) -> Graph:
+        nonlocal fields, per_run
+        with reporting("Building the graph"):
+            product = compiled(await _produce(factory.bind(config, user, store, None), held))
+            graph, fields = _as_graph(product, held)
         per_run = factory if factory.takes_arguments and graph is product else None
-        return graph.copy({"store": None}) if graph.store is store else graph, fields, per_run
+        return graph.copy({"store": None}) if graph.store is store else graph
+
+    upkeep = Upkeep(make)
+    with reporting("Building the graph"):
+        await upkeep.start(resources)
+    return upkeep.build.graph, fields, per_run, upkeep
 
 
 def _as_graph(source: object, resources: AsyncExitStack) -> tuple[Graph, dict[str, Any]]:

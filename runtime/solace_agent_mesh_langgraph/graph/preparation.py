@@ -71,10 +71,7 @@ class PreparedExecution:
             raise self._reported(failure, error) from None
         finally:
             self._models.forget()
-            try:
-                await resources.__aexit__(*sys.exc_info())
-            except Exception:  # the work is done, so its outcome stands
-                log.exception("The graph's factory could not clean up")
+            await resources.__aexit__(*sys.exc_info())
 
     def stop(self) -> None:
         self._execution.stop()
