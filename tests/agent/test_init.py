@@ -83,6 +83,8 @@ def test_conversations_stay_out_of_git_and_of_images(init, tmp_path, text):
         "async def app(config):\n    made = b.compile()\n    return made",
         "def app(size=1):\n    return create_agent(m)\ndef main():\n    print(b.compile())",
         "@entrypoint(checkpointer=saver)\nasync def app(text):\n    return text",
+        "app = b.compile(saver)\nWORD = regex.compile(TEXT)\nnet = torch.compile(net)",
+        "app = b.compile()\nQUERY = jmespath.compile('a.b')",
         "app = b.compile()\ndef other():\n    return b.compile()",
     ],
 )

@@ -57,7 +57,10 @@ SOLACE_BROKER_PASSWORD=default
 SAM_NAMESPACE=sam-demo
 """
 
-_BUILDS_GRAPH = re.compile(r"(?<!\bre)\.compile\(|\bcreate_\w*agent\(|@(\w+\.)*entrypoint\b")
+_BUILDS_GRAPH = re.compile(
+    r"(?<!\bre)(?<!\bregex)(?<!\btorch)\.compile\((?![bf]?['\"])"  # not a pattern or a model
+    r"|\bcreate_\w*agent\(|@(\w+\.)*entrypoint\b"
+)
 _NOT_THE_AGENT = {"build", "node_modules", "site-packages", "test", "tests"}
 # Podman prefers .containerignore to .dockerignore, and both engines prefer NAME.dockerignore.
 _IMAGE_IGNORE_FILES = ("*.dockerignore", "*.containerignore")
