@@ -143,6 +143,13 @@ async def test_a_server_that_has_forgotten_the_session_gets_a_new_one(server, mo
         assert await said(deployment, "pid") == str(server.process.pid)
 
 
+async def test_a_death_that_the_tool_puts_into_words_is_noticed_at_once(monkeypatch):
+    monkeypatch.setattr(build, "PING_SECONDS", 1000)
+    async with deployed(factory_of(langchains, SERVER)) as deployment:
+        assert "may be unavailable" in await said(deployment, "crash")
+        assert (await said(deployment, "pid")).isdigit()
+
+
 async def test_a_run_with_a_session_of_its_own_is_told_when_the_server_dies(server):
     def factory(config):
         is_for_a_run = config["configurable"]["user_id"] == "ada"

@@ -127,8 +127,17 @@ class Build:
     async def _send_request(session: Any, *arguments: Any, **options: Any) -> Any:
         """The SDK may never answer a request that is under way when its session dies."""
         build = _in_use.get()
-        async with build._until_lost(0) if build and session in build._sessions else nullcontext():
-            return await type(session).send_request(session, *arguments, **options)
+        send = partial(type(session).send_request, session, *arguments, **options)
+        if not (build and session in build._sessions):
+            return await send()
+        try:
+            async with build._until_lost(0):
+                return await send()
+        except Exception:
+            # A tool may put the error into words for the model, and then no task fails.
+            # In an empty context, so that a ping that fails does not come here too.
+            await asyncio.create_task(build._check(), context=Context())
+            raise
 
     async def _watch(self) -> BaseException | None:
         while True:
