@@ -9,27 +9,14 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.python import RUNTIME, environment, run_python
+
 PUPPET = Path(__file__).parent / "agent"
-COMMAND = [sys.executable, "-m", "solace_agent_mesh_langgraph"]
-
-
-def environment(**settings):
-    ours = ("SAM_", "SOLACE_", "AGENT_", "LOG_", "LANGSMITH_", "LANGCHAIN_", "NAMESPACE")
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-    return inherited | {name: str(value) for name, value in settings.items()}
+COMMAND = [sys.executable, *RUNTIME]
 
 
 def command(*arguments, stdin="", cwd=PUPPET, **settings):
-    done = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        input=stdin.encode(),
-        capture_output=True,
-        cwd=cwd,
-        env=environment(**settings),
-        timeout=100,
-    )
-    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
-    return done
+    return run_python([*RUNTIME, *arguments], stdin=stdin, cwd=cwd, env=environment(**settings))
 
 
 class Terminal:

@@ -4,21 +4,11 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-_OURS = ("SAM_", "SOLACE_", "AGENT_", "LOG_", "LANGSMITH_", "LANGCHAIN_", "NAMESPACE")
-_RUN = ["-m", "solace_agent_mesh_langgraph"]
-_COVERAGE = "COVERAGE_PROCESS_CONFIG"  # set by coverage, for the processes that it is to measure
-# Measuring from the very start would double the time that importing LangGraph takes.
-_RUN_MEASURED = f"""
-import os, runpy, sys, coverage, langgraph.graph
-os.environ["{_COVERAGE}"] = sys.argv.pop(1)
-coverage.process_startup()
-runpy.run_module("solace_agent_mesh_langgraph", run_name="__main__")
-"""
+from .python import COVERAGE, RUNTIME, environment, start_python
 
 
 class AgentProcess:
@@ -27,11 +17,11 @@ class AgentProcess:
     Each launch has an empty state folder, unless `env` names one.
     """
 
-    def __init__(self, directory, env=None, *, command=None, ready="is on the mesh"):
+    def __init__(self, directory, env=None, *, command=None, ready="is on the mesh", fresh=False):
         self.directory = Path(directory)
         self.env = {name: str(value) for name, value in (env or {}).items()}
-        self.command = command or [*_RUN, "run", str(directory)]
-        self.ready = ready
+        self.command = command or [*RUNTIME, "run", str(directory)]
+        self.ready, self.fresh = ready, fresh
         self.process = None
 
     @property
@@ -42,19 +32,15 @@ class AgentProcess:
         """Starts the process without waiting for it."""
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "agent.log")
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OURS)}
-        inherited["AGENT_STATE_DIR"] = self._folder.name
-        command = self.command
-        if command[:2] == _RUN and _COVERAGE in inherited:
-            command = ["-c", _RUN_MEASURED, inherited.pop(_COVERAGE), *command[2:]]
-        with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, *command],
+        with self._log.open("wb") as log, Path(os.devnull).open() as nothing:
+            self.process = start_python(
+                self.command,
                 cwd=self.directory,
-                env=inherited | self.env,
-                stdin=subprocess.DEVNULL,
+                env=environment(AGENT_STATE_DIR=self._folder.name) | self.env,
+                stdin=nothing,
                 stdout=log,
                 stderr=log,
+                fresh=self.fresh,
             )
         return self
 
@@ -102,7 +88,7 @@ class AgentProcess:
         return self.start()
 
     def __exit__(self, kind, *_):
-        if _COVERAGE in os.environ:
+        if COVERAGE in os.environ:
             self._exit_at_once()
         self.kill()
         if kind:

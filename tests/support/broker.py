@@ -18,11 +18,25 @@ BROKER_COMMAND = [
 ]
 
 
+_RESERVED = []
+
+
 def free_port():
-    """A port below the ephemeral range, so no outgoing connection takes it during a restart."""
+    """A TCP port that stays this process's, also while no server listens on it.
+
+    It lies below the range of outgoing connections. The UDP port of the same number is held as a
+    lock, which keeps the other test processes away.
+    """
     for port in random.SystemRandom().sample(range(12_000, 32_000), 100):
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind((HOST, port))
+        lock = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            lock.bind((HOST, port))
+            with socket.socket() as probe:
+                probe.bind((HOST, port))
+        except OSError:
+            lock.close()
+        else:
+            _RESERVED.append(lock)
             return port
     raise RuntimeError("found no free port")
 

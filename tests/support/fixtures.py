@@ -46,10 +46,12 @@ class Site:
         self.url, self.namespace = url, new_id("test-")
         self._processes = ExitStack()
 
-    def process(self, graph="tester.py:graph", *, directory=AGENTS, command=None, **env):
+    def process(
+        self, graph="tester.py:graph", *, directory=AGENTS, command=None, fresh=False, **env
+    ):
         settings = {"SOLACE_BROKER_URL": self.url, "SAM_NAMESPACE": self.namespace}
         named = {"AGENT_GRAPH": graph} if graph else {}
-        return AgentProcess(directory, settings | named | env, command=command)
+        return AgentProcess(directory, settings | named | env, command=command, fresh=fresh)
 
     def start(self, *args, **options):
         return self._processes.enter_context(self.process(*args, **options))

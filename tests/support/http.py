@@ -16,9 +16,13 @@ from .mesh import new_id
 class HttpAgent(AgentProcess):
     """An agent that serves only HTTP, on a free port."""
 
-    def __init__(self, graph="tester.py:graph", *, directory=AGENTS, command=None, **env):
+    def __init__(
+        self, graph="tester.py:graph", *, directory=AGENTS, command=None, fresh=False, **env
+    ):
         settings = {"SAM_TRANSPORTS": "http", "SAM_HTTP_PORT": 0, "AGENT_GRAPH": graph}
-        super().__init__(directory, settings | env, command=command, ready="speaks A2A at")
+        super().__init__(
+            directory, settings | env, command=command, ready="speaks A2A at", fresh=fresh
+        )
 
     @property
     def url(self):

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -12,6 +11,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import psycopg
+
+from .broker import free_port
 
 IMAGE = "postgres:17-alpine"
 USER, PASSWORD = "postgres", "test-password"
@@ -24,7 +25,7 @@ class PostgresServer:
 
     def __init__(self, *, fsync=False, binaries=None):
         """Commits survive every stop without `fsync`. Turn it on to measure speed."""
-        self.port = _free_port()
+        self.port = free_port()
         self._options = ["-c", f"fsync={fsync}", "-c", "max_connections=200"]
         self._binaries = binaries or _postgres_binaries()
         self._engine = None if self._binaries else _container_engine()
@@ -144,7 +145,7 @@ class PgBouncer:
         self._process = None
         if not self._binary:
             raise RuntimeError("These tests need PgBouncer, such as `apt install pgbouncer`.")
-        self.port = _free_port()
+        self.port = free_port()
         credentials = f"{self._target.username}:{self._target.password}"
         self.url = f"postgresql://{credentials}@127.0.0.1:{self.port}{self._target.path}"
 
@@ -244,11 +245,6 @@ def _private_folder():
     if UNPRIVILEGED:
         os.chown(folder, UNPRIVILEGED["user"], UNPRIVILEGED["group"])
     return folder
-
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def _run(*command, **options):
