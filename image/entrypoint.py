@@ -14,8 +14,8 @@ try:
     import click
 
     from solace_agent_mesh_langgraph.cli import main
-    from solace_agent_mesh_langgraph.environment import prepare_environment
     from solace_agent_mesh_langgraph.errors import SetupError
+    from solace_agent_mesh_langgraph.settings.environment import prepare_environment
 except ImportError as error:
     sys.exit(f"{error}. {REPAIR}")
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from solace_agent_mesh_langgraph.agent.project import read_project
-from solace_agent_mesh_langgraph.agent.store_config import load_store_config, unknown_store_keys
+from solace_agent_mesh_langgraph.agent.project_checks import load_store_config, unknown_store_keys
 from solace_agent_mesh_langgraph.errors import SetupError
 
 

@@ -20,7 +20,7 @@ from mcp import ClientSession
 from mcp.client.streamable_http import streamable_http_client
 
 from solace_agent_mesh_langgraph import create_app
-from solace_agent_mesh_langgraph.agent import build, upkeep
+from solace_agent_mesh_langgraph.agent import upkeep
 from solace_agent_mesh_langgraph.testing import AgentClient
 from tests.support.broker import free_port
 from tests.support.deployment import Deployment, OwnSaver, chain, say
@@ -31,8 +31,8 @@ SERVER = Path(__file__).with_name("mcp_server.py")
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr(build, "PING_SECONDS", 0.1)
-    monkeypatch.setattr(build, "GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(upkeep, "PING_SECONDS", 0.1)
+    monkeypatch.setattr(upkeep, "GRACE_SECONDS", 0.1)
     monkeypatch.setattr(upkeep, "LONGEST_PAUSE_SECONDS", 0.25)
 
 
@@ -128,23 +128,23 @@ async def test_an_outage_fails_only_the_tasks_that_call_the_server(server, conne
         assert await said(deployment, "no tool") == "no tool"
         # LangChain's client words the failure itself, for the model.
         text = await said(deployment, "pid")
-        assert build.LOST in text or "may be unavailable" in text
+        assert upkeep.LOST in text or "may be unavailable" in text
         await server.start()
         await until(lambda: deployment.agent.upkeep.ready)
         assert await said(deployment, "pid") == str(server.process.pid)
 
 
 async def test_a_server_that_has_forgotten_the_session_gets_a_new_one(server, monkeypatch):
-    monkeypatch.setattr(build, "PING_SECONDS", 1000)
+    monkeypatch.setattr(upkeep, "PING_SECONDS", 1000)
     async with deployed(factory_of(sdks, server.url)) as deployment:
         server.kill()
         await server.start()
-        assert build.LOST in await said(deployment, "pid")
+        assert upkeep.LOST in await said(deployment, "pid")
         assert await said(deployment, "pid") == str(server.process.pid)
 
 
 async def test_a_death_that_the_tool_puts_into_words_is_noticed_at_once(monkeypatch):
-    monkeypatch.setattr(build, "PING_SECONDS", 1000)
+    monkeypatch.setattr(upkeep, "PING_SECONDS", 1000)
     async with deployed(factory_of(langchains, SERVER)) as deployment:
         assert "may be unavailable" in await said(deployment, "crash")
         assert (await said(deployment, "pid")).isdigit()
@@ -157,7 +157,7 @@ async def test_a_run_with_a_session_of_its_own_is_told_when_the_server_dies(serv
 
     async with deployed(factory) as deployment:
         assert await said(deployment, "pid") == str(server.process.pid)
-        assert build.LOST in await said(deployment, "crash")
+        assert upkeep.LOST in await said(deployment, "crash")
         assert deployment.agent.upkeep.ready
 
 
@@ -219,7 +219,7 @@ def test_the_next_build_has_the_memories_and_its_own_checkpointer():
     with AgentClient(fragile.factory) as agent:
         chat = agent.chat()
         assert chat.send("a").text == "a"
-        assert build.LOST in chat.send("break").text
+        assert upkeep.LOST in chat.send("break").text
         assert chat.send("b").text == "a b"
         assert fragile.savers[1].storage
         agent.restart()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from solace_agent_mesh_langgraph.files import make_artifacts
-from solace_agent_mesh_langgraph.settings.files import FileSettings
+from solace_agent_mesh_langgraph.settings.storage import FileSettings
 from solace_agent_mesh_langgraph.tasks import File
 from tests.auth.routes import NOT_FOUND
 from tests.cli.commands import command

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from solace_agent_mesh_langgraph.files import make_artifacts
-from solace_agent_mesh_langgraph.settings.files import FileSettings
+from solace_agent_mesh_langgraph.settings.storage import FileSettings
 from solace_agent_mesh_langgraph.tasks import File
 from tests.auth.stored import everything_in
 from tests.e2e.test_forms import WEB_UI, form_of

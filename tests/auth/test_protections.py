@@ -10,8 +10,8 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
 from solace_agent_mesh_langgraph.agent import build_agent
 from solace_agent_mesh_langgraph.agent.project import Project
+from solace_agent_mesh_langgraph.app.runtime import Runtime
 from solace_agent_mesh_langgraph.errors import SetupError
-from solace_agent_mesh_langgraph.runtime import Runtime
 from solace_agent_mesh_langgraph.settings.config import Config
 from tests.cli.commands import command
 from tests.support.deployment import OwnSaver, chain, say

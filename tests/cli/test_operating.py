@@ -15,7 +15,7 @@ from psycopg.types.string import TextLoader
 from solace_agent_mesh_langgraph.cli import main
 from solace_agent_mesh_langgraph.engine import cancellation
 from solace_agent_mesh_langgraph.files import make_artifacts
-from solace_agent_mesh_langgraph.settings.files import FileSettings
+from solace_agent_mesh_langgraph.settings.storage import FileSettings
 from solace_agent_mesh_langgraph.tasks import Content, File, PeerContext, PushConfig
 from tests.cli.commands import command
 from tests.storage.conftest import either_url, open_store, url  # noqa: F401

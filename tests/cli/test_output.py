@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from solace_agent_mesh_langgraph.cli import attachments
 from solace_agent_mesh_langgraph.cli.screen import Screen, harmless
-from solace_agent_mesh_langgraph.engine.events import Delta
+from solace_agent_mesh_langgraph.engine.channel import Delta
 from solace_agent_mesh_langgraph.errors import TaskError
 from solace_agent_mesh_langgraph.tasks import Content, Outcome
 

@@ -3,7 +3,7 @@
 import pytest
 
 from solace_agent_mesh_langgraph.errors import SetupError
-from solace_agent_mesh_langgraph.settings.service import MeshSettings
+from solace_agent_mesh_langgraph.settings.serving import MeshSettings
 from tests.support.broker import BrokerProcess
 from tests.support.exchange import until
 from tests.support.fixtures import Site

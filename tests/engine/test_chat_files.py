@@ -17,7 +17,7 @@ from langgraph.types import Command, RetryPolicy, interrupt
 from solace_agent_mesh_langgraph import chat_files, send_file
 from solace_agent_mesh_langgraph.files import make_artifacts
 from solace_agent_mesh_langgraph.mesh.attachments import Attachments
-from solace_agent_mesh_langgraph.settings.files import FileSettings
+from solace_agent_mesh_langgraph.settings.storage import FileSettings
 from solace_agent_mesh_langgraph.tasks import Content, File
 from tests.engine.models import calls_then_says
 from tests.support.deployment import Deployment, Listener, OwnSaver, chain, request, say

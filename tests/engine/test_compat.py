@@ -19,7 +19,7 @@ from langgraph.types import Command, Send, interrupt
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from solace_agent_mesh_langgraph import compat
+from solace_agent_mesh_langgraph.graph import compat
 from solace_agent_mesh_langgraph.graph.interrupts.consent import BareNo
 from tests.support.deployment import Deployment, chain, say
 from tests.support.exchange import until

@@ -15,7 +15,7 @@ from langgraph.types import Send, interrupt
 from pydantic import BaseModel
 
 from solace_agent_mesh_langgraph.errors import SetupError
-from solace_agent_mesh_langgraph.settings.context import ContextSettings
+from solace_agent_mesh_langgraph.settings.agent import ContextSettings
 from solace_agent_mesh_langgraph.settings.storage import StorageSettings
 from solace_agent_mesh_langgraph.storage import make_storage
 from tests.support.deployment import (

@@ -12,7 +12,7 @@ from langgraph.types import interrupt
 from pydantic import BaseModel
 
 from solace_agent_mesh_langgraph import jsontext
-from solace_agent_mesh_langgraph.engine import isolation
+from solace_agent_mesh_langgraph.engine import admission
 from solace_agent_mesh_langgraph.engine.turn import active_turn
 from solace_agent_mesh_langgraph.errors import TaskError
 from solace_agent_mesh_langgraph.tasks import Content, File, Requester
@@ -179,7 +179,7 @@ async def test_suspects_run_one_at_a_time_and_hold_up_no_other_turn(
     storage, max_attempts, head_start, monkeypatch
 ):
     """On their last attempts they do so however long each takes."""
-    monkeypatch.setattr(isolation, "HEAD_START_SECONDS", head_start)
+    monkeypatch.setattr(admission, "HEAD_START_SECONDS", head_start)
     gated = Gated()
     deployment = await Deployment.of(chain(gated.node), storage, max_attempts=max_attempts)
     first, second, third = [await after_two_crashes(storage, name) for name in "abc"]
@@ -198,7 +198,7 @@ async def test_suspects_run_one_at_a_time_and_hold_up_no_other_turn(
 
 
 async def test_a_suspect_that_runs_on_lets_the_next_one_start(storage, monkeypatch):
-    monkeypatch.setattr(isolation, "HEAD_START_SECONDS", 0.05)
+    monkeypatch.setattr(admission, "HEAD_START_SECONDS", 0.05)
     gated = Gated()
     deployment = await Deployment.of(chain(gated.node), storage)
     slow = deployment.send(await after_two_crashes(storage, "slow"))
@@ -209,7 +209,7 @@ async def test_a_suspect_that_runs_on_lets_the_next_one_start(storage, monkeypat
 
 
 async def test_a_waiting_suspect_can_be_canceled(storage, monkeypatch):
-    monkeypatch.setattr(isolation, "HEAD_START_SECONDS", 600)
+    monkeypatch.setattr(admission, "HEAD_START_SECONDS", 600)
     gated = Gated()
     deployment = await Deployment.of(chain(gated.node), storage)
     running = deployment.send(await after_two_crashes(storage, "a"))

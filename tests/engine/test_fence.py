@@ -20,8 +20,7 @@ from langgraph.prebuilt import InjectedStore, ToolNode
 from langgraph.store.base import BaseStore, PutOp
 from langgraph.store.memory import InMemoryStore
 
-from solace_agent_mesh_langgraph.engine.fence import TaskStopped, check_write
-from solace_agent_mesh_langgraph.engine.turn import active_turn
+from solace_agent_mesh_langgraph.engine.turn import TaskStopped, active_turn, check_write
 from tests.support.deployment import Deployment, chain, say
 from tests.support.exchange import until
 

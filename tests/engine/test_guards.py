@@ -27,7 +27,7 @@ from langgraph.types import Command, interrupt
 
 from solace_agent_mesh_langgraph.agent import build_agent
 from solace_agent_mesh_langgraph.agent.definition import Agent
-from solace_agent_mesh_langgraph.engine.events import ModelCall, ModelResult, ToolCall, ToolResult
+from solace_agent_mesh_langgraph.engine.channel import ModelCall, ModelResult, ToolCall, ToolResult
 from solace_agent_mesh_langgraph.graph.activity import WITHHELD
 from solace_agent_mesh_langgraph.graph.guards.policy import StreamPolicy
 from tests.engine.models import calls_then_says, chain, say, says

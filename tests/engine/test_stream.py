@@ -27,11 +27,11 @@ from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, create_react_agent, tools_condition
 from langgraph.types import Command, RetryPolicy, Send, interrupt
 
-from solace_agent_mesh_langgraph.compat import node_path
-from solace_agent_mesh_langgraph.engine.events import Delta, ModelResult, Status
+from solace_agent_mesh_langgraph.engine.channel import Delta, ModelResult, Status
 from solace_agent_mesh_langgraph.errors import SetupError
+from solace_agent_mesh_langgraph.graph.compat import node_path
 from solace_agent_mesh_langgraph.graph.stream.text import BROKEN_OFF
-from solace_agent_mesh_langgraph.settings.service import EngineSettings
+from solace_agent_mesh_langgraph.settings.serving import EngineSettings
 from tests.engine.models import HANG_UP, Scripted, call, calls_then_says, chain, say, says
 from tests.support.deployment import Deployment, Listener
 

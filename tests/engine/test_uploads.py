@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.types import interrupt
 
 from solace_agent_mesh_langgraph import current_task
-from solace_agent_mesh_langgraph.media_types import extension_of, type_of
+from solace_agent_mesh_langgraph.protocol.media_types import extension_of, type_of
 from solace_agent_mesh_langgraph.tasks import Content, File
 from tests.engine.models import Scripted, call
 from tests.support.deployment import Deployment, chain, say

@@ -10,8 +10,8 @@ from dotenv import dotenv_values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from solace_agent_mesh_langgraph.environment import env_str, prepare_environment
 from solace_agent_mesh_langgraph.errors import SetupError
+from solace_agent_mesh_langgraph.settings.environment import env_str, prepare_environment
 
 
 def environment(**variables):
@@ -100,7 +100,8 @@ def test_a_script_started_by_the_entrypoint_strips_nothing_more(tmp_path):
     (tmp_path / ".env").write_text("FROM_FILE='\"file\"'\n")
     script = (
         "from dotenv import load_dotenv\n"
-        "from solace_agent_mesh_langgraph.environment import env_str, prepare_environment\n"
+        "from solace_agent_mesh_langgraph import env_str\n"
+        "from solace_agent_mesh_langgraph.settings.environment import prepare_environment\n"
         "load_dotenv('.env'); prepare_environment(None)\n"
         "print(env_str('KEY'), env_str('FROM_FILE'))"
     )

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from solace_agent_mesh_langgraph.engine.events import Status
+from solace_agent_mesh_langgraph.engine.channel import Status
 from solace_agent_mesh_langgraph.tasks import Content, File
 from tests.support.deployment import Deployment, Listener
 

@@ -9,7 +9,7 @@ import pytest
 from azure.storage.blob import ContainerClient, ContentSettings
 
 from solace_agent_mesh_langgraph.files import make_artifacts
-from solace_agent_mesh_langgraph.settings.files import FileSettings
+from solace_agent_mesh_langgraph.settings.storage import FileSettings
 from tests.files.emulators import ACCOUNT, ACCOUNT_KEY, azurite, moto
 
 

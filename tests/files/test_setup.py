@@ -5,7 +5,7 @@ import pytest
 from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.files import make_artifacts
 from solace_agent_mesh_langgraph.files.gcs_azure import open_azure
-from solace_agent_mesh_langgraph.settings.files import FileSettings
+from solace_agent_mesh_langgraph.settings.storage import FileSettings
 
 
 def test_no_store_is_the_default():

@@ -14,7 +14,8 @@ from fastapi.testclient import TestClient
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from solace_agent_mesh_langgraph import asgi, create_app
+from solace_agent_mesh_langgraph import create_app
+from solace_agent_mesh_langgraph.app import asgi
 from tests.support.agent import AgentProcess
 from tests.support.exchange import until
 from tests.support.fixtures import AGENTS

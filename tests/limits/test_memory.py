@@ -6,7 +6,7 @@ import json
 import pytest
 
 from solace_agent_mesh_langgraph.files import make_artifacts
-from solace_agent_mesh_langgraph.settings.files import FileSettings
+from solace_agent_mesh_langgraph.settings.storage import FileSettings
 from solace_agent_mesh_langgraph.tasks import File
 from tests.limits.tools import AGENT, memory_mb, upload
 from tests.support.fixtures import Site

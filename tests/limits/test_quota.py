@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from solace_agent_mesh_langgraph.engine.memory import container_limit
+from solace_agent_mesh_langgraph.engine.admission import container_limit
 from solace_agent_mesh_langgraph.engine.quota import Quota
 
 

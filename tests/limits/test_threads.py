@@ -13,7 +13,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Send
 
-from solace_agent_mesh_langgraph import node_threads
+from solace_agent_mesh_langgraph.app import node_threads
 from tests.support.deployment import Deployment, OwnSaver, chain, say
 from tests.support.exchange import until
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from solace_agent_mesh_langgraph.mesh.lock import AgentLock
-from solace_agent_mesh_langgraph.settings.service import MeshSettings
+from solace_agent_mesh_langgraph.settings.serving import MeshSettings
 from tests.support.broker import BrokerProcess
 from tests.support.exchange import until
 from tests.support.fixtures import Site

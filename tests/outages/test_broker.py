@@ -5,10 +5,10 @@ import asyncio
 import httpx
 import pytest
 
-from solace_agent_mesh_langgraph import runtime
 from solace_agent_mesh_langgraph.agent import build_agent
+from solace_agent_mesh_langgraph.app import runtime
+from solace_agent_mesh_langgraph.app.runtime import Runtime
 from solace_agent_mesh_langgraph.errors import SetupError
-from solace_agent_mesh_langgraph.runtime import Runtime
 from solace_agent_mesh_langgraph.settings.config import Config
 from tests.support.broker import BrokerProcess, Relay, free_port
 from tests.support.deployment import chain, say

@@ -9,9 +9,9 @@ import pytest
 
 from solace_agent_mesh_langgraph.files.gcs_azure import open_azure, open_gcs
 from solace_agent_mesh_langgraph.peers.tokens import oauth_token
-from solace_agent_mesh_langgraph.settings.context import ContextSettings
-from solace_agent_mesh_langgraph.settings.files import FileSettings
+from solace_agent_mesh_langgraph.settings.agent import ContextSettings
 from solace_agent_mesh_langgraph.settings.http import HttpSettings
+from solace_agent_mesh_langgraph.settings.storage import FileSettings
 from tests.support.broker import BrokerProcess
 from tests.support.fixtures import Site
 from tests.support.http import HttpAgent, HttpCaller

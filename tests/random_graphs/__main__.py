@@ -11,7 +11,7 @@ from multiprocessing import get_context
 
 import click
 
-import solace_agent_mesh_langgraph.storage.postgres.tasks  # noqa: F401  (once, for all the forks)
+import solace_agent_mesh_langgraph.storage.postgres.storage  # noqa: F401  (once, for all the forks)
 from tests.support.postgres import PostgresServer
 
 from .trial import run_seed

@@ -3,7 +3,7 @@
 import pytest
 
 from solace_agent_mesh_langgraph.files import make_artifacts
-from solace_agent_mesh_langgraph.settings.files import FileSettings
+from solace_agent_mesh_langgraph.settings.storage import FileSettings
 from solace_agent_mesh_langgraph.tasks import File
 from tests.sam.kit import NAMESPACE, USER
 

@@ -12,7 +12,7 @@ import psycopg
 import pytest
 from pydantic import SecretStr
 
-from solace_agent_mesh_langgraph.settings.secrets import read_secret
+from solace_agent_mesh_langgraph.settings.group import read_secret
 from solace_agent_mesh_langgraph.storage.postgres import replica, standby_process
 from tests.storage.tools import chain, note, query, request, run_turn, until
 from tests.support.postgres import RotatingLogin

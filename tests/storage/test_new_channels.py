@@ -6,7 +6,7 @@ import pytest
 from langchain_core.messages import AIMessage, RemoveMessage
 from langgraph import channels
 
-from solace_agent_mesh_langgraph import compat
+from solace_agent_mesh_langgraph.graph import compat
 from tests.storage.tools import chain, note, query, run_turn
 
 pytestmark = pytest.mark.newer_langgraph

@@ -11,7 +11,7 @@ import pytest
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 
 from solace_agent_mesh_langgraph.errors import SetupError
-from solace_agent_mesh_langgraph.storage.postgres import database, tasks
+from solace_agent_mesh_langgraph.storage.postgres import database, storage
 from tests.storage.tools import chain, note, query, run_turn
 from tests.support.certificates import Certificates
 from tests.support.postgres import PASSWORD, USER, PostgresServer
@@ -67,10 +67,10 @@ async def test_a_wrong_url_is_named_without_its_password(url, open_store, good, 
 
 async def test_start_waits_a_while_for_the_database(postgres_server, url, open_store, monkeypatch):
     await asyncio.to_thread(postgres_server.stop)
-    monkeypatch.setattr(tasks, "_STARTUP_SECONDS", 0.3)
+    monkeypatch.setattr(storage, "_STARTUP_SECONDS", 0.3)
     with pytest.raises(SetupError, match=r"SAM_DATABASE_URL.*refused"):
         await open_store(url)
-    monkeypatch.setattr(tasks, "_STARTUP_SECONDS", 60)
+    monkeypatch.setattr(storage, "_STARTUP_SECONDS", 60)
     store, _ = await asyncio.gather(open_store(url), asyncio.to_thread(postgres_server.start))
     assert store.ready
 

@@ -7,11 +7,10 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 
 from solace_agent_mesh_langgraph.agent import build_agent
-from solace_agent_mesh_langgraph.engine.channel import ReplyChannel
-from solace_agent_mesh_langgraph.engine.events import Delta
+from solace_agent_mesh_langgraph.engine.channel import Delta, ReplyChannel
 from solace_agent_mesh_langgraph.engine.service import TaskService
 from solace_agent_mesh_langgraph.graph.runner import GraphRunner
-from solace_agent_mesh_langgraph.settings.service import EngineSettings
+from solace_agent_mesh_langgraph.settings.serving import EngineSettings
 from solace_agent_mesh_langgraph.settings.storage import StorageSettings
 from solace_agent_mesh_langgraph.storage import make_storage
 from solace_agent_mesh_langgraph.tasks import Content, Request

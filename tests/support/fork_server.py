@@ -16,8 +16,8 @@ import sys
 PRELOADED = """
     click httpx jwt psycopg starlette.routing uvicorn uvloop langgraph.graph langgraph.prebuilt
     langgraph.store.postgres langchain_core.language_models.fake_chat_models a2a.types
-    solace_agent_mesh_langgraph.process solace_agent_mesh_langgraph.http.app
-    solace_agent_mesh_langgraph.mesh.server solace_agent_mesh_langgraph.storage.postgres.tasks
+    solace_agent_mesh_langgraph.app.process solace_agent_mesh_langgraph.http.app
+    solace_agent_mesh_langgraph.mesh.server solace_agent_mesh_langgraph.storage.postgres.storage
 """.split()
 
 

@@ -4,7 +4,7 @@ from datetime import date
 
 import pytest
 
-from solace_agent_mesh_langgraph.logs import JsonFormatter
+from solace_agent_mesh_langgraph.telemetry.logs import JsonFormatter
 from tests.support.broker import BrokerProcess
 from tests.support.fixtures import Site
 from tests.support.postgres import PASSWORD

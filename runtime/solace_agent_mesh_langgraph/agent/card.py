@@ -2,14 +2,47 @@
 
 import logging
 import re
+import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from ..errors import SetupError
-from .card_names import safe_name
-from .card_rules import tidy
-from .json_file import checked_copy, read_object
+from .card_rules import safe_name, tidy
+from .project import Project, checked_copy, read_object
+
+# Finds words for an agent that has no card. Other agents choose it by them.
+
+
+MAX_CHARACTERS = 1000
+_PLACEHOLDER = "Add your description here"  # from `uv init`
+
+
+def describe(project: Project, docstring: str | None) -> str:
+    """`docstring` is that of the graph's module."""
+    of_package, of_module = _package_description(project), first_paragraph(docstring or "")
+    if len(project.graphs) > 1:  # the package's would make them all sound alike
+        return of_module or of_package
+    return of_package or of_module
+
+
+def first_paragraph(text: str) -> str:
+    return shorten(text.strip().split("\n\n")[0], MAX_CHARACTERS, placeholder="…")
+
+
+def _package_description(project: Project) -> str:
+    try:
+        content = tomllib.loads((project.directory / "pyproject.toml").read_text("utf-8-sig"))
+    except (OSError, ValueError):  # the agent runs without that file, so it must not stop it
+        return ""
+    match content:
+        case {"project": {"description": str(text)}} | {
+            "tool": {"poetry": {"description": str(text)}}
+        } if text != _PLACEHOLDER:
+            return first_paragraph(text)
+    return ""
+
 
 logger = logging.getLogger(__name__)
 

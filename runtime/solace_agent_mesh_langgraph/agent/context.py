@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 from typing_extensions import is_typeddict
 
 from ..errors import SetupError, TaskError
-from ..settings.context import ContextSettings
+from ..settings.agent import ContextSettings
 from .inspection import checkable, fields_of
 
 # LangGraph's Agent Server derives the id of a graph's default assistant from this one.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from langgraph.pregel import Pregel
 
 from ..errors import SetupError
-from ..settings.context import ContextSettings
+from ..settings.agent import ContextSettings
 from .project import Project
 from .upkeep import Upkeep
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from langgraph_sdk import Auth
 
-from ..compat import auth_handlers_of
 from ..errors import SetupError
+from ..graph.compat import auth_handlers_of
 from .user import AccessDenied, User
 
 Filter = dict[str, Any]

@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import quote_plus, urlsplit
 
 from ..errors import SetupError, Unreachable
-from ..settings.secrets import latest
+from ..settings.group import latest
 
 JWT_GRANT = "urn:ietf:params:oauth:grant-type:jwt-bearer"
 JWT_CLIENT_ASSERTION = "urn:ietf:params:oauth:client-assertion-type:jwt-bearer"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..errors import TaskError
 from ..files.names import safe_name
-from ..media_types import type_of
+from ..protocol.media_types import type_of
 from ..tasks import File
 
 MAX_BYTES = 7_000_000  # as base64, the most that fits SAM's 10 MB message

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from typing import TypeVar
 
-from ..event_loop import CLOSE_SECONDS, LoopThread
+from ..concurrency import CLOSE_SECONDS, LoopThread
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from .. import signals
+from ..app import signals
 from ..devbroker import DevBroker
 from ..devbroker.options import Options
 from ..errors import SetupError

@@ -27,21 +27,21 @@ def check(directory: Path | None) -> None:
 
     It imports the agent in DIR, but connects to no broker or database. Exits 1 on a problem.
     """
-    from ..agent import unused_keys
-    from ..logs import start_logs
+    from ..agent import project_checks
+    from ..telemetry.logs import start_logs
 
     load_environment(directory)
     start_logs()
-    logging.getLogger(unused_keys.__name__).disabled = True  # the summary says the same
+    logging.getLogger(project_checks.__name__).disabled = True  # the summary says the same
     with contextlib.redirect_stdout(sys.stderr):
         summary = asyncio.run(_summary(directory))
     click.echo(summary)
 
 
 async def _summary(directory: Path | None) -> str:
-    from ..agent.unused_keys import notes, warnings
-    from ..process import load
-    from ..settings.peers import PeerSettings
+    from ..agent.project_checks import notes, warnings
+    from ..app.process import load
+    from ..settings.serving import PeerSettings
     from ..storage.sqlite.files import check_writable
 
     problems: list[str] = []
@@ -73,8 +73,8 @@ async def _summary(directory: Path | None) -> str:
 def _check_artifacts() -> None:
     from ..files import make_artifacts
     from ..files.folder import FolderStorage
-    from ..settings.files import FileSettings
-    from ..settings.service import MeshSettings
+    from ..settings.serving import MeshSettings
+    from ..settings.storage import FileSettings
 
     settings, namespace = FileSettings.from_env(), MeshSettings.model_construct().namespace
     with contextlib.suppress(SetupError):  # which loading the agent reports

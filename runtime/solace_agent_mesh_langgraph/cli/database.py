@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from ..environment import env_str
-from ..event_loop import new_event_loop
+from ..concurrency import new_event_loop
+from ..settings.environment import env_str
 
 if TYPE_CHECKING:
     from ..settings.storage import StorageSettings
@@ -46,7 +46,7 @@ def read_settings(directory: Path | None) -> tuple["StorageSettings", Path]:
 def administer(
     directory: Path | None, work: Callable[["Administration"], Awaitable[T]], *, writes: bool
 ) -> T:
-    from ..settings.service import MeshSettings
+    from ..settings.serving import MeshSettings
     from ..storage import make_administration
 
     settings, folder = read_settings(directory)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import click
 
 from ..agent.project import read_project
-from ..environment import env_str, read_environment
 from ..errors import SetupError
+from ..settings.environment import env_str, read_environment
 from . import options
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def dev(directory: Path | None, save: Path | None, port: int, user: str, verbose
     """
     from ..devbroker import DevBroker
     from ..settings.broker import BrokerSettings
-    from ..settings.service import MeshSettings
+    from ..settings.serving import MeshSettings
     from .background import Background
     from .chat import Chat
     from .dev_setup import Setup

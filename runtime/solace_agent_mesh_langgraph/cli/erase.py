@@ -75,7 +75,7 @@ class Eraser:
     async def run(self, admin: "Administration") -> None:
         from ..engine.cancellation import cancel_all_of_user
         from ..files import make_artifacts
-        from ..settings.files import FileSettings
+        from ..settings.storage import FileSettings
 
         artifacts = make_artifacts(FileSettings.from_env(), admin.namespace)
         agents = [self._only_agent] if self._only_agent else await admin.agents()

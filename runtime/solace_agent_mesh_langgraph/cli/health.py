@@ -5,8 +5,8 @@ from http.client import HTTPConnection, HTTPException
 import click
 
 from ..agent.project import load_environment
-from ..environment import env_str
 from ..errors import SetupError
+from ..settings.environment import env_str
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 

@@ -9,10 +9,9 @@ from typing import Any
 from ..agent.project import load_environment
 from ..mesh.client import MeshClient
 from ..mesh.solace import Connection
-from ..settings.auth import AuthSettings
 from ..settings.config import Config
 from ..settings.http import HttpSettings
-from ..settings.service import EngineSettings, ProcessSettings
+from ..settings.serving import AuthSettings, EngineSettings, ProcessSettings
 from ..settings.storage import StorageSettings
 
 NAME = "sam-langgraph"

@@ -14,7 +14,7 @@ from . import options
 
 if TYPE_CHECKING:
     from ..mesh.solace import Connection, Message
-    from ..settings.service import MeshSettings
+    from ..settings.serving import MeshSettings
 
 MOST_COUNTED = 1000
 
@@ -37,7 +37,7 @@ def remove(directory: Path | None, agent: str | None, force: bool) -> None:
 
 
 async def _remove_all(directory: Path | None, agent: str | None, *, force: bool) -> None:
-    from ..agent.card_names import mesh_name
+    from ..agent.card_rules import mesh_name
     from ..mesh.solace import Connection
     from .mesh import read_config
 
@@ -57,7 +57,7 @@ async def _remove_all(directory: Path | None, agent: str | None, *, force: bool)
 
 
 async def _agents_in(directory: Path | None) -> list[str]:
-    from ..process import load
+    from ..app.process import load
 
     with contextlib.redirect_stdout(sys.stderr):
         agents, _ = await load(directory, for_callers=False)

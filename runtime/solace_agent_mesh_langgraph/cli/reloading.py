@@ -15,8 +15,8 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from ..environment import env_str
 from ..errors import SetupError
+from ..settings.environment import env_str
 from . import edits
 from .dev_setup import Setup
 from .screen import Screen, one_line

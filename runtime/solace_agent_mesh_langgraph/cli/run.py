@@ -17,10 +17,10 @@ def run(directory: Path | None) -> None:
     then from DIR/.env.
     """
     gc.disable()  # importing makes little garbage, and looking for it takes a tenth of the start
-    from ..logs import start_logs
+    from ..telemetry.logs import start_logs
 
     start_logs()  # first, because some releases of LangGraph warn as they are imported
-    from ..process import run_directory
+    from ..app.process import run_directory
 
     gc.freeze()
     gc.enable()

@@ -15,18 +15,17 @@ from typing import Any, NoReturn
 
 from ..agent import Agent
 from ..agent.project import load_environment
-from ..compat import CONFIG_KEY_CHECKPOINTER
+from ..app.process import load, run_to_end
+from ..app.runtime import Runtime, ServedAgent
+from ..concurrency import new_event_loop
 from ..errors import SetupError
-from ..event_loop import new_event_loop
+from ..graph.compat import CONFIG_KEY_CHECKPOINTER
 from ..graph.threads import Threads
 from ..jsontext import dump, jsonable
-from ..process import load, run_to_end
-from ..runtime import Runtime, ServedAgent
-from ..settings.auth import AuthSettings
 from ..settings.broker import BrokerSettings
 from ..settings.config import Config
-from ..settings.files import FileSettings
-from ..settings.storage import StorageSettings
+from ..settings.serving import AuthSettings
+from ..settings.storage import FileSettings, StorageSettings
 from ..storage import make_storages
 from ..tasks import Content, Outcome, Request, agent_key
 from . import edits

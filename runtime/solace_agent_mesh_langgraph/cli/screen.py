@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 import click
 
-from ..engine.events import Delta, Event, Status, ToolCall, ToolResult
+from ..engine.channel import Delta, Event, Status, ToolCall, ToolResult
 from ..jsontext import dump
 from ..tasks import Outcome
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..engine.events import Delta, Event
+from ..engine.channel import Delta, Event
 from ..errors import TaskError
 from ..files import Artifacts, is_stored
 from ..mesh.client import MeshClient, UnknownAgent

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from ..storage.contract import Mail, Mailbox, Watch
 from ..tasks import TurnRecord
-from .events import Began, Delta, Status
+from .channel import Began, Delta, Status
 from .scheduler import Scheduler
 from .subscriptions import Notice, Progress, SubscriberChannel, Subscriptions, Update
 

@@ -17,15 +17,13 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import TaskError
-from ..settings.service import EngineSettings
+from ..settings.serving import EngineSettings
 from ..storage.contract import Lease, LeaseLost, StorageFull, TaskStorage
 from ..tasks import Outcome, Request, TurnRecord
 from . import answers, outcomes
+from .admission import Isolation, MemoryBudget, Slots
 from .channel import ReplyChannel
-from .isolation import Isolation
-from .memory import MemoryBudget
 from .namesakes import with_graph_user
-from .slots import Slots
 from .turn import ActiveTurn, Stopped
 from .worker import Worker
 

@@ -12,20 +12,19 @@ from typing import Any
 
 from .. import clock
 from ..auth.user import User
-from ..background import BackgroundTasks
-from ..settings.service import EngineSettings
+from ..concurrency import BackgroundTasks
+from ..settings.serving import EngineSettings
 from ..storage.contract import StorageFull, TaskStorage
 from ..tasks import MAX_CALL_DEPTH, Outcome, PeerContext, PushConfig, Request, Requester, TurnRecord
 from . import answers, outcomes
+from .admission import MemoryBudget, size_of
 from .cancellation import Cancellation
 from .channel import ReplyChannel
-from .execution import Executor
-from .memory import MemoryBudget, size_of
 from .outage import OutageWatch
 from .relay import Relay
 from .scheduler import Observer, Scheduler
 from .subscriptions import Notice, SubscriberChannel, Subscriptions, TaskEvent
-from .turn import ActiveTurn
+from .turn import ActiveTurn, Executor
 from .worker import Worker
 
 QUIET_SECONDS = 15  # proxies close a stream that is silent for long

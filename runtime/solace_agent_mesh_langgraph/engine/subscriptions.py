@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from enum import Enum, auto
 
 from ..tasks import Outcome, Request, TurnRecord
-from .channel import ReplyChannel
-from .events import Began, Delta, Event, Status
+from .channel import Began, Delta, Event, ReplyChannel, Status
 
 Update = Began | Delta | Status  # after `Began`, the text starts afresh
 TaskEvent = Update | TurnRecord  # the record is that of a turn that has ended

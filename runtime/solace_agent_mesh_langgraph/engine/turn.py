@@ -5,14 +5,43 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from typing import Literal
+from typing import Literal, Protocol
 
-from ..tasks import Outcome, Request, TurnRecord
-from .channel import ReplyChannel
-from .events import Delta, Event
-from .isolation import Isolation
-from .memory import SMALL_BYTES, MemoryBudget, size_of
-from .slots import Slots
+from ..storage.contract import Lease
+from ..tasks import Outcome, Request, State, Steps, TurnRecord, Usage
+from .admission import SMALL_BYTES, Isolation, MemoryBudget, Slots, size_of
+from .channel import Delta, Event, ReplyChannel
+
+# Shuts out what is left of a graph whose turn was stopped or failed.
+#
+# Python cannot stop a thread, and a node can ignore being cancelled, so that code runs on.
+
+
+active_fence: ContextVar["Fence"] = ContextVar("active_fence")
+
+
+class TaskStopped(RuntimeError):
+    """An ordinary error, so that a worker thread which all tasks share survives it."""
+
+
+class Fence:
+    """For one attempt. It stays open if the graph completes or pauses, for background work."""
+
+    def __init__(self) -> None:
+        # From then on no step starts.
+        self.stopped: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        # From then on nothing is stored. Between the two, a cancelled node can clean up.
+        self.is_closed = False
+
+    def check_step(self) -> None:
+        if self.stopped.done():
+            raise TaskStopped("The task has stopped, so its graph cannot go on.")
+
+
+def check_write() -> None:
+    if (fence := active_fence.get(None)) and fence.is_closed:
+        raise TaskStopped("The task has stopped, so it cannot write to the store.")
+
 
 # "lost" is to another replica, and "given back" to the queue.
 StopReason = Literal["canceled", "timeout", "shutdown", "lost", "given back"]
@@ -160,3 +189,34 @@ class ActiveTurn:
         await self._slots.running.take(self, first=self.executing)
         if self._peers_awaited:
             self._slots.running.give_back(self)
+
+
+# What the engine needs from whatever runs the graph. `graph/` provides it.
+
+
+class Execution(Protocol):
+    """One attempt at one turn."""
+
+    steps: Steps  # known after `stop`
+
+    @property
+    def usage(self) -> dict[str, Usage]: ...
+
+    async def run(self) -> Outcome:
+        """Begins, answers or resumes, as the thread's last checkpoint demands."""
+
+    def stop(self) -> None:
+        """Sends the text that is still held back, and refuses the graph's later writes."""
+
+    async def abandon(self, state: State) -> None:
+        """Drops the steps and questions still open, so that the next turn starts afresh."""
+
+    def stream_rest(self, text: str) -> None:
+        """Streams the part of the final text that the caller has not seen."""
+
+
+class Executor(Protocol):
+    def execution(self, turn: ActiveTurn, lease: Lease) -> Execution: ...
+
+    async def delete_thread(self, thread: str) -> None:
+        """Deletes a thread from the graph's own checkpointer, which storage cannot reach."""

@@ -7,14 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import TaskError
-from ..settings.service import EngineSettings
+from ..settings.serving import EngineSettings
 from ..storage.contract import Lease, LeaseLost
 from ..tasks import Outcome
 from . import outcomes
-from .events import Began
-from .execution import Execution, Executor
-from .fence import Fence, active_fence
-from .turn import ActiveTurn, Stopped, active_turn
+from .channel import Began
+from .turn import ActiveTurn, Execution, Executor, Fence, Stopped, active_fence, active_turn
 
 log = logging.getLogger(__name__)
 

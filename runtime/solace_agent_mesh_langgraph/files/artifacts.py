@@ -11,7 +11,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from ..errors import SetupError, TaskError, install_command
-from ..settings.files import FileSettings
+from ..settings.storage import FileSettings
 from ..tasks import File
 from . import names
 from .blobs import Blob, BlobKey, BlobStorage, BlobTooLarge, Layout, last_level

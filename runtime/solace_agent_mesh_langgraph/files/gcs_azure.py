@@ -11,8 +11,8 @@ from obstore.store import AzureStore, GCSStore
 from pydantic import SecretStr
 
 from ..errors import SetupError
-from ..settings.files import FileSettings
-from ..settings.secrets import latest
+from ..settings.group import latest
+from ..settings.storage import FileSettings
 from .blobs import Blob, BlobTooLarge
 
 _OPTIONS: dict[str, Any] = {

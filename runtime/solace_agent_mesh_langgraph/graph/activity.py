@@ -13,7 +13,7 @@ from langgraph.errors import GraphBubbleUp
 from langgraph.types import Command
 
 from ..auth.masking import mask, mask_text
-from ..engine.events import Event, ModelCall, ModelResult, ToolCall, ToolResult
+from ..engine.channel import Event, ModelCall, ModelResult, ToolCall, ToolResult
 from ..jsontext import dump, jsonable
 from .guards.policy import StreamPolicy
 from .models.watch import model_name, reply_in, usage_of

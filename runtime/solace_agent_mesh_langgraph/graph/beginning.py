@@ -5,13 +5,13 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from ..agent.definition import Agent
-from ..agent.user_code import awaited
-from ..compat import empty_deltas
+from ..agent.importing import awaited
 from ..engine.current import running_task
 from ..protocol.sam import scheduled_run
 from ..tasks import Request
 from . import inputs, shape
 from .changes import state_keys
+from .compat import empty_deltas
 from .history import as_declared, has_messages, messages_in
 from .repair import repaired, with_history
 from .threads import GraphThread

@@ -14,7 +14,7 @@ from langchain_core.messages import BaseMessage, HumanMessage
 
 from ..engine.current import Task
 from ..jsontext import dump
-from ..media_types import UNKNOWN, extension_of, type_of
+from ..protocol.media_types import UNKNOWN, extension_of, type_of
 from ..tasks import File
 
 _DATA_URI = re.compile(r"data:([^;,]*)[^,]*;base64,")

@@ -22,8 +22,8 @@ from langgraph.constants import START
 from langgraph.types import Send, StateSnapshot
 from pydantic import BaseModel, ValidationError
 
-from ..compat import EDGE_PREFIX, JOIN_PREFIX, STAND_INS, TASKS
 from .checkpointer import ThreadSaver
+from .compat import EDGE_PREFIX, JOIN_PREFIX, STAND_INS, TASKS
 
 # In a checkpoint's metadata: the state keys of the graph that wrote it, and of its subgraphs.
 STATE_KEYS = "sam_keys"

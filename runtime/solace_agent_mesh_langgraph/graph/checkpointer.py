@@ -17,7 +17,8 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from ..compat import (
+from ..errors import TaskError
+from .compat import (
     EDGE_PREFIX,
     ERROR,
     ERROR_SOURCE_NODE,
@@ -29,7 +30,6 @@ from ..compat import (
     marked_if_finished,
     resume_only_its_own_call,
 )
-from ..errors import TaskError
 from .shape import is_history
 from .tool_artifacts import explain_unstorable, without_unstorable
 

@@ -9,18 +9,17 @@ from langchain_core.messages import BaseMessage
 from langgraph.types import Command
 
 from ..agent.definition import Agent
-from ..compat import ending_steps
 from ..engine import answers, outcomes
-from ..engine.chat_files import ChatFiles, running_files
-from ..engine.current import Task, running_task
+from ..engine.current import ChatFiles, Task, running_files, running_task
 from ..engine.turn import ActiveTurn
 from ..errors import TaskError
-from ..settings.service import EngineSettings
+from ..settings.serving import EngineSettings
 from ..storage.contract import LeaseLost
 from ..tasks import Content, Outcome, Pause, Question, Request, State
 from . import inputs, outputs, shape
 from .beginning import first_input
 from .blocks import user_message
+from .compat import ending_steps
 from .history import added_since, as_declared, continues, messages_in, stored_messages
 from .interrupts.answer_files import AnswerFiles
 from .interrupts.breakpoints import BREAKPOINT, state_update, with_review

@@ -8,7 +8,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.store.base import BaseStore, Op, PutOp, Result
 
-from ..engine.fence import Fence, check_write
+from ..engine.turn import Fence, check_write
 
 
 class StepFence(BaseCallbackHandler):

@@ -5,9 +5,15 @@ import logging
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 
-from ..engine.chat_files import ChatFile, ChatFiles, running_files
-from ..engine.current import Task, running_task, unfinished_turns
-from ..media_types import type_of
+from ..engine.current import (
+    ChatFile,
+    ChatFiles,
+    Task,
+    running_files,
+    running_task,
+    unfinished_turns,
+)
+from ..protocol.media_types import type_of
 from ..tasks import File
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from typing import Any, cast
 from langgraph.store.base import GetOp, ListNamespacesOp, Op, PutOp, Result, SearchOp
 from langgraph.store.memory import InMemoryStore
 
-from ..engine.fence import check_write
+from ..engine.turn import check_write
 from ..storage.contract import TaskStorage
 from ..storage.store import AgentStore
 

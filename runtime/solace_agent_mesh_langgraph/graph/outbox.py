@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, TypedDict
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import empty_checkpoint
 
-from ..compat import ERROR, INTERRUPT, running_step
-from ..engine.fence import TaskStopped
+from ..engine.turn import TaskStopped
 from ..tasks import File
 from .checkpointer import ThreadSaver
+from .compat import ERROR, INTERRUPT, running_step
 
 _NAMESPACE = "sam_sent"
 

@@ -9,12 +9,12 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from ..agent.definition import Agent
-from ..agent.user_code import awaited
+from ..agent.importing import awaited
 from ..auth.masking import mask_text
 from ..engine.current import running_task
 from ..engine.turn import active_turn
 from ..jsontext import json_block, jsonable
-from ..settings.service import EngineSettings
+from ..settings.serving import EngineSettings
 from ..tasks import Content, Outcome
 from . import keys, shape
 from .activity import MAX_SHOWN

@@ -11,14 +11,13 @@ from uuid import UUID
 
 from ..agent.context import make_context, server_ids
 from ..agent.definition import Agent
-from ..compat import node_watcher
 from ..engine import answers
-from ..engine.fence import active_fence
-from ..engine.turn import ActiveTurn
+from ..engine.turn import ActiveTurn, active_fence
 from ..errors import TaskError
-from ..settings.service import EngineSettings
+from ..settings.serving import EngineSettings
 from ..storage.contract import TaskStorage
 from ..tasks import Outcome, State, Steps, Usage
+from .compat import node_watcher
 from .execute import GraphExecution
 from .fencing import StepFence, step_fence
 from .models.endings import ModelFailure

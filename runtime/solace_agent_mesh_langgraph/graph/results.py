@@ -9,7 +9,7 @@ from zlib import crc32
 
 from ..agent.definition import Agent
 from ..jsontext import encode, jsonable
-from ..media_types import type_of
+from ..protocol.media_types import type_of
 from ..tasks import File
 from .history import stored_messages
 from .keys import result_keys

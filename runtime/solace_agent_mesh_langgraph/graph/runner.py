@@ -12,21 +12,19 @@ from langgraph.store.memory import InMemoryStore
 
 from ..agent.definition import Agent, Graph
 from ..agent.upkeep import Upkeep
-from ..compat import (
+from ..engine.current import ChatFiles
+from ..engine.turn import ActiveTurn, Execution, check_write
+from ..files import Artifacts
+from ..settings.serving import EngineSettings
+from ..storage.contract import Lease, TaskStorage
+from ..storage.store import AgentStore
+from ..tasks import Outcome, agent_key
+from .compat import (
     allow_subgraphs_without_checkpoints,
     intercept_interrupts,
     intercept_nodes,
     intercept_steps,
 )
-from ..engine.chat_files import ChatFiles
-from ..engine.execution import Execution
-from ..engine.fence import check_write
-from ..engine.turn import ActiveTurn
-from ..files import Artifacts
-from ..settings.service import EngineSettings
-from ..storage.contract import Lease, TaskStorage
-from ..storage.store import AgentStore
-from ..tasks import Outcome, agent_key
 from .execute import GraphExecution
 from .fencing import FencedStore
 from .guards.policy import StreamPolicy

@@ -13,7 +13,6 @@ from langgraph.types import StateSnapshot
 from pydantic import ValidationError
 
 from ..agent.definition import Graph
-from ..compat import CONFIG_KEY_CHECKPOINTER
 from ..engine import answers
 from ..errors import TaskError
 from ..storage.contract import Lease, LeaseLost, TaskStorage
@@ -21,6 +20,7 @@ from ..tasks import Question, Request, State, TurnRecord
 from . import changes
 from .changes import STATE_KEYS, Misfit
 from .checkpointer import ThreadSaver
+from .compat import CONFIG_KEY_CHECKPOINTER
 from .fingerprint import fingerprint, variant
 from .interrupts.pending import pending_questions
 

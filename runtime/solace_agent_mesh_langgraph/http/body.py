@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from starlette.requests import Request
 
-from ..engine.memory import SMALL_BYTES, MemoryBudget
+from ..engine.admission import SMALL_BYTES, MemoryBudget
 from ..engine.service import OUT_OF_MEMORY, Busy
 
 # A client may be silent for this long, and must otherwise keep up this rate.

@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
-from ..engine.events import Began, Delta, Status
+from ..engine.channel import Began, Delta, Status
 from ..engine.service import Turns, Unavailable
 from ..engine.turn import ActiveTurn
 from ..errors import TaskError

@@ -14,7 +14,7 @@ import httpx
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from .. import jsontext
-from ..background import BackgroundTasks
+from ..concurrency import BackgroundTasks
 from ..engine.quota import Quota
 from ..engine.service import TaskService
 from ..protocol.jsonrpc import PUSH_NOT_SUPPORTED, RpcError, require

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from .. import clock
-from ..engine.events import Event
+from ..engine.channel import Event
 from ..errors import SetupError, TaskError
 from ..protocol.jsonrpc import write_call
 from ..protocol.parts import write_parts

@@ -4,11 +4,10 @@ import asyncio
 from dataclasses import dataclass, field
 
 from ..agent.definition import Agent
-from ..background import BackgroundTasks
+from ..concurrency import BackgroundTasks
 from ..engine.service import TaskService
 from ..files import Artifacts
-from ..settings.auth import AuthSettings
-from ..settings.service import MeshSettings
+from ..settings.serving import AuthSettings, MeshSettings
 from .solace import Connection
 from .topics import Topics
 

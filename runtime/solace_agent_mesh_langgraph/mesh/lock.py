@@ -10,7 +10,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from ..errors import SetupError
-from ..settings.service import QueueNames
+from ..settings.serving import QueueNames
 from .solace import Connection, QueueLock, QueueMissing, QueueSpec, QueueTaken
 
 # For copies that hold a lock only in passing, as all replicas do at once after an outage.

@@ -12,8 +12,8 @@ from ..protocol.jsonrpc import Json
 from ..protocol.parts import data_part, file_part, text_part, write_questions
 from ..tasks import File, Outcome, Request, TurnRecord
 from . import events
+from .activity import token_usage
 from .guillemets import defuse
-from .signals import token_usage
 
 
 @dataclass(frozen=True)

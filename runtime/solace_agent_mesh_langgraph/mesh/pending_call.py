@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from .. import jsontext
-from ..engine.events import Delta, Event, SignIn, Status, ToolCall, ToolResult
+from ..engine.channel import Delta, Event, SignIn, Status, ToolCall, ToolResult
 from ..errors import TaskError
 from ..files.names import format_uri, parse_version
-from ..media_types import type_of
+from ..protocol.media_types import type_of
 from ..protocol.parts import read_parts, read_questions
 from ..tasks import Content, File, Outcome, State
 

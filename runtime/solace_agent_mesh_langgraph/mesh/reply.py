@@ -11,20 +11,19 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exp
 
 from .. import clock
 from ..engine.answers import nobody_can_answer
-from ..engine.channel import ReplyChannel
-from ..engine.events import Delta, Event, SignIn
+from ..engine.channel import Delta, Event, ReplyChannel, SignIn
 from ..engine.turn import active_turn
 from ..errors import TaskError
 from ..protocol.jsonrpc import INTERNAL_ERROR, Json, RpcError, write_error, write_result
 from ..protocol.parts import data_part, file_part, text_part
 from ..tasks import Content, Outcome, Request, Requester, TurnRecord
 from . import forms, workflow
+from .activity import signal
 from .attachments import Attachments
 from .context import MeshContext
 from .guillemets import defuse, split_undecided
 from .inbound import whole_number
 from .outbound import SamEncoder
-from .signals import signal
 from .solace import Message, PublishError
 
 log = logging.getLogger(__name__)

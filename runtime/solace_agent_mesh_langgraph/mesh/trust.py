@@ -7,8 +7,16 @@ import time
 from collections.abc import Callable
 
 from ..auth import scopes
-from ..auth.gateways import SIGNERS, SKEW_SECONDS, SLOWEST_ROUND_SECONDS, GatewayKeys
-from ..auth.tokens import Claims, InvalidToken, UnknownKey, names_in
+from ..auth.tokens import (
+    SIGNERS,
+    SKEW_SECONDS,
+    SLOWEST_ROUND_SECONDS,
+    Claims,
+    GatewayKeys,
+    InvalidToken,
+    UnknownKey,
+    names_in,
+)
 from ..protocol.jsonrpc import RpcCall
 from ..tasks import Identity
 from ..user_ids import is_http_user

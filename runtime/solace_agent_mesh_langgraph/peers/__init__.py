@@ -1,13 +1,33 @@
 """Calling other agents from a graph."""
 
-from ..services import Services
-from ..tasks import File
-from .ask import ask_agent
-from .call import PeerError, Reply
-from .node import handoff
-from .tokens import oauth_token
-from .tools import agent_tools
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-Services.peers_in_use = True
+from ..tasks import File
+from .services import Services
+
+if TYPE_CHECKING:
+    from .ask import ask_agent
+    from .call import PeerError, Reply
+    from .node import handoff
+    from .tokens import oauth_token
+    from .tools import agent_tools
 
 __all__ = ["File", "PeerError", "Reply", "agent_tools", "ask_agent", "handoff", "oauth_token"]
+
+_HOMES = {
+    "PeerError": ".call",
+    "Reply": ".call",
+    "agent_tools": ".tools",
+    "ask_agent": ".ask",
+    "handoff": ".node",
+    "oauth_token": ".tokens",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Loads a name on first use, so that an agent which calls no other pays nothing for it."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    Services.peers_in_use = True
+    return getattr(import_module(_HOMES[name], __name__), name)

@@ -10,16 +10,16 @@ from langgraph.types import interrupt
 
 from ..auth.oauth import TokenSource
 from ..engine.answers import is_from_a_model
-from ..engine.chat_files import running_files
+from ..engine.current import running_files
 from ..engine.turn import active_turn
 from ..graph.interrupts.answer_files import ONLY_FILES
 from ..jsontext import dump, jsonable
-from ..services import current_services
-from ..settings.peers import PeerSettings
+from ..settings.serving import PeerSettings
 from ..tasks import Content, File
 from .call import PeerCall, Reply
 from .exchange import exchange, transport
 from .one_at_a_time import one_at_a_time
+from .services import current_services
 from .steps import in_graph, own_step, recorded
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import jsontext
 from ..auth import scopes
-from ..engine.events import Event, SignIn, Status
+from ..engine.channel import Event, SignIn, Status
 from ..engine.turn import ActiveTurn, active_turn
 from ..errors import SetupError, TaskError
 from ..files import is_stored
@@ -17,12 +17,12 @@ from ..mesh.directory import display_name, is_internal, is_workflow, skill_names
 from ..mesh.inbound import SUBTASK_PREFIX
 from ..mesh.pending_call import OutgoingCall
 from ..mesh.solace import PublishError
-from ..services import current_services
 from ..tasks import File, PeerContext
 from ..user_ids import on_mesh
 from . import lineage
 from .call import PeerCall, PeerError, Reply, is_url
 from .retrying import attempts
+from .services import current_services
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from a2a import types as a2a
 from a2a.client.card_resolver import parse_agent_card
 from google.protobuf.json_format import ParseError
 
-from ..engine.events import Status
+from ..engine.channel import Status
 from ..engine.turn import ActiveTurn
 from . import lineage
 from .bindings import BINDINGS, Binding, Refused, is_old

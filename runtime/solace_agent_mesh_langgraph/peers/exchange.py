@@ -9,14 +9,13 @@ from typing import Any, Protocol, cast
 from weakref import WeakKeyDictionary
 
 from ..engine import answers
-from ..engine.events import ModelResult, ToolCall, ToolResult
-from ..engine.fence import active_fence
-from ..engine.turn import ActiveTurn, active_turn
+from ..engine.channel import ModelResult, ToolCall, ToolResult
+from ..engine.turn import ActiveTurn, active_fence, active_turn
 from ..graph.activity import WITHHELD
-from ..services import current_services
 from ..tasks import MAX_CALL_DEPTH, Request
 from . import budget
 from .call import PeerCall, PeerError, Reply, digest, tool_name
+from .services import current_services
 from .steps import position
 
 # A task keeps its slot this long, so that quick calls still count against the concurrency limit.

@@ -4,8 +4,8 @@ import os
 
 from ..auth.oauth import TokenEndpoint, TokenSource
 from ..errors import SetupError
+from ..settings.group import read_secret
 from ..settings.http import is_protected
-from ..settings.secrets import read_secret
 
 
 def oauth_token(name: str) -> TokenSource:

@@ -12,14 +12,14 @@ from pydantic import BaseModel, Field, create_model
 
 from ..auth.oauth import TokenSource
 from ..engine.answers import ASK_THE_USER
-from ..engine.chat_files import running_files
+from ..engine.current import running_files
 from ..engine.turn import ActiveTurn, active_turn
 from ..graph.interrupts.consent import begins_with_yes, consent
 from ..jsontext import dump
-from ..services import current_services
 from ..tasks import Content, File
 from .ask import converse, new_call
 from .call import PeerError, Reply, is_url, shown_name, tool_name
+from .services import current_services
 
 Result = tuple[str, Any]  # what the model reads, and the ToolMessage's artifact
 Ask = Callable[..., Awaitable[Result]]

@@ -9,9 +9,9 @@ import string
 from contextlib import suppress
 from typing import Any, Literal
 
-from ..media_types import type_of
 from ..tasks import Content, File, Question
 from .jsonrpc import Json
+from .media_types import type_of
 
 # SAM writes A2A 0.3, but does not mark the data that it wraps.
 Form = Literal["1.0", "0.3", "sam"]

@@ -1,10 +1,14 @@
 """Where the agent's files are."""
 
+import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from pydantic import Field
+from pydantic import Field, SecretStr, field_validator
 
-from .group import Group, Names
+from .group import Group, Names, latest
 
 
 class AgentSettings(Group):
@@ -21,3 +25,52 @@ class AgentSettings(Group):
     input_mapper: str | None = Field(None, validation_alias="AGENT_INPUT_MAPPER")
     output_mapper: str | None = Field(None, validation_alias="AGENT_OUTPUT_MAPPER")
     skipped_handlers: Names = Field((), validation_alias="AGENT_AUTH_SKIP")
+
+
+# The values of the graph's `context` and `configurable`.
+
+
+_RESERVED = re.compile(r"(user|thread|run|task|graph|assistant)_id|(checkpoint_|langgraph_|__).*")
+
+
+class ContextSettings(Group):
+    text: SecretStr | None = Field(None, validation_alias="AGENT_CONTEXT")
+    request_keys: tuple[str, ...] = Field((), validation_alias="AGENT_CONTEXT_REQUEST_KEYS")
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """New objects at each call."""
+        return _parse(latest(self.text.get_secret_value(), _parse)) if self.text else {}
+
+    @field_validator("text")
+    @classmethod
+    def _is_an_object(cls, text: SecretStr | None) -> SecretStr | None:
+        if text:
+            _parse(text.get_secret_value())
+        return text
+
+    @field_validator("request_keys", mode="before")
+    @classmethod
+    def _split(cls, value: Any) -> Any:
+        keys = value.replace(",", " ").split() if isinstance(value, str) else value
+        if "*" in keys:
+            raise ValueError("name each key, such as model,tone")
+        _refuse_reserved(keys)
+        return keys
+
+
+def _parse(text: str) -> dict[str, Any]:
+    wanted = 'give a JSON object, such as {"model": "small"}'
+    try:
+        values = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{wanted} ({error})") from None
+    if not isinstance(values, dict):
+        raise ValueError(wanted)
+    _refuse_reserved(values)
+    return values
+
+
+def _refuse_reserved(keys: Iterable[str]) -> None:
+    if reserved := [key for key in keys if _RESERVED.fullmatch(key)]:
+        raise ValueError(f"leave out {', '.join(reserved)}, which the runtime or LangGraph sets")

@@ -6,14 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from ..errors import SetupError
-from .auth import AuthSettings
+from .agent import ContextSettings
 from .broker import broker_properties_from_env
-from .context import ContextSettings
-from .files import FileSettings
 from .http import HttpSettings
-from .peers import PeerSettings
-from .service import EngineSettings, MeshSettings, ProcessSettings
-from .storage import StorageSettings
+from .serving import AuthSettings, EngineSettings, MeshSettings, PeerSettings, ProcessSettings
+from .storage import FileSettings, StorageSettings
 
 
 @dataclass(frozen=True)

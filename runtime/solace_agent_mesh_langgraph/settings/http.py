@@ -9,8 +9,7 @@ from pydantic import Field, SecretStr, field_validator, model_validator
 
 from ..errors import SetupError
 from ..user_ids import SHARED_USER, is_signed_in
-from .group import Group, Names
-from .secrets import latest
+from .group import Group, Names, latest
 
 NEEDS_TOKEN = (
     "Set SAM_HTTP_TOKEN or SAM_HTTP_OIDC_ISSUER, or SAM_HTTP_ALLOW_ANONYMOUS=true if anyone who "

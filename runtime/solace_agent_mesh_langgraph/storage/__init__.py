@@ -24,7 +24,7 @@ def make_storages(
     if settings.database_url is None:
         return [SqliteStorage(path, settings, a) for a, path in zip(agents, paths, strict=True)]
 
-    from .postgres.tasks import PostgresStorage
+    from .postgres.storage import PostgresStorage
 
     url, storages = settings.database_url.get_secret_value(), list[PostgresStorage]()
     for agent, path in zip(agents, paths, strict=True):

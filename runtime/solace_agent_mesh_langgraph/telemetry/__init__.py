@@ -1,1 +1,1 @@
-"""Metrics and traces, each an observer of the engine."""
+"""Logs, metrics and traces, each an observer of the engine."""

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from ..engine.scheduler import Observer
 from ..engine.turn import ActiveTurn
-from ..environment import env_str
 from ..errors import SetupError, install_command
+from ..settings.environment import env_str
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider

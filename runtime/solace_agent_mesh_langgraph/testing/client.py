@@ -10,13 +10,13 @@ from typing import Any, Self, TypeVar
 
 from ..agent import Agent, build_agent, load_agent
 from ..agent.project import read_project
+from ..app.runtime import Runtime
+from ..concurrency import LoopThread
 from ..engine.service import TaskService
-from ..environment import read_environment
-from ..event_loop import LoopThread
-from ..runtime import Runtime
 from ..settings.agent import AgentSettings
 from ..settings.config import Config
-from ..settings.service import ProcessSettings
+from ..settings.environment import read_environment
+from ..settings.serving import ProcessSettings
 from ..tasks import Outcome, Request, Requester
 from .conversation import ORIGIN, Conversation, Recorder
 from .peers import FakePeers, Peers

@@ -8,11 +8,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from ..engine.channel import ReplyChannel
-from ..engine.events import Delta, Event, ModelCall, ModelResult, Status, ToolCall, ToolResult
+from ..engine.channel import (
+    Delta,
+    Event,
+    ModelCall,
+    ModelResult,
+    ReplyChannel,
+    Status,
+    ToolCall,
+    ToolResult,
+)
 from ..errors import TaskError
 from ..jsontext import jsonable
-from ..media_types import type_of
+from ..protocol.media_types import type_of
 from ..tasks import Content, File, Outcome, Request, State
 
 ORIGIN = "test"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..agent.user_code import awaited
+from ..agent.importing import awaited
 from ..engine.turn import ActiveTurn
 from ..jsontext import dump, jsonable
 from ..peers.call import PeerCall, Reply

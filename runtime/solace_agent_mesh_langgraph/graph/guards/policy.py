@@ -7,8 +7,8 @@ from typing import Any
 from langgraph.constants import START, TAG_NOSTREAM
 
 from ...agent.definition import Agent
-from ...compat import node_path
 from .. import shape
+from ..compat import node_path
 from .source import Source
 from .topology import Guards, NodePath
 

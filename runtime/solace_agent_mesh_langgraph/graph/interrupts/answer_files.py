@@ -10,7 +10,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 from langgraph.channels import LastValue
 
-from ...compat import EndingStep
+from ..compat import EndingStep
 from ..history import as_declared, messages_in, open_tool_calls, stored_messages
 
 ONLY_FILES = "(See the attached file.)"  # the answer, if the user has written nothing

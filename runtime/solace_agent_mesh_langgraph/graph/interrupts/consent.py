@@ -6,7 +6,7 @@ import unicodedata
 from enum import StrEnum
 from typing import Any, Self
 
-from ...compat import allow_in_checkpoints
+from ..compat import allow_in_checkpoints
 
 # By language: the words for yes, for no, and the courtesies that change neither.
 _WORDS = {

@@ -12,10 +12,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ...compat import InterruptCall
 from ...jsontext import dump, jsonable
 from ...tasks import Outcome, Pause, Question
 from .. import shape
+from ..compat import InterruptCall
 from .kinds import UNCLEAR, InboxRequest, OpenQuestion
 from .questions import approves, ask, kinds
 from .reading import Reading, reading_in

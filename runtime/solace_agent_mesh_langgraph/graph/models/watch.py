@@ -16,7 +16,7 @@ from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.errors import GraphRecursionError
 
-from ...settings.service import EngineSettings
+from ...settings.serving import EngineSettings
 from ...tasks import Usage
 from ..steps.log import StepLog
 from .endings import CUT_CALL, ModelFailure, ending_of

@@ -15,7 +15,7 @@ from langchain_core.messages import BaseMessage
 from langgraph.types import Command
 from pydantic import BaseModel
 
-from ...agent.user_code import _keep_user_frames
+from ...agent.importing import _keep_user_frames
 from ...auth.masking import mask, mask_text
 from ...jsontext import dump
 

@@ -13,9 +13,9 @@ from langchain_core.messages import ToolMessage
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
-from ...compat import node_path
-from ...engine.fence import TaskStopped
+from ...engine.turn import TaskStopped
 from ...tasks import StepKind, StepRecord, Steps, StepState, Usage
+from ..compat import node_path
 from .excerpts import MAX_EXCERPT, excerpt, traceback_of
 
 KEPT = 100  # steps at the start of a turn, and as many at its end

@@ -8,9 +8,9 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.outputs import LLMResult
 
-from ...compat import node_path
-from ...engine.events import Status
+from ...engine.channel import Status
 from ..activity import loop_caller
+from ..compat import node_path
 from ..guards.policy import StreamPolicy
 from ..models.watch import model_name, reply_in
 from ..models.wording import Wording, text_of

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from ...engine.events import Delta, Event
+from ...engine.channel import Delta, Event
 
 BATCH_SECONDS = 0.05
 BROKEN_OFF = "…\n\n*That reply broke off. Here it is again.*"

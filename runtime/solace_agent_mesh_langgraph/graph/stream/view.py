@@ -7,7 +7,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from ...engine.turn import ActiveTurn
-from ...settings.service import EngineSettings
+from ...settings.serving import EngineSettings
 from ...tasks import Content
 from ..activity import Activity
 from ..guards.policy import StreamPolicy

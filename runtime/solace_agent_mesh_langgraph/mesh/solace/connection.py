@@ -7,8 +7,8 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+from ...concurrency import keep_trying
 from ...errors import SetupError, Unreachable, without_numbers
-from ...startup import keep_trying
 from .consumer import Consumer
 from .flow import ByteLimit, QueueSpec, delete_queue
 from .lock import QueueLock

@@ -14,7 +14,7 @@ from typing import Any
 
 from ...errors import SetupError, Unreachable
 from ...settings.broker import OAUTH, TOKEN_ENDPOINT_OPTIONS
-from ...settings.secrets import latest
+from ...settings.group import latest
 from .native import ClientError, without_logins
 
 ACCESS_TOKEN = "SESSION_OAUTH2_ACCESS_TOKEN"

@@ -25,7 +25,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.memory import InMemorySaver
 
-from ... import compat
+from ...graph import compat
 from .tables import CheckpointRow, Row, ThreadTables, WriteRow
 from .transcripts import Transcripts
 from .values import ThreadValues

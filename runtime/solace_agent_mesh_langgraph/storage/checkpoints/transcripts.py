@@ -8,7 +8,7 @@ from typing import Any
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from ... import compat
+from ...graph import compat
 from .values import ThreadValues
 
 TRANSCRIPT_PREFIX = "sam_transcript:"

@@ -22,8 +22,8 @@ from ..namespaces import escape, unescape
 from .connection import Rows
 from .database import Database, describe
 from .schema import has_table, migrate
+from .storage import SECRET, PostgresStorage
 from .store import root_label
-from .tasks import SECRET, PostgresStorage
 
 _STATEMENT_SECONDS = 120
 

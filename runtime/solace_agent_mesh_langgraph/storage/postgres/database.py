@@ -19,7 +19,7 @@ from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
 from ...errors import SetupError
-from ...settings.secrets import latest
+from ...settings.group import latest
 from ..contract import Closed
 from .blockage import Blockage
 from .connection import DatabaseConnection, Rows

@@ -7,7 +7,7 @@ import sys
 import threading
 from contextlib import suppress
 
-from ...settings.secrets import FileSecret, latest
+from ...settings.group import FileSecret, latest
 from . import standby_process
 from .database import connection_options, system_certificates
 

@@ -1,13 +1,14 @@
 """Settings of the running service."""
 
 import re
+from fnmatch import fnmatchcase
 from hashlib import sha256
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, field_validator
+from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
 
 from ..errors import SetupError
-from .group import Group
+from .group import Group, Names
 
 MAX_QUEUE_NAME = 200
 _QUEUE_NAME = re.compile(r"(?!#)[^/'<>*?&;]+(/[^/'<>*?&;]+)*")
@@ -126,3 +127,40 @@ class ProcessSettings(Group):
     @classmethod
     def _split(cls, value: Any) -> Any:
         return value.lower().replace(",", " ").split() if isinstance(value, str) else value
+
+
+# Settings for proving who is calling on the mesh.
+
+
+class AuthSettings(Group):
+    trust: bool = Field(False, validation_alias="TRUST_MANAGER_ENABLED")
+    trusted_gateways: Names = Field((), validation_alias="SAM_TRUSTED_GATEWAYS")
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.trusted_gateways and not self.trust:
+            raise ValueError("SAM_TRUSTED_GATEWAYS needs TRUST_MANAGER_ENABLED=true.")
+        return self
+
+
+# Settings for calling other agents.
+
+
+class PeerSettings(Group):
+    allow_list: tuple[str, ...] = Field(("*",), validation_alias="SAM_PEER_ALLOW_LIST")
+    timeout: float = Field(600, gt=0, validation_alias="SAM_PEER_TIMEOUT_SECONDS")
+    max_calls: int = Field(100, ge=0, validation_alias="SAM_MAX_PEER_CALLS")
+
+    def allows(self, agent: str) -> bool:
+        return any(fnmatchcase(agent, pattern) for pattern in self.allow_list)
+
+    @field_validator("allow_list", mode="before")
+    @classmethod
+    def _split(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if set(value) & set("[]\"'"):
+            raise ValueError("give names with commas between them, such as Weather,Billing*")
+        # A space parts two names, and can also be inside a display name.
+        entries = [entry.strip() for entry in value.split(",") if " " in entry.strip()]
+        return value.replace(",", " ").split() + entries

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from ..engine.events import Event, ModelCall, ModelResult, Status, ToolCall, ToolResult
+from ..engine.channel import Event, ModelCall, ModelResult, Status, ToolCall, ToolResult
 from ..tasks import Usage
 from .guillemets import defuse
 

@@ -10,31 +10,31 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from langgraph.store.memory import InMemoryStore
 
-from .agent.definition import Agent
-from .agent.protections import check_protections
-from .engine.memory import MemoryBudget
-from .engine.scheduler import Observer
-from .engine.service import TaskService
-from .errors import SetupError
-from .files import make_artifacts
-from .graph.kept_store import KeptStore
-from .graph.runner import GraphRunner
-from .graph.threads import own_checkpointer
-from .logs import log_turn
+from ..agent.definition import Agent
+from ..agent.loading import check_protections
+from ..engine.admission import MemoryBudget
+from ..engine.scheduler import Observer
+from ..engine.service import TaskService
+from ..errors import SetupError
+from ..files import make_artifacts
+from ..graph.kept_store import KeptStore
+from ..graph.runner import GraphRunner
+from ..graph.threads import own_checkpointer
+from ..peers.services import Services
+from ..settings.config import Config
+from ..storage import make_storages
+from ..storage.contract import TaskStorage
+from ..telemetry.logs import log_turn
+from ..telemetry.tracing import tracing_observers
 from .node_threads import NodeThreads
-from .services import Services
-from .settings.config import Config
-from .storage import make_storages
-from .storage.contract import TaskStorage
-from .telemetry.tracing import tracing_observers
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
-    from .http.app import A2AApp
-    from .http.probes import Probes
-    from .http.server import AppListener
-    from .mesh.solace import Connection
+    from ..http.app import A2AApp
+    from ..http.probes import Probes
+    from ..http.server import AppListener
+    from ..mesh.solace import Connection
 
 log = logging.getLogger(__name__)
 
@@ -141,7 +141,7 @@ class Runtime:
 
     @cached_property
     def app(self) -> "ASGIApp":
-        from .http.paths import AgentPaths
+        from ..http.paths import AgentPaths
 
         apps = self._apps
         return AgentPaths(apps, self._probes) if len(apps) > 1 else next(iter(apps.values()))
@@ -152,8 +152,8 @@ class Runtime:
 
     @cached_property
     def _apps(self) -> dict[str, "A2AApp"]:
-        from .http.app import A2AApp
-        from .http.transport import HttpTransport
+        from ..http.app import A2AApp
+        from ..http.transport import HttpTransport
 
         apps = {}
         for served in self.served:
@@ -251,7 +251,7 @@ class Runtime:
         if self._hosted:
             return "the address of the server that runs it"
         if "http" in self.config.process.transports:
-            from .http.server import AppListener
+            from ..http.server import AppListener
 
             self._listener = AppListener(self.app, self._memory.limit)
             listening = self._listener.listening(*self.config.http.address)
@@ -263,8 +263,8 @@ class Runtime:
 
     @cached_property
     def _probes(self) -> "Probes":
-        from .http.probes import Probes
-        from .telemetry.metrics import Metrics
+        from ..http.probes import Probes
+        from ..telemetry.metrics import Metrics
 
         metrics = Metrics(self._task_count, lambda: self._threads.stuck)
         self.add_observer(metrics.observe)
@@ -297,11 +297,11 @@ class Runtime:
             log.info("%s speaks A2A at %s", name, f"{url}".rstrip("/") + path if path else url)
 
     async def _join_mesh(self, wait: float, if_away: Callable[[], Awaitable[None]] | None) -> None:
-        from .mesh.client import MeshClient
-        from .mesh.context import MeshContext
-        from .mesh.server import MeshServer
-        from .mesh.solace import Connection
-        from .mesh.topics import Topics
+        from ..mesh.client import MeshClient
+        from ..mesh.context import MeshContext
+        from ..mesh.server import MeshServer
+        from ..mesh.solace import Connection
+        from ..mesh.topics import Topics
 
         connection = self._connection = Connection(self.config.broker)
         settings = self.config.mesh

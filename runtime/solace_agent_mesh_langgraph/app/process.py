@@ -11,18 +11,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ..agent import Agent, load_agents
+from ..agent.loading import check_protections
+from ..agent.project import load_environment, read_project
+from ..concurrency import new_event_loop
+from ..errors import SetupError
+from ..settings.agent import AgentSettings
+from ..settings.config import Config
+from ..settings.serving import MeshSettings
+from ..telemetry.logs import start_logs
 from . import node_threads, signals
-from .agent import Agent, load_agents
-from .agent.project import load_environment, read_project
-from .agent.protections import check_protections
-from .errors import SetupError
-from .event_loop import new_event_loop
 from .garbage import Collector
-from .logs import start_logs
 from .runtime import Runtime
-from .settings.agent import AgentSettings
-from .settings.config import Config
-from .settings.service import MeshSettings
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import overload
 
-from .errors import SetupError
+from ..errors import SetupError
 
 Source = Path | Mapping[str, str] | None  # an env file, or the variables themselves
 

@@ -12,8 +12,8 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .compat import break_cycles_of_runs
-from .engine.turn import ActiveTurn
+from ..engine.turn import ActiveTurn
+from ..graph.compat import break_cycles_of_runs
 
 # By default it runs several times a request, and walks every imported module now and then.
 OBJECTS_BETWEEN_RUNS = 20_000

@@ -8,12 +8,12 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
-from . import jsontext
-from .engine.turn import ActiveTurn
-from .errors import SetupError
-from .settings.service import ProcessSettings
+from .. import jsontext
+from ..engine.turn import ActiveTurn
+from ..errors import SetupError
+from ..settings.serving import ProcessSettings
 
-log = logging.getLogger(f"{__package__}.task")
+log = logging.getLogger("solace_agent_mesh_langgraph.task")
 
 _task: ContextVar[Mapping[str, object] | None] = ContextVar("log_fields", default=None)
 _IDS = ("task_id", "context_id")

@@ -7,17 +7,17 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from ..agent import Agent, build_agent
+from ..concurrency import new_event_loop
+from ..errors import SetupError
+from ..settings.config import Config
+from ..settings.environment import prepare_environment
+from ..settings.http import HttpSettings
+from ..settings.serving import MeshSettings, ProcessSettings
+from ..telemetry.logs import start_logs
 from . import signals
-from .agent import Agent, build_agent
-from .environment import prepare_environment
-from .errors import SetupError
-from .event_loop import new_event_loop
-from .logs import start_logs
 from .process import exit_if_a_node_lingers, run_to_end, serve_until_signalled
 from .runtime import Runtime
-from .settings.config import Config
-from .settings.http import HttpSettings
-from .settings.service import MeshSettings, ProcessSettings
 
 Card = Mapping[str, Any] | str | Path | None
 Mapper = Callable[[Any], Any]

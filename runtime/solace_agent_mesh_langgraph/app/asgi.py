@@ -12,15 +12,15 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..agent import Agent, build_agent
+from ..errors import SetupError
+from ..settings.config import Config
+from ..settings.environment import read_environment
+from ..settings.http import HttpSettings
+from ..settings.serving import ProcessSettings
 from . import signals
-from .agent import Agent, build_agent
 from .embedding import Card, Mapper
-from .environment import read_environment
-from .errors import SetupError
 from .runtime import Runtime
-from .settings.config import Config
-from .settings.http import HttpSettings
-from .settings.service import ProcessSettings
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from ...concurrency import keep_trying
 from ...settings.storage import StorageSettings
-from ...startup import keep_trying
 from ...tasks import (
     Outcome,
     PeerContext,

@@ -13,9 +13,8 @@ from typing import Any, NoReturn, TypeVar
 
 from langchain_core.runnables.config import var_child_runnable_config
 
-from .engine.fence import Fence, active_fence
-from .engine.turn import ActiveTurn, active_turn
-from .errors import SetupError
+from ..engine.turn import ActiveTurn, Fence, active_fence, active_turn
+from ..errors import SetupError
 
 log = logging.getLogger(__name__)
 

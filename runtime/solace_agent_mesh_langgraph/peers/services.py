@@ -7,14 +7,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from .background import BackgroundTasks
-from .engine.service import TaskService
-from .engine.turn import ActiveTurn
-from .files import Artifacts
-from .settings.peers import PeerSettings
+from ..concurrency import BackgroundTasks
+from ..engine.service import TaskService
+from ..engine.turn import ActiveTurn
+from ..files import Artifacts
+from ..settings.serving import PeerSettings
 
 if TYPE_CHECKING:
-    from .mesh.client import MeshClient
+    from ..mesh.client import MeshClient
 
 MAX_PAUSED_THREADS = 10_000
 
