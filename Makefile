@@ -22,14 +22,15 @@ LOCK     := $(UV) pip compile pyproject.toml --quiet --universal --python-versio
 CLUSTER_IMAGE := localhost/sam-langgraph-cluster-test
 LAST_RELEASE  := c687e74
 # The files left out test nothing that depends on LangGraph's release, and take long.
-OLDEST_TESTS ?= tests/engine tests/storage tests/random_graphs --ignore tests/engine/test_answers.py \
-                --ignore tests/storage/test_replicas.py --ignore tests/storage/test_startup.py
+OLDEST_TESTS ?= tests/runtime/graph tests/runtime/engine tests/runtime/storage tests/faults/random_graphs \
+                $(addprefix --ignore tests/runtime/,graph/models engine/test_answers.py \
+                  storage/test_replicas.py storage/test_startup.py)
 
 # Tests start hundreds of processes, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help demo setup test coverage test-oldest test-image test-sam test-deploy lint image examples lock \
+.PHONY: help demo setup test test-faults coverage test-oldest test-image test-sam test-deploy lint image examples lock \
         bench chaos graphs soak test-tools test-cluster cluster-images
 
 help: ## List the targets
@@ -42,8 +43,10 @@ setup: .venv/.dev ## Install the package and the development tools in .venv
 
 test: .venv/.dev $(if $(CI),test-tools) ## Run the tests that need no container engine, SAM or browser
 	$(if $(CI),,@echo 'Leaving out the tests marked "tools". CI=true make test runs them too.')
-	$(PYTEST) -n $(WORKERS) $(if $(CI),,-m 'not tools') \
-	  --ignore tests/image --ignore tests/sam --ignore tests/deploy --ignore tests/cluster
+	$(PYTEST) -n $(WORKERS) $(if $(CI),,-m 'not tools') tests/e2e tests/runtime tests/manual tests/support
+
+test-faults: .venv/.dev ## Kill, freeze and flood agents, and cut them off from their servers
+	$(PYTEST) -n $(WORKERS) $(if $(CI),,-m 'not tools') tests/faults
 
 coverage: ## Run those tests, and report branch coverage, that of the agents which they start too
 	$(MAKE) test PYTEST_FLAGS='$(PYTEST_FLAGS) --cov'
@@ -53,19 +56,19 @@ test-oldest: .cache/oldest/.ready ## Test graphs and storage on the oldest suppo
 	  -m 'not newer_langgraph and not tools'
 
 test-image: .venv/.dev image ## Test the image and build every example on it
-	ENGINE=$(ENGINE) IMAGE=$(IMAGE) $(PYTEST) -n $(WORKERS) tests/image
+	ENGINE=$(ENGINE) IMAGE=$(IMAGE) $(PYTEST) -n $(WORKERS) tests/release/image
 
 test-sam: .venv/.dev $(SAM_VENV)/bin/sam image ## Test against a real Solace Agent Mesh
-	ENGINE=$(ENGINE) IMAGE=$(IMAGE) SAM_VENV=$(abspath $(SAM_VENV)) $(PYTEST) tests/sam
+	ENGINE=$(ENGINE) IMAGE=$(IMAGE) SAM_VENV=$(abspath $(SAM_VENV)) $(PYTEST) tests/release/sam
 
 test-deploy: .venv/.dev $(TOOLS)/.ready ## Check the chart, manifests, workflows and installs (needs micromamba)
-	PATH="$(abspath $(TOOLS))/bin:$(abspath $(dir $(UV))):$$PATH" $(PYTEST) -n $(WORKERS) tests/deploy
+	PATH="$(abspath $(TOOLS))/bin:$(abspath $(dir $(UV))):$$PATH" $(PYTEST) -n $(WORKERS) tests/release/deploy
 
 test-cluster: .venv/.dev cluster-images ## Put the chart through faults on kubectl's cluster (needs CLUSTER_LOAD)
 	$(if $(CLUSTER_LOAD),,$(error Say how an image gets to the cluster: CLUSTER_LOAD='kind load docker-image'))
 	$(CLUSTER_LOAD) $(CLUSTER_IMAGE):last-release
 	$(CLUSTER_LOAD) $(CLUSTER_IMAGE):current
-	$(CLUSTER_EXEC) env CLUSTER_IMAGE=$(CLUSTER_IMAGE) $(PYTEST) tests/cluster
+	$(CLUSTER_EXEC) env CLUSTER_IMAGE=$(CLUSTER_IMAGE) $(PYTEST) tests/release/cluster
 
 lint: .venv/.dev ## Check style, types and the dependencies between folders
 	$(BIN)/ruff check .
@@ -92,9 +95,9 @@ cluster-images: image
 	git archive $(LAST_RELEASE) | tar -x -C .cache/last-release
 	$(MAKE) -C .cache/last-release image IMAGE=$(CLUSTER_IMAGE):last-base
 	$(ENGINE) build $(BUILD_FLAGS) --build-arg BASE_IMAGE=$(CLUSTER_IMAGE):last-base \
-	  --tag $(CLUSTER_IMAGE):last-release tests/cluster/agent
+	  --tag $(CLUSTER_IMAGE):last-release tests/release/cluster/agent
 	$(ENGINE) build $(BUILD_FLAGS) --build-arg BASE_IMAGE=$(IMAGE) \
-	  --tag $(CLUSTER_IMAGE):current tests/cluster/agent
+	  --tag $(CLUSTER_IMAGE):current tests/release/cluster/agent
 
 lock: | $(UV) ## Pin the dependencies in pyproject.toml (LOCK_FLAGS=--upgrade moves them)
 	$(LOCK) --output-file image/requirements.txt
@@ -108,13 +111,13 @@ bench: .venv/.dev ## Measure the runtime beside the bare graph (ONLY="default up
 	$(BIN)/python -m tests.bench $(if $(ONLY),--only $(ONLY)) $(ARGS)
 
 chaos: .venv/.dev ## Run the long fault test
-	$(BIN)/python -m tests.chaos $(ARGS)
+	$(BIN)/python -m tests.faults.chaos $(ARGS)
 
 graphs: .venv/.dev ## Compare random graphs, served and killed, with bare LangGraph
-	$(BIN)/python -m tests.random_graphs $(ARGS)
+	$(BIN)/python -m tests.faults.random_graphs $(ARGS)
 
 soak: .venv/.dev ## Watch memory, threads and descriptors under steady load
-	$(BIN)/python -m tests.soak $(ARGS)
+	$(BIN)/python -m tests.faults.soak $(ARGS)
 
 $(UV):
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \
@@ -146,7 +149,7 @@ $(BIN)/python: | $(UV)
 # SAM pins versions that conflict with ours. An existing SAM_VENV is used as it is.
 $(SAM_VENV)/bin/sam: | $(UV)
 	$(UV) venv --quiet --allow-existing --python .cache/uv/bin/python $(SAM_VENV)
-	$(UV) pip install --quiet --python $(SAM_VENV) -r tests/sam/requirements.txt
+	$(UV) pip install --quiet --python $(SAM_VENV) -r tests/release/sam/requirements.txt
 
 # What the tests marked "tools" run against.
 test-tools: .cache/adk/.ready .cache/node/.ready .cache/pgvector/.ready
@@ -167,7 +170,7 @@ test-tools: .cache/adk/.ready .cache/node/.ready .cache/pgvector/.ready
 	  --channel conda-forge pgvector postgresql
 	@touch $@
 
-$(TOOLS)/.ready: tests/deploy/tools.txt | $(UV)
+$(TOOLS)/.ready: tests/release/deploy/tools.txt | $(UV)
 	rm -rf $(TOOLS)
 	micromamba create --quiet --yes --prefix $(abspath $(TOOLS)) --override-channels \
 	  --channel conda-forge --file $<

@@ -26,7 +26,7 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: sudo apt-get update && sudo apt-get install --yes postgresql pgbouncer
       - uses: mamba-org/setup-micromamba@v2
-      - run: make lint test test-oldest
+      - run: make lint test test-faults test-oldest
 
   real-broker:
     runs-on: ubuntu-24.04

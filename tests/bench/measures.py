@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from tests.storage.tools import query
+from tests.runtime.storage.tools import query
 from tests.support.signing import oidc_provider
 
 from . import contenders

@@ -3,19 +3,19 @@
 import json
 import resource
 import shutil
-from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.cli.commands import command
-from tests.http.conftest import webhook  # noqa: F401
-from tests.storage.tools import until
+from tests.runtime.cli.commands import command
+from tests.runtime.http.conftest import webhook  # noqa: F401
+from tests.runtime.storage.tools import until
+from tests.runtime.telemetry.watching import Probe
+from tests.support import ROOT
 from tests.support.agent import AgentProcess
 from tests.support.http import HttpAgent, HttpCaller
-from tests.telemetry.watching import Probe
 
-HOLDER = Path(__file__).parents[1] / "storage/agent"
+HOLDER = ROOT / "tests/runtime/storage/agent"
 
 TUTORIAL = """
 from langgraph.checkpoint.memory import MemorySaver

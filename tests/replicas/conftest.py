@@ -1,9 +1,0 @@
-import pytest
-
-from tests.replicas.cluster import Cluster
-
-
-@pytest.fixture
-def cluster(site, postgres_server, tmp_path):
-    with Cluster(site, postgres_server.new_database(), tmp_path) as cluster:
-        yield cluster
