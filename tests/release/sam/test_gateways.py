@@ -76,8 +76,8 @@ async def test_a_failure_or_a_question_takes_the_error_path(publish, clerk, kind
 
 @pytest.fixture
 def mcp_url(sam, gateway):
-    tools = (f"MCP tools for agent {name}" for name in ("Clerk", "Quoter"))
-    sam.wait_for_log(f"Uvicorn running on {sam.mcp_url.removesuffix('/mcp')}", *tools)
+    sam.wait_for_log(*(f"MCP tools for agent {name}" for name in ("Clerk", "Quoter")))
+    sam.wait_for_mcp_gateway()
     return sam.mcp_url
 
 

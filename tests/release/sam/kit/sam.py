@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import time
 from contextlib import ExitStack
@@ -123,6 +124,15 @@ class Sam(ExitStack):
 
     def wait_for_log(self, *texts):
         wait_for(lambda: all(text in self.log.read_text() for text in texts), f"SAM to log {texts}")
+
+    def wait_for_mcp_gateway(self):
+        """By its port, since SAM's two web servers can silence each other's log."""
+
+        def listens():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", httpx.URL(self.mcp_url).port)) == 0
+
+        wait_for(listens, "the MCP gateway to listen")
 
     def wait_for_agents(self, *names):
         """Returns once the gateway and the orchestrator know SAM's own agents and these."""
