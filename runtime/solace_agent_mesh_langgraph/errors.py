@@ -19,6 +19,14 @@ class TaskError(Exception):
     """A task cannot be done. The text is safe to show to the caller."""
 
 
+class Unavailable(Exception):
+    """The same request may succeed in a moment, here or on another replica."""
+
+
+class Busy(Unavailable):
+    """This replica has all the work that it may take."""
+
+
 def without_numbers(error: Exception) -> str:
     """Tells a repeated failure from a new one. Each attempt has its own session and local port."""
     return re.sub(r"\d+", "", str(error))

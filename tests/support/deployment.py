@@ -8,7 +8,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 
 from solace_agent_mesh_langgraph.agent import build_agent
 from solace_agent_mesh_langgraph.engine.channel import Delta, ReplyChannel
-from solace_agent_mesh_langgraph.engine.service import TaskService
+from solace_agent_mesh_langgraph.engine.lifecycle import Engine
 from solace_agent_mesh_langgraph.graph.runner import GraphRunner
 from solace_agent_mesh_langgraph.settings.serving import EngineSettings
 from solace_agent_mesh_langgraph.settings.storage import StorageSettings
@@ -55,7 +55,8 @@ class Deployment:
         card = {"name": "A", "description": "d"}
         self.agent = agent = await build_agent(graph, card, "ns", context, **(options or {}))
         runner = GraphRunner(agent, self.storage, settings, "ns", artifacts)
-        self.service = TaskService(self.storage, runner, settings)
+        self.engine = Engine(self.storage, runner, settings)
+        self.service = self.engine.service
         return self
 
     def send(self, said, channel=None, **fields):

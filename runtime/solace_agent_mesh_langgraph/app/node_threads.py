@@ -95,7 +95,7 @@ class NodeThreads(ThreadPoolExecutor):
         return len(self._stuck_by_turn()) < UNHEALTHY_STUCK
 
     def submit(self, work: Callable[..., T], /, *args: Any, **options: Any) -> Future[T]:
-        if not ((turn := active_turn.get(None)) and turn.executing):
+        if not ((turn := active_turn.get(None)) and turn.is_running):
             return super().submit(work, *args, **options)
         fence, job = (
             active_fence.get(),
@@ -137,7 +137,9 @@ class NodeThreads(ThreadPoolExecutor):
         return MANY_THREADS if self._busy < CROWDED_THREADS else FEW_THREADS
 
     def _stuck_by_turn(self) -> list[int]:
-        return [len(jobs.running) for jobs in self._jobs.copy().values() if not jobs.turn.executing]
+        return [
+            len(jobs.running) for jobs in self._jobs.copy().values() if not jobs.turn.is_running
+        ]
 
     def _start_queued(self, jobs: _NodeJobs) -> None:
         while job := jobs.next(self._limit):

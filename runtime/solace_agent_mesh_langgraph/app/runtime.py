@@ -13,8 +13,8 @@ from langgraph.store.memory import InMemoryStore
 from ..agent.definition import Agent
 from ..agent.loading import check_protections
 from ..engine.admission import MemoryBudget
+from ..engine.lifecycle import Engine
 from ..engine.scheduler import Observer
-from ..engine.service import TaskService
 from ..errors import SetupError
 from ..files import make_artifacts
 from ..graph.kept_store import KeptStore
@@ -71,20 +71,20 @@ class ServedAgent:
         self.kept_store = KeptStore(own, storage) if type(own) is InMemoryStore else None
         artifacts = make_artifacts(config.files, namespace)
         runner = GraphRunner(agent, storage, config.engine, namespace, artifacts)
-        self.service = TaskService(storage, runner, config.engine, memory)
+        self.engine = Engine(storage, runner, config.engine, memory)
         self.services = Services(
-            agent.name, self.service, config.peers, artifacts, config.auth.trust
+            agent.name, self.engine, storage, config.peers, artifacts, config.auth.trust
         )
         tracing = tracing_observers(agent.name, hosted=hosted) if config.process.transports else []
         logged: Observer = partial(log_turn, agent.name)
         for observer in (logged, *tracing, self.services.provide):
-            self.service.add_observer(observer)
+            self.engine.add_observer(observer)
 
     @property
     def ready(self) -> bool:
         if self.agent.upkeep and not self.agent.upkeep.ready:
             return False
-        return not self.service.draining and self.storage.ready and not self.storage.is_full
+        return not self.engine.draining and self.storage.ready and not self.storage.is_full
 
 
 class Runtime:
@@ -100,9 +100,9 @@ class Runtime:
         names = [agent.name for agent in agents]
         folder = config.storage.folder(agents[0].project.directory) if durable else None
         storages = make_storages(config.storage, names, config.mesh.namespace, folder)
-        self._memory = MemoryBudget(config.engine)
+        memory = MemoryBudget(config.engine)
         self.served = [
-            ServedAgent(agent, storage, self._memory, config, hosted=hosted)
+            ServedAgent(agent, storage, memory, config, hosted=hosted)
             for agent, storage in zip(agents, storages, strict=True)
         ]
         self._threads = NodeThreads(config.engine.max_concurrent * len(agents))
@@ -136,7 +136,7 @@ class Runtime:
     def _is_waiting(self) -> bool:
         """Whether another copy has this one's state folder, or the lock of each of its agents."""
         has_no_folder = any(served.storage.is_waiting for served in self.served)
-        on_standby = self._started and all(served.service.standby for served in self.served)
+        on_standby = self._started and all(served.engine.standby for served in self.served)
         return has_no_folder or on_standby
 
     @cached_property
@@ -148,7 +148,7 @@ class Runtime:
 
     def add_observer(self, observer: Observer) -> None:
         for served in self.served:
-            served.service.add_observer(observer)
+            served.engine.add_observer(observer)
 
     @cached_property
     def _apps(self) -> dict[str, "A2AApp"]:
@@ -161,7 +161,7 @@ class Runtime:
             if settings.public_url and (path := self._path_of(agent.name)):
                 url = settings.public_url.rstrip("/") + path
                 settings = settings.model_copy(update={"public_url": url})
-            transport = HttpTransport(agent, served.service, settings)
+            transport = HttpTransport(agent, served.engine, settings)
             apps[agent.name] = A2AApp(agent, transport, self._probes)
         return apps
 
@@ -169,7 +169,7 @@ class Runtime:
         return f"/{name}/" if self.served[1:] else ""
 
     def _task_count(self) -> int:
-        return sum(served.service.task_count for served in self.served)
+        return sum(served.engine.admission.task_count for served in self.served)
 
     async def serve(self, stop: asyncio.Event) -> None:
         """Runs until `stop` is set. Raises `SetupError` if it cannot start or go on."""
@@ -222,7 +222,7 @@ class Runtime:
         """Stops taking work, finishes what runs or leaves it to others, then closes its parts."""
         transports, self._transports = self._transports, []
         for served in self.served:
-            served.service.stop_accepting()
+            served.engine.stop_accepting()
         if self._started:
             log.info("Stopping, with %d tasks in hand", self._task_count())
             self._started = False
@@ -233,10 +233,10 @@ class Runtime:
 
         def is_busy() -> bool:
             expects_requests = listener is not None and listener.expects_requests
-            return expects_requests or any(served.service.is_busy for served in self.served)
+            return expects_requests or any(served.engine.is_busy for served in self.served)
 
         grace = self.config.process.shutdown_grace
-        await asyncio.gather(*(served.service.drain(grace, is_busy) for served in self.served))
+        await asyncio.gather(*(served.engine.drain(grace, is_busy) for served in self.served))
         for task in self._essential_tasks:
             task.cancel()
         await self._opened.aclose()
@@ -253,7 +253,7 @@ class Runtime:
         if "http" in self.config.process.transports:
             from ..http.server import AppListener
 
-            self._listener = AppListener(self.app, self._memory.limit)
+            self._listener = AppListener(self.app, self.served[0].engine.admission.buffer_bytes)
             listening = self._listener.listening(*self.config.http.address)
         elif self.config.http.asked_for:
             listening = self._probes.listening(*self.config.http.address)
@@ -270,7 +270,7 @@ class Runtime:
         self.add_observer(metrics.observe)
         self._opened.callback(metrics.close)
         for served in self.served:
-            metrics.watch_agent(served.agent.name, served.service)
+            metrics.watch_agent(served.agent.name, served.engine, served.storage)
         if "solace" in self.config.process.transports:
             metrics.watch_broker(lambda: bool(self._connection and self._connection.connected))
         if self.served[0].storage.shared:
@@ -283,10 +283,8 @@ class Runtime:
             return
         self._is_working = True
         for served in self.served:
-            self._keep_running(served.service.take_up_abandoned())
-            self._keep_running(served.service.follow_cancel_orders())
-            if served.storage.shared:
-                self._keep_running(served.service.watch_database())
+            for routine in served.engine.routines():
+                self._keep_running(routine)
         if "http" in self.config.process.transports:
             await self._serve_http(url)
 
@@ -317,7 +315,7 @@ class Runtime:
                     await services.mesh.started()
             topics, auth = Topics(settings.namespace), self.config.auth
             mesh = MeshContext(
-                served.agent, served.service, connection, settings, topics, services.artifacts, auth
+                served.agent, served.engine, connection, settings, topics, services.artifacts, auth
             )
             await self._add(MeshServer(mesh, self._keep_running))
 

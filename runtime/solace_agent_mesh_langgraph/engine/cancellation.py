@@ -42,8 +42,9 @@ class Cancellation:
             return True
         if stored and await answers.is_open(self._storage, stored[-1]):
             withdrawal = _withdrawal(stored[-1], "cancel")
-            turn = self._scheduler.submit(withdrawal, self._scheduler.channel_to(withdrawal))
-            turn.repeats_reply = False  # every replica may get the cancel
+            channel = self._scheduler.channel_to(withdrawal)
+            # Every replica may get the cancel, and only the one that carries it out replies.
+            self._scheduler.submit(withdrawal, channel, repeats_reply=False)
             return True
         return False
 

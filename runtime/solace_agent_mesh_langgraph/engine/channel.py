@@ -1,13 +1,11 @@
-"""The way back to whoever sent a request."""
+"""The way back to whoever sent a request, and the events that travel along it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..auth.user import User
-from ..tasks import Content, Outcome, Usage
-
-# What a caller can watch while a turn runs.
+from ..tasks import Content, Outcome, Request, Usage
 
 
 @dataclass(frozen=True)
@@ -73,6 +71,7 @@ class ReplyChannel:
     The engine calls the methods in the order in which they stand here.
     """
 
+    address: str | None = None  # a message that comes again with another gets a reply of its own
     streams = False  # whether the caller wants the text piece by piece
     resumable = False  # whether another replica will take up a turn that shutdown leaves unfinished
     can_give_back = False  # whether closing it unanswered puts the request back on a shared queue
@@ -87,6 +86,10 @@ class ReplyChannel:
 
     def open(self) -> None:
         """The request has been taken in."""
+
+    async def introduce(self, request: Request) -> Request:
+        """Gives the request as it should be stored, with its user as the graph should know them."""
+        return request
 
     async def fetch(self, content: Content) -> Content:
         """Gives the message as the graph should see it, with the files that it refers to."""

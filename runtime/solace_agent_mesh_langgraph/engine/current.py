@@ -154,7 +154,7 @@ class ChatFiles:
             raise TaskError(NO_STORE if is_stored(file) else reason)
         if (place := span or str(file.uri)) not in self._counted:
             self._counted.add(place)
-            await self._turn.make_room_for(size)
+            await self._turn.ticket.make_room_for(size)
         if span:
             content = await self._storage.file_bytes(span)
         else:

@@ -94,7 +94,10 @@ class Quota:
         return next(self._possible_callees(), None)
 
     def _possible_callees(self) -> Iterator[_Waiter]:
-        """A holder may be waiting for one of these, so one at each depth goes past the limit."""
+        """The calls that are nested deeper than every holder, if a holder waits for a peer.
+
+        They are served even over the limit, or a call and its caller could deadlock.
+        """
         if self.waits_for_peer:
             deepest = max(holder.call_depth for holder in self._held)
             for queue in self._waiters.values():

@@ -63,7 +63,7 @@ class Relay:
         """A turn that goes on waiting here may be waiting for its own run on another replica."""
         lately = time.monotonic() - IDLE_POLL_SECONDS
         turns = self._scheduler.turns_of(task_id)
-        return not any(turn.executing or turn.received_at > lately for turn in turns)
+        return not any(turn.is_running or turn.received_at > lately for turn in turns)
 
     async def _receive(self) -> None:
         busy_until = 0.0

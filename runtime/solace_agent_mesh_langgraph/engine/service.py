@@ -1,172 +1,47 @@
-"""The engine's only interface for transports: they decode, call this, and encode what comes back.
+"""What transports can ask of the engine: they decode, call this, and encode what comes back.
 
 A task is given as the list of its turns, oldest first. The list is empty if there is no such task.
 """
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from .. import clock
 from ..auth.user import User
 from ..concurrency import BackgroundTasks
-from ..settings.serving import EngineSettings
+from ..errors import Unavailable
 from ..storage.contract import StorageFull, TaskStorage
 from ..tasks import MAX_CALL_DEPTH, Outcome, PeerContext, PushConfig, Request, Requester, TurnRecord
 from . import answers, outcomes
-from .admission import MemoryBudget, size_of
+from .admission import Admission
 from .cancellation import Cancellation
 from .channel import ReplyChannel
-from .outage import OutageWatch
 from .relay import Relay
-from .scheduler import Observer, Scheduler
+from .scheduler import Scheduler
 from .subscriptions import Notice, SubscriberChannel, Subscriptions, TaskEvent
-from .turn import ActiveTurn, Executor
-from .worker import Worker
+from .turn import ActiveTurn
+from .worker import Executor
 
 QUIET_SECONDS = 15  # proxies close a stream that is silent for long
 CANCEL_SECONDS = 5
-# How many requests beyond its capacity a replica takes in, to find those of other users.
-LOOK_AHEAD = 1000
-OUT_OF_MEMORY = "The agent is at SAM_REQUEST_BUDGET_MB. Send the request again."
 DISK_FULL = f"The agent cannot take the request. {StorageFull()}"
 
 Turns = list[TurnRecord]
 
 
-class Unavailable(Exception):
-    """The same request may succeed in a moment, here or on another replica."""
-
-
-class Busy(Unavailable):
-    """This replica has all the work that it may take."""
-
-
+@dataclass
 class TaskService:
-    def __init__(
-        self,
-        storage: TaskStorage,
-        executor: Executor,
-        settings: EngineSettings,
-        memory: MemoryBudget | None = None,
-    ) -> None:
-        """The agents of one process share their `memory`."""
-        self.settings, self.memory = settings, memory or MemoryBudget(settings)
-        self.subscriptions = Subscriptions()
-        self.refusals: Counter[outcomes.RefusalReason] = Counter()  # transports add their own
-        self._storage, self._executor = storage, executor
-        self._scheduler = Scheduler(storage, Worker(executor, settings), self.memory, settings)
-        self._cancellation = Cancellation(self._scheduler, storage)
-        self._outages = OutageWatch(self._scheduler, storage, settings.task_timeout)
-        self._background = BackgroundTasks()
-        self._accepting = 0
-        self._relay = storage.mailbox and Relay(
-            storage.mailbox, self.subscriptions, self._scheduler
-        )
-        if not self._relay:
-            self.add_observer(self._noting_change)
-
-    # The state of this replica.
-
-    @property
-    def ready(self) -> bool:
-        return self._storage.ready and not self.standby
-
-    @property
-    def standby(self) -> bool:
-        """Whether another copy of the agent is working, so that this one must start nothing."""
-        return self._scheduler.standby
-
-    @standby.setter
-    def standby(self, standby: bool) -> None:
-        self._scheduler.standby = standby
-
-    @property
-    def durable(self) -> bool:
-        """Whether tasks survive a restart."""
-        return self._storage.durable
-
-    @property
-    def shared(self) -> bool:
-        """Whether several replicas can work on the tasks at once."""
-        return self._storage.shared
-
-    @property
-    def secret(self) -> bytes:
-        """Random, and the same on all replicas that share their tasks."""
-        return self._storage.secret
-
-    @property
-    def draining(self) -> bool:
-        return self._scheduler.draining
-
-    @property
-    def task_count(self) -> int:
-        """The tasks that run or wait here."""
-        return self._scheduler.task_count
-
-    @property
-    def waiting_count(self) -> int:
-        """The turns that have been taken here and have not begun."""
-        return sum(not (turn.attempt or turn.outcome) for turn in self._scheduler)
-
-    @property
-    def is_busy(self) -> bool:
-        """Whether a drain has anything to wait for."""
-        return bool(self._accepting) or any(t.stop_reason != "shutdown" for t in self._scheduler)
-
-    @property
-    def capacity(self) -> int:
-        """How many tasks this replica wants at once; 0 for no bound."""
-        return self._scheduler.slots.capacity
-
-    @property
-    def full(self) -> bool:
-        return 0 < self.capacity <= self.task_count + self._accepting
-
-    def is_crowded_out(self, user_id: str) -> bool:
-        """Whether one other user has so much of this replica that this user should get ahead."""
-        by_user, slots = self._scheduler.turns_by_user, self._scheduler.slots.limit
-        most = max(by_user.values(), default=0)
-        return most >= max(min(slots, 2), slots / 8) and by_user[user_id] < most / 2
-
-    # Start-up and shutdown.
-
-    def add_observer(self, observer: Observer) -> None:
-        self._scheduler.observers.append(observer)
-
-    def add_origin(self, origin: str, channel_to: Callable[[Request], ReplyChannel]) -> None:
-        """Says how to reach the caller of a request that is known only from storage."""
-        self._scheduler.channels[origin] = channel_to
-
-    def on_capacity_change(self, callback: Callable[[], None]) -> None:
-        self._scheduler.slots.on_change = callback
-
-    async def take_up_abandoned(self) -> None:
-        await self._scheduler.sweep()
-
-    async def follow_cancel_orders(self) -> None:
-        await self._cancellation.follow_orders()
-
-    def on_database_check(self, callback: Callable[[bool], None]) -> None:
-        """The callback is told, a few times a second, whether the database is away."""
-        self._outages.listeners.append(callback)
-
-    async def watch_database(self) -> None:
-        await self._outages.run()
-
-    def stop_accepting(self) -> None:
-        self._scheduler.draining = True
-
-    async def drain(self, grace: float, is_busy: Callable[[], bool] | None = None) -> None:
-        """`is_busy` stands for the property, where more than this service has to finish."""
-        await self._scheduler.drain(grace, is_busy or (lambda: self.is_busy))
-        await self._background.close(0)
-        if self._relay:
-            self._relay.close()
+    _storage: TaskStorage
+    _executor: Executor
+    _admission: Admission
+    _scheduler: Scheduler
+    _cancellation: Cancellation
+    _subscriptions: Subscriptions
+    _relay: Relay | None
+    _background: BackgroundTasks
 
     # Messages.
 
@@ -175,9 +50,9 @@ class TaskService:
     ) -> ActiveTurn:
         """Takes a message from a queue, which keeps it until the channel is closed as answered."""
         if self._cancellation.was_canceled_in_queue(request):
-            turn = self._scheduler.submit(request, channel, outcomes.canceled)
-            turn.repeats_reply = redelivered  # else the cancel itself has had the reply
-            return turn
+            # The cancel itself has sent the reply, unless its replica died first.
+            refusal = outcomes.canceled
+            return self._scheduler.submit(request, channel, refusal, repeats_reply=redelivered)
         turn = self._scheduler.submit(request, channel, lambda: _refusal(request, channel, ttl_ms))
         turn.may_have_run |= redelivered
         return turn
@@ -196,30 +71,23 @@ class TaskService:
         """
         if turn := self._scheduler.find(request):
             return turn
-        if self._scheduler.drained or (self.draining and not despite_drain):
+        if self._scheduler.drained or (self._scheduler.draining and not despite_drain):
             raise Unavailable("The agent is shutting down. Send the request again.")
         if self._storage.is_full:
             raise Unavailable(DISK_FULL)
-        # Replies that wait for a broker which is away must not keep these callers out.
-        taken = self.task_count - self._scheduler.delivering + self._accepting
-        may_get_ahead = taken < self.capacity + LOOK_AHEAD
-        if 0 < self.capacity <= taken and not (
-            may_get_ahead and self.is_crowded_out(request.user_id)
-        ):
-            raise Busy("The agent is at SAM_MAX_CONCURRENT_REQUESTS. Send the request again.")
-        # Bodies that were let in while there was room are still taken.
-        if self.memory.room + self.memory.limit <= 0:
-            raise Busy(OUT_OF_MEMORY)
-        self._accepting += 1
-        self.memory.hold(size := size_of(request))
+        storing = self._store_and_submit(request, push, user, self._admission.reserve(request))
         # Once it may be in storage it has to be run, whether or not the caller waits.
-        return await asyncio.shield(self._background.start(self._accept(request, push, user, size)))
+        return await asyncio.shield(self._background.start(storing))
 
-    async def _accept(
-        self, request: Request, push: PushConfig | None, user: User | None, size: int
+    async def _store_and_submit(
+        self,
+        request: Request,
+        push: PushConfig | None,
+        user: User | None,
+        release: Callable[[], None],
     ) -> ActiveTurn:
         try:
-            # Before it is stored, since a request keeps the branch that it is stored with.
+            # Choose the branch first, since a request keeps the branch that it is stored with.
             request = await answers.with_branch(self._storage, request)
             if push:
                 await self._storage.set_push_config(request, push)
@@ -230,8 +98,7 @@ class TaskService:
         except StorageFull:
             raise Unavailable(DISK_FULL) from None
         finally:
-            self._accepting -= 1
-            self.memory.hold(-size)
+            release()
 
     # Tasks.
 
@@ -262,13 +129,6 @@ class TaskService:
             return await self._storage.tasks(origin, user_id, **page)
         return found, total
 
-    async def count_paused(self) -> int:
-        """The tasks that wait for an answer, on all replicas."""
-        return await self._storage.count_paused()
-
-    async def stored_bytes(self) -> int:
-        return await self._storage.stored_bytes()
-
     async def is_open(self, asked: TurnRecord) -> bool:
         """Whether the question with which a turn ended still waits for its answer."""
         return await answers.is_open(self._storage, asked)
@@ -282,7 +142,7 @@ class TaskService:
         """
         task_id, known = last.request.task_id, last.request.turn_id if last.outcome else None
         requester = Requester(last.request.origin, last.request.user_id)
-        with self.subscriptions.subscribe(last.request) as subscription:
+        with self._subscriptions.subscribe(last.request) as subscription:
             for missed in self._missed(task_id, known, turn):
                 subscription.put_nowait(missed)
             while True:
@@ -322,12 +182,6 @@ class TaskService:
         if not turn:  # the task may have ended since the subscriber read it
             yield Notice.CHANGED
 
-    @contextmanager
-    def _noting_change(self, turn: ActiveTurn) -> Iterator[None]:
-        """A turn can end another task of its conversation, by answering its question."""
-        yield
-        self.subscriptions.note_change(turn.request.conversation)
-
     async def cancel(
         self, task_id: str, requester: Requester, *, may_be_queued: bool = False
     ) -> bool:
@@ -349,29 +203,15 @@ class TaskService:
             await asyncio.sleep(0.05)
         return turns
 
-    async def add_peer_context(self, request: Request, peer: PeerContext) -> None:
-        await self._storage.add_peer_context(request, peer)
-
     async def erase(self, conversation: str) -> list[PeerContext]:
         """Gives the copies of the conversation that peers have, for the transport to tell them."""
         async with self._scheduler.cleared(conversation):
             branches = [turn.request.thread for turn in await self._storage.paused(conversation)]
             peers = await self._storage.erase(conversation)
-            self.subscriptions.note_change(conversation)
+            self._subscriptions.note_change(conversation)
             for thread in {conversation, *branches}:
                 await self._executor.delete_thread(thread)
         return peers
-
-    # Push settings. `task` is any request to the task.
-
-    async def push_configs(self, task: Request) -> dict[str, PushConfig]:
-        return await self._storage.push_configs(task)
-
-    async def set_push_config(self, task: Request, config: PushConfig) -> None:
-        await self._storage.set_push_config(task, config)
-
-    async def delete_push_config(self, task: Request, config_id: str) -> None:
-        await self._storage.delete_push_config(task, config_id)
 
 
 def _refusal(request: Request, channel: ReplyChannel, ttl_ms: int) -> Outcome | None:

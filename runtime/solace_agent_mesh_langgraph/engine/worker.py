@@ -2,62 +2,92 @@
 
 import asyncio
 import logging
-import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from ..errors import TaskError
 from ..settings.serving import EngineSettings
 from ..storage.contract import Lease, LeaseLost
-from ..tasks import Outcome
+from ..tasks import Outcome, State, Steps, Usage
 from . import outcomes
 from .channel import Began
-from .turn import ActiveTurn, Execution, Executor, Fence, Stopped, active_fence, active_turn
+from .turn import ActiveTurn, Fence, Stopped, active_fence, active_turn
 
 log = logging.getLogger(__name__)
 
 UNWIND_SECONDS = 0.5  # how long a stopped graph may take to clean up
 
 
+class Execution(Protocol):
+    """One attempt at one turn. `graph/` provides it, so that the engine need not know LangGraph."""
+
+    steps: Steps  # known after `stop`
+
+    @property
+    def usage(self) -> dict[str, Usage]: ...
+
+    async def run(self) -> Outcome:
+        """Begins, answers or resumes, as the thread's last checkpoint demands."""
+
+    def stop(self) -> None:
+        """Sends the text that is still held back, and refuses the graph's later writes."""
+
+    async def abandon(self, state: State) -> None:
+        """Drops the steps and questions still open, so that the next turn starts afresh."""
+
+    def stream_rest(self, text: str) -> None:
+        """Streams the part of the final text that the caller has not seen."""
+
+
+class Executor(Protocol):
+    def execution(self, turn: ActiveTurn, lease: Lease) -> Execution: ...
+
+    async def delete_thread(self, thread: str) -> None:
+        """Deletes a thread from the graph's own checkpointer, which storage cannot reach."""
+
+
 class Worker:
     def __init__(self, executor: Executor, settings: EngineSettings) -> None:
         self._executor, self._settings = executor, settings
 
-    async def run(self, turn: ActiveTurn, lease: Lease) -> Outcome | None:
-        """Returns None if the turn is left for another replica. Raises `LeaseLost`."""
-        turn.request, turn.attempt = lease.turn.request, lease.turn.attempts
-        turn.executing, turn.began_at = True, time.monotonic()
-        try:
-            execution = self._executor.execution(turn, lease)
+    async def run(self, turn: ActiveTurn, lease: Lease) -> None:
+        """Concludes the turn, unless it is left for another replica. Raises `LeaseLost`."""
+        with turn.running(lease.turn):
             try:
-                outcome = await self._attempt(turn, lease, execution)
-            finally:
-                execution.stop()
+                outcome = await self._run_and_store(turn, lease)
+            except Exception:
+                await lease.release()  # or the conversation would stay locked
+                raise
             if outcome is None:
                 await lease.release()
-                return None
-            try:
-                outcome = await _store(outcome, turn, lease, execution)
-            except LeaseLost:
-                raise
-            except Exception as error:
-                outcome = await _store(self._failure(error), turn, lease, execution)
-            if turn.channel.streams and outcome.state in ("completed", "input-required"):
-                execution.stream_rest(outcome.content.text)
-        except Exception:
-            await lease.release()  # or the conversation would stay locked
-            raise
-        finally:
-            turn.executing = False
+                return
+            turn.conclude(outcome)
         if turn.request.branch and outcome.state != "input-required":
             await self._executor.delete_thread(turn.request.thread)
+
+    async def _run_and_store(self, turn: ActiveTurn, lease: Lease) -> Outcome | None:
+        execution = self._executor.execution(turn, lease)
+        try:
+            outcome = await self._attempt(turn, lease, execution)
+        finally:
+            execution.stop()
+        if outcome is None:
+            return None
+        try:
+            outcome = await _store(outcome, turn, lease, execution)
+        except LeaseLost:
+            raise
+        except Exception as error:
+            outcome = await _store(self._failure(error), turn, lease, execution)
+        if turn.channel.streams and outcome.state in ("completed", "input-required"):
+            execution.stream_rest(outcome.content.text)
         return outcome
 
     async def _attempt(
         self, turn: ActiveTurn, lease: Lease, execution: Execution
     ) -> Outcome | None:
-        if turn.was_told:
-            return turn.ending
+        if turn.outage.reply:
+            return turn.outage.unstored
         if turn.request.withdraws:
             return outcomes.canceled()
         if turn.channel.went_elsewhere:
@@ -84,7 +114,7 @@ class Worker:
     async def _supervise(
         self, turn: ActiveTurn, lease: Lease, execution: Execution
     ) -> asyncio.Task[Outcome]:
-        """Gives the graph's ended task. It has one of its own, so that it can be left behind."""
+        """Runs the graph in its own asyncio task, which can be left behind. Gives that task."""
         fence = Fence()
 
         async def execute() -> Outcome:
@@ -147,9 +177,9 @@ async def _shut_out(work: asyncio.Task[Outcome], fence: Fence) -> None:
 async def _store(outcome: Outcome, turn: ActiveTurn, lease: Lease, execution: Execution) -> Outcome:
     outcome = replace(outcome, usage=execution.usage, steps=execution.steps)
     if outcome.state in ("failed", "canceled"):
-        turn.end_with(outcome)
+        turn.to_store(outcome)
         await execution.abandon(outcome.state)
     prepared = await turn.channel.prepare(outcome)  # which may be a failure in its place
-    outcome = turn.end_with(replace(prepared, steps=outcome.steps))
+    outcome = turn.to_store(replace(prepared, steps=outcome.steps))
     await lease.finish(outcome)
     return outcome

@@ -128,13 +128,10 @@ class GraphExecution:
         """Loads the thread and the message's files, and holds neither while it waits for memory."""
         turn, thread = self._turn, self._thread
         await thread.load()
-        turn.before_waiting_for_memory = thread.unload
-        try:
+        with turn.ticket.unloading(thread.unload):
             size = thread.state and size_of_state(thread.state.values)
-            await turn.make_room_for(size if size and size > SMALL_STATE_BYTES else 0)
+            await turn.ticket.make_room_for(size if size and size > SMALL_STATE_BYTES else 0)
             content = await turn.channel.fetch(self._request.content)
-        finally:
-            turn.before_waiting_for_memory = None
         if size and thread.state is None:
             await thread.load()
         return content

@@ -13,7 +13,8 @@ from langgraph.store.memory import InMemoryStore
 from ..agent.definition import Agent, Graph
 from ..agent.upkeep import Upkeep
 from ..engine.current import ChatFiles
-from ..engine.turn import ActiveTurn, Execution, check_write
+from ..engine.turn import ActiveTurn, check_write
+from ..engine.worker import Execution
 from ..files import Artifacts
 from ..settings.serving import EngineSettings
 from ..storage.contract import Lease, TaskStorage

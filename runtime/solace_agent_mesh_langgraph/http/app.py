@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from .. import jsontext
 from ..agent.definition import Agent
 from ..auth.user import AccessDenied
-from ..engine.service import Busy, Unavailable
+from ..errors import Busy, Unavailable
 from ..protocol import jsonrpc
 from ..protocol.jsonrpc import Json, RpcCall, RpcError, RpcId, write_result
 from ..protocol.versions import DIALECTS
@@ -41,7 +41,7 @@ class A2AApp:
         self.transport = transport
         self._card, self._settings, self._probes = agent.card, transport.settings, probes
         self._security = security_of(agent, transport.settings)
-        self._max_bytes = transport.service.settings.max_request_bytes
+        self._max_bytes = transport.engine.settings.max_request_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -71,7 +71,7 @@ class A2AApp:
         return PlainTextResponse("Not found\n", 404)
 
     async def _call(self, request: Request) -> Response:
-        rpc_id, access, refusals = None, None, self.transport.service.refusals
+        rpc_id, access, refusals = None, None, self.transport.engine.refusals
         try:
             call, access = await self._read(request)
             rpc_id = call.id
@@ -109,7 +109,7 @@ class A2AApp:
         # A web page can post any other type to any address without asking the server first.
         if not request.headers.get("content-type", "").partition(";")[0].strip().endswith("json"):
             raise RpcError(jsonrpc.CONTENT_TYPE_NOT_SUPPORTED, f"Send {JSON}.")
-        body = await read_body(request, limit, self.transport.service.memory)
+        body = await read_body(request, limit, self.transport.engine.admission)
         access = access or await authenticator.access_for(request, body, identity)
         return jsonrpc.read_call(body, limit), access
 

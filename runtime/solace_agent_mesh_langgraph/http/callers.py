@@ -14,7 +14,7 @@ from ..agent.definition import Agent
 from ..auth import scopes
 from ..auth.masking import MASK
 from ..auth.user import AccessDenied, User
-from ..engine.service import Unavailable
+from ..errors import Unavailable
 from ..settings.http import NEEDS_TOKEN, HttpSettings, is_loopback
 from ..tasks import Identity
 from ..user_ids import AUTH_PREFIX

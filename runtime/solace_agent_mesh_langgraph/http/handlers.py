@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..engine.channel import Began, Delta, Status
-from ..engine.service import Turns, Unavailable
+from ..engine.service import Turns
 from ..engine.turn import ActiveTurn
-from ..errors import TaskError
+from ..errors import TaskError, Unavailable
 from ..protocol import jsonrpc, methods
 from ..protocol.dialect import Dialect
 from ..protocol.jsonrpc import Json, RpcError
@@ -38,7 +38,8 @@ class Handler:
         before_drain: bool,
     ) -> None:
         self._before_drain = before_drain
-        self._transport, self._service, self._dialect = transport, transport.service, dialect
+        self._transport, self._dialect = transport, dialect
+        self._engine, self._service = transport.engine, transport.engine.service
         self._access, self._user_id, self._trace = access, access.user_id, trace
         self._requester = Requester(ORIGIN, access.user_id)
 
@@ -81,7 +82,7 @@ class Handler:
         async with _in_time():
             turns = await self._get(send.task_id, None) if send.task_id else []
             if not turns:
-                request = first_request(send, route, self._user_id, self._service.secret)
+                request = first_request(send, route, self._user_id, self._engine.secret)
             elif (answer := next_request(send, route, turns)) is None:
                 return await self._get(send.task_id), None
             else:
@@ -101,7 +102,7 @@ class Handler:
             turns, turn = await self._accept(send)
             if send.blocking and turn:
                 await asyncio.wait(
-                    [turn.finished, turn.overdue], return_when=asyncio.FIRST_COMPLETED
+                    [turn.finished, turn.outage.overdue], return_when=asyncio.FIRST_COMPLETED
                 )
                 if not turn.finished.done():
                     raise Unavailable(DATABASE_AWAY)
@@ -162,7 +163,7 @@ class Handler:
                     case TurnRecord():
                         for update in dialect.ending(event, "".join(streamed) if from_sam else ""):
                             yield update
-                    case None if turn and turn.overdue.done():
+                    case None if turn and turn.outage.overdue.done():
                         raise Unavailable(DATABASE_AWAY)
                     case None:
                         yield None
@@ -211,12 +212,12 @@ class Handler:
         if isinstance(method, methods.SetWebhook):
             webhooks.check(method.webhook)
             config = await webhooks.admit(task, method.webhook)
-            await self._service.set_push_config(task, config)
+            await self._engine.push.set_push_config(task, config)
             return dialect.webhook(method.task_id, config)
         if isinstance(method, methods.DeleteWebhook):
-            await self._service.delete_push_config(task, method.webhook_id)
+            await self._engine.push.delete_push_config(task, method.webhook_id)
             return dialect.nothing
-        found = await self._service.push_configs(task)
+        found = await self._engine.push.push_configs(task)
         written = {name: dialect.webhook(method.task_id, each) for name, each in found.items()}
         if not isinstance(method, methods.GetWebhook):
             return dialect.webhooks(list(written.values()))

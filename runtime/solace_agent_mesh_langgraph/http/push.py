@@ -15,8 +15,8 @@ from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait
 
 from .. import jsontext
 from ..concurrency import BackgroundTasks
+from ..engine.lifecycle import Engine
 from ..engine.quota import Quota
-from ..engine.service import TaskService
 from ..protocol.jsonrpc import PUSH_NOT_SUPPORTED, RpcError, require
 from ..protocol.versions import DIALECTS
 from ..tasks import MAX_ID_LENGTH, PushConfig, Request, Requester
@@ -43,8 +43,8 @@ class _Post:
 
 
 class Webhooks:
-    def __init__(self, service: TaskService, hosts: tuple[str, ...]) -> None:
-        self._service, self._hosts = service, hosts
+    def __init__(self, engine: Engine, hosts: tuple[str, ...]) -> None:
+        self._engine, self._hosts = engine, hosts
         self._posting = BackgroundTasks()
         self._fresh, self._slow = Quota(MAX_POSTS), Quota(MAX_POSTS)
         self._unsent: dict[asyncio.Task[Any], tuple[float, int]] = {}  # since when, and its bytes
@@ -66,7 +66,7 @@ class Webhooks:
     async def admit(self, task: Request, webhook: PushConfig) -> PushConfig:
         """Gives the setting as it is to be stored, if the task has room for it."""
         webhook = replace(webhook, id=webhook.id or task.task_id)
-        ids = {webhook.id, *await self._service.push_configs(task)}
+        ids = {webhook.id, *await self._engine.push.push_configs(task)}
         require(len(ids) <= MAX_WEBHOOKS, f"a task takes {MAX_WEBHOOKS} webhooks")
         return webhook
 
@@ -75,14 +75,16 @@ class Webhooks:
             self._posting.start(self._notify(ended.without_message()))
 
     async def _notify(self, ended: Request) -> None:
-        configs = await self._service.push_configs(ended)
+        configs = await self._engine.push.push_configs(ended)
         if webhooks := [each for each in configs.values() if self._allows(each.url)]:
             bodies = await self._bodies(ended, {each.version for each in webhooks})
             self._make_room(sum(map(len, bodies.values())) + _BYTES_PER_POST * len(webhooks))
             await asyncio.gather(*(self._post(each, bodies[each.version]) for each in webhooks))
 
     async def _bodies(self, ended: Request, versions: set[str]) -> dict[str, bytes]:
-        turns = await self._service.get(ended.task_id, Requester(ended.origin, ended.user_id))
+        turns = await self._engine.service.get(
+            ended.task_id, Requester(ended.origin, ended.user_id)
+        )
         ids = [turn.request.turn_id for turn in turns]
         del turns[ids.index(ended.turn_id) + 1 :]  # the next turn may have begun by now
         return {
@@ -97,7 +99,9 @@ class Webhooks:
         assert task
         self._unsent[task] = now, size
         task.add_done_callback(self._unsent.pop)
-        excess = sum(held for _, held in self._unsent.values()) - self._service.memory.limit
+        excess = (
+            sum(held for _, held in self._unsent.values()) - self._engine.admission.buffer_bytes
+        )
         for other, (since, held) in self._unsent.items():
             if excess <= 0 or now - since <= SETTLE_SECONDS:
                 return

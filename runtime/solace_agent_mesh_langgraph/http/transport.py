@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..agent.definition import Agent
-from ..engine.service import Busy, TaskService
+from ..engine.lifecycle import Engine
 from ..engine.subscriptions import SubscriberChannel
-from ..errors import SetupError
+from ..errors import Busy, SetupError
 from ..settings.http import HttpSettings
 from ..tasks import Outcome, Request
 from .callers import Authenticator
@@ -21,25 +21,25 @@ EXTRA_OPEN_CALLS = 2000  # for each user, beyond one for each slot
 
 
 class HttpTransport:
-    def __init__(self, agent: Agent, service: TaskService, settings: HttpSettings) -> None:
+    def __init__(self, agent: Agent, engine: Engine, settings: HttpSettings) -> None:
         if agent.project.auth_path and not agent.auth:
             raise SetupError('To serve HTTP with "auth" in langgraph.json, set SAM_TRANSPORTS.')
         if settings.token and (settings.issuer or agent.auth):
             log.warning("SAM_HTTP_TOKEN is not accepted, since each caller proves who they are.")
         self.authenticator = Authenticator(agent, settings)
-        self.service, self.settings = service, settings
-        self.webhooks = Webhooks(service, settings.push_hosts)
+        self.engine, self.settings = engine, settings
+        self.webhooks = Webhooks(engine, settings.push_hosts)
         self._open = False
         self._open_calls = Counter[str]()
 
     @property
     def ready(self) -> bool:
-        return self._open and self.service.ready
+        return self._open and self.engine.ready
 
     @contextmanager
     def open_call(self, user_id: str) -> Iterator[None]:
         """Counts a stream or a blocking send, which can wait on its task for any length of time."""
-        calls, slots = self._open_calls, self.service.capacity
+        calls, slots = self._open_calls, self.engine.admission.capacity
         if slots and calls[user_id] >= slots + EXTRA_OPEN_CALLS:
             raise Busy("You have too many calls open. Close some, and send the request again.")
         calls[user_id] += 1
@@ -51,7 +51,7 @@ class HttpTransport:
                 del calls[user_id]
 
     async def start(self) -> None:
-        self.service.add_origin(ORIGIN, lambda request: HttpChannel(self, request))
+        self.engine.add_origin(ORIGIN, lambda request: HttpChannel(self, request))
         if oidc := self.authenticator.oidc:
             oidc.refresh()  # so that a wrong issuer shows in the log before the first request
         self._open = True
@@ -63,14 +63,14 @@ class HttpTransport:
         self._open = False
         if oidc := self.authenticator.oidc:
             oidc.close()
-        self.service.subscriptions.close()
+        self.engine.subscriptions.close()
         await self.webhooks.close()
 
 
 class HttpChannel(SubscriberChannel):
     def __init__(self, transport: HttpTransport, request: Request) -> None:
-        super().__init__(request, transport.service.subscriptions)
-        self.streams, self.resumable = request.route["streams"], transport.service.durable
+        super().__init__(request, transport.engine.subscriptions)
+        self.streams, self.resumable = request.route["streams"], transport.engine.durable
         self.properties = request.route.get("trace", {})
         depth = request.metadata.get("callDepth")  # HTTP has no header for it
         self.call_depth = max(int(depth), 0) if isinstance(depth, int | float) else 0

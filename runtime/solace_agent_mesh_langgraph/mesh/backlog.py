@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ..engine.service import LOOK_AHEAD
+from ..engine.admission import LOOK_AHEAD
 from ..errors import SetupError
 from ..protocol.jsonrpc import RpcError, is_id, read_call
 from .context import MeshContext
@@ -40,7 +40,8 @@ class Backlog:
     ) -> None:
         """`on_change` is called when `look_ahead` changes."""
         self.look_ahead = 0  # how many requests to take early, to reach a crowded-out user's
-        self._mesh, self._service, self._verifier = mesh, mesh.service, verifier
+        self._mesh, self._verifier = mesh, verifier
+        self._service, self._admission = mesh.engine.service, mesh.engine.admission
         self._on_change = on_change
         self._queued: deque[Message] = deque(maxlen=REMEMBERED_REQUESTS)
         self._senders: set[str] = set()  # of the latest copies
@@ -83,15 +84,14 @@ class Backlog:
         self._is_watching = False
 
     def _is_busy(self, under_way: int = 0) -> bool:
-        service, memory = self._service, self._service.memory
-        return 0 < service.capacity <= service.task_count + under_way or memory.room < memory.limit
+        return self._admission.is_full(under_way) or self._admission.is_short_of_memory
 
     def _wants(self, payload: bytes) -> bool:
         """Runs on the client's thread, for every request to the agent."""
         if (now := time.monotonic()) - self._burst_began > LEAD_SECONDS:
             self._burst, self._burst_began = 0, now
         self._burst += 1
-        if len(payload) > LARGEST_COPY_BYTES or self._service.standby:
+        if len(payload) > LARGEST_COPY_BYTES or self._mesh.engine.standby:
             return False
         return self._is_busy(self._burst - 1) or b"cancel" in payload
 
@@ -111,7 +111,7 @@ class Backlog:
 
     def _consider_senders(self) -> None:
         senders, self._senders = self._senders, set()
-        if self._service.full and any(map(self._service.is_crowded_out, senders)):
+        if self._admission.is_full() and any(map(self._admission.is_crowded_out, senders)):
             self._look_until = time.monotonic() + LOOK_AHEAD / STEP * STEP_SECONDS
             if not self.look_ahead:
                 self._look_further()
@@ -120,7 +120,7 @@ class Backlog:
         """In small steps, or the replica that is first to look would take the whole backlog."""
         self.look_ahead = 0
         if time.monotonic() < self._look_until:
-            taken = max(self._service.task_count - self._service.capacity, 0)
+            taken = max(self._admission.task_count - self._admission.capacity, 0)
             self.look_ahead = min(taken + STEP, LOOK_AHEAD)
             asyncio.get_running_loop().call_later(STEP_SECONDS, self._look_further)
         self._on_change()

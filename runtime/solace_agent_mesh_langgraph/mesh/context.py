@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ..agent.definition import Agent
 from ..concurrency import BackgroundTasks
-from ..engine.service import TaskService
+from ..engine.lifecycle import Engine
 from ..files import Artifacts
 from ..settings.serving import AuthSettings, MeshSettings
 from .solace import Connection
@@ -15,7 +15,7 @@ from .topics import Topics
 @dataclass
 class MeshContext:
     agent: Agent
-    service: TaskService
+    engine: Engine
     connection: Connection
     settings: MeshSettings
     topics: Topics

@@ -42,7 +42,7 @@ class Dispatcher:
             from . import trust
 
             self.verifier = trust.Verifier(mesh, self.on_message)
-        self._mesh, self._service = mesh, mesh.service
+        self._mesh, self._engine, self._service = mesh, mesh.engine, mesh.engine.service
         self._handling: dict[asyncio.Task[Any], Message] = {}  # the messages that are no turns
 
     def give_back(self) -> None:
@@ -58,7 +58,7 @@ class Dispatcher:
             return
         rpc_id = None
         try:
-            call = jsonrpc.read_call(message.payload, self._service.settings.max_request_bytes)
+            call = jsonrpc.read_call(message.payload, self._engine.settings.max_request_bytes)
             rpc_id = call.id
             self._dispatch(call, message)
         except NotARequest:
@@ -169,7 +169,7 @@ class Dispatcher:
 
     def _refuse(self, message: Message, rpc_id: RpcId, error: Exception) -> None:
         if isinstance(error, RpcError):
-            self._service.refusals["invalid"] += 1
+            self._engine.refusals["invalid"] += 1
         else:
             log.error("The runtime failed on a message", exc_info=error)
             error = RpcError(jsonrpc.INTERNAL_ERROR, "The request could not be handled.")
@@ -177,7 +177,7 @@ class Dispatcher:
         self._reply(message, jsonrpc.write_error(error.rpc_id if rpc_id is None else rpc_id, error))
 
     def _refuse_untrusted(self, call: RpcCall, message: Message, refusal: Untrusted) -> None:
-        self._service.refusals["denied"] += 1
+        self._engine.refusals["denied"] += 1
         log.warning("Refused the request %.300r: %s", call.id, refusal.reason)
         data = {"reason": "authentication_failed", "task_id": call.id}
         payload = jsonrpc.write_error(

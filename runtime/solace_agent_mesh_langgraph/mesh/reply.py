@@ -5,6 +5,7 @@ import logging
 import time
 import uuid
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential
@@ -16,7 +17,8 @@ from ..engine.turn import active_turn
 from ..errors import TaskError
 from ..protocol.jsonrpc import INTERNAL_ERROR, Json, RpcError, write_error, write_result
 from ..protocol.parts import data_part, file_part, text_part
-from ..tasks import Content, Outcome, Request, Requester, TurnRecord
+from ..tasks import Content, Outcome, Request, Requester, Route, TurnRecord
+from ..user_ids import AUTH_PREFIX, MESH_PREFIX
 from . import forms, workflow
 from .activity import signal
 from .attachments import Attachments
@@ -40,7 +42,7 @@ _ECHOED = ("a2aUserConfig", "clientId", "userId", "traceId")
 class MeshChannel(ReplyChannel):
     def __init__(self, mesh: MeshContext, request: Request, message: Message | None = None) -> None:
         """There is no `message` for a request that is known only from storage."""
-        self.streams = request.route["streams"]
+        self.address, self.streams = request.route["reply_topic"], request.route["streams"]
         self.resumable = mesh.queue_is_durable
         self.queued_after = message.queued_after if message else 0
         self.properties = message.properties if message else {"userId": request.user_id}
@@ -81,6 +83,23 @@ class MeshChannel(ReplyChannel):
         elif self._status_topic and (data := signal(event)):
             self._update([data_part(data)])
 
+    async def introduce(self, request: Request) -> Request:
+        """Keeps the graph from taking a user whom the mesh only names for one who signs in by HTTP.
+
+        A user with earlier tasks keeps their id, and so their memories, unless a namesake signs in.
+        """
+        if "graph_user" not in request.route:
+            return request
+        user_id, known_as = request.user_id, request.graph_user_id
+        tasks_of = partial(self._mesh.engine.service.list_tasks, limit=1)
+        namesakes, _ = await tasks_of("http", AUTH_PREFIX + user_id)
+        earlier, _ = await tasks_of(request.origin, user_id, state="completed")
+        if namesakes:
+            known_as = MESH_PREFIX + user_id
+        elif earlier:
+            known_as = earlier[0].request.graph_user_id
+        return replace(request, route=request.route | Route(graph_user=known_as))
+
     async def fetch(self, content: Content) -> Content:
         content = await self._attachments.fetch(content, self._make_room)
         if "node" not in self._route:
@@ -92,13 +111,9 @@ class MeshChannel(ReplyChannel):
 
     async def _make_room(self, size: int) -> None:
         assert self._mesh.artifacts
-        limit = max(self._mesh.service.memory.largest_turn, self._mesh.artifacts.max_bytes)
-        if size > limit:
-            raise TaskError(
-                f"The message's files have {size:,} bytes, and this agent has memory for "
-                f"{limit:,} at once (SAM_REQUEST_BUDGET_MB). Send fewer at a time."
-            )
-        await active_turn.get().make_room_for(size)
+        ticket = active_turn.get().ticket
+        ticket.check_files(size, self._mesh.artifacts.max_bytes)
+        await ticket.make_room_for(size)
 
     async def prepare(self, outcome: Outcome) -> Outcome:
         if outcome.questions and nobody_can_answer(self._request):
@@ -142,7 +157,7 @@ class MeshChannel(ReplyChannel):
     async def _open_form(self, outcome: Outcome) -> None:
         """The task stays open for SAM, but its turn is over: any replica can take the answer."""
         asked = TurnRecord(self._request, outcome)
-        if await self._mesh.service.is_open(asked):
+        if await self._mesh.engine.service.is_open(asked):
             part = data_part(forms.form(self._request.turn_id, outcome))
             update = self._encoder.update([part], f"{self._request.turn_id}-form", "input-required")
             if await self._confirmed(self._status_topic, update):
@@ -153,24 +168,24 @@ class MeshChannel(ReplyChannel):
 
     async def _watch_form(self, outcome: Outcome) -> None:
         """Ends the task as a plain question if the form expires or the chat moves on."""
-        service, closing = self._mesh.service, self._mesh.closing
+        engine, closing = self._mesh.engine, self._mesh.closing
         while not closing.is_set() and clock.now() < outcome.ended_at + forms.FORM_SECONDS:
             try:
                 await asyncio.wait_for(closing.wait(), self._mesh.settings.keep_alive_interval)
             except TimeoutError:
                 if await self._has_later_turn():
                     return
-                if not await service.is_open(TurnRecord(self._request, outcome)):
+                if not await engine.service.is_open(TurnRecord(self._request, outcome)):
                     break
                 self._update([])
-        if not (closing.is_set() and service.durable) and not await self._has_later_turn():
+        if not (closing.is_set() and engine.durable) and not await self._has_later_turn():
             await self._end(outcome)
 
     async def _has_later_turn(self) -> bool:
         """Whether the form's answer, or a cancel, has begun another turn of this task."""
         request = self._request
         requester = Requester(request.origin, request.user_id)
-        turns = await self._mesh.service.get(request.task_id, requester)
+        turns = await self._mesh.engine.service.get(request.task_id, requester)
         return bool(turns) and turns[-1].request.turn_id != request.turn_id
 
     async def _confirmed(self, topic: str, reply: Json | RpcError) -> PublishError | None:

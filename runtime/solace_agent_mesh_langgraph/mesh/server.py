@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 from .. import jsontext
-from ..engine.service import LOOK_AHEAD
+from ..engine.admission import LOOK_AHEAD
 from . import sessions
 from .backlog import Backlog
 from .context import MeshContext
@@ -34,7 +34,8 @@ class MeshServer:
     ) -> None:
         """`keep_running` starts work whose failure ends the process."""
         self._keep_running = keep_running
-        self._mesh, self._service, self._connection = mesh, mesh.service, mesh.connection
+        self._mesh, self._connection = mesh, mesh.connection
+        self._engine, self._admission = mesh.engine, mesh.engine.admission
         self._settings, self._topics = mesh.settings, mesh.topics
         self._requests = mesh.topics.request(mesh.agent.name)
         self._names = mesh.settings.queues_for(mesh.agent.name)
@@ -42,7 +43,7 @@ class MeshServer:
         self._lock = AgentLock(
             mesh.connection,
             self._names,
-            is_replica=mesh.service.shared,
+            is_replica=mesh.engine.shared,
             create=self._wants_durable,
             on_lost=self._pause_or_resume,
         )
@@ -56,20 +57,19 @@ class MeshServer:
         self._has_started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._received = 0
         self._had_backlog = self._is_paused = self._database_is_away = False
-        self._service.on_database_check(self._follow_database)
-        self._service.on_capacity_change(self._fit_window)
-        self._service.memory.listeners.append(self._fit_window)
+        self._engine.on_database_check = self._follow_database
+        self._admission.on_change = self._fit_window
 
     @property
     def ready(self) -> bool:
         is_joined = self._consumer is not None and self._lock.is_held
-        return (is_joined or self._service.standby) and self._connection.connected
+        return (is_joined or self._engine.standby) and self._connection.connected
 
     async def start(self) -> None:
         """Returns once this copy takes requests, or is on standby for another."""
         if self._dispatcher.verifier:  # first, so that no trust card is missed
             await self._dispatcher.verifier.start(self._is_consuming)
-        if self._service.shared and self._wants_durable:
+        if self._engine.shared and self._wants_durable:
             await self._backlog.watch()
         serving = self._serving = asyncio.create_task(self._serve())
         endings: list[asyncio.Future[Any]] = [serving, self._has_started]
@@ -86,13 +86,13 @@ class MeshServer:
             await self._lock.lost()
 
     async def _stand_by(self, obstacle: str) -> None:
-        if not self._service.standby:
+        if not self._engine.standby:
             log.warning(
                 "%s, so this one waits until that ends. Several copies work at once only if all "
                 "have SAM_DATABASE_URL and the durable queue.",
                 obstacle,
             )
-        self._service.standby, self._mesh.follows_another_copy = True, not self._service.shared
+        self._engine.standby, self._mesh.follows_another_copy = True, not self._engine.shared
         self._note_started()
         if self._announcer:
             self._announcer.cancel()
@@ -102,7 +102,7 @@ class MeshServer:
 
     async def _join(self) -> None:
         for tries in itertools.count():
-            if self._consumer or self._service.draining or not self._lock.is_held:
+            if self._consumer or self._engine.draining or not self._lock.is_held:
                 return
             try:
                 self._consumer = await self._consume()
@@ -112,8 +112,8 @@ class MeshServer:
                     await self._stand_by(ON_TEMPORARY_QUEUE)
             # Wait a random moment: replicas that probe at once take each other for such a copy.
             await asyncio.sleep(random.uniform(0.5, 1.5) * JOIN_AGAIN_SECONDS)
-        self._service.add_origin(ORIGIN, lambda request: MeshChannel(self._mesh, request))
-        self._service.standby = self._is_paused = False
+        self._engine.add_origin(ORIGIN, lambda request: MeshChannel(self._mesh, request))
+        self._engine.standby = self._is_paused = False
         self._note_started()
         self._warn_of_the_lock()
         self._announcer = asyncio.create_task(self._announce())
@@ -129,7 +129,7 @@ class MeshServer:
                 "This agent has had a durable queue, which goes on collecting its requests. Stop "
                 "the agent and run `sam-langgraph queue remove`, or unset SAM_QUEUE_TYPE."
             )
-        if self._mesh.queue_is_durable and not (self._lock.is_durable or self._service.shared):
+        if self._mesh.queue_is_durable and not (self._lock.is_durable or self._engine.shared):
             log.warning(
                 "The broker refuses the lock %r. So a restart after a crash can take a minute, "
                 "and if temporary queues are forbidden too, nothing holds a second copy back. "
@@ -146,7 +146,7 @@ class MeshServer:
             return
         # A cancel would wait on the paused queue, while its task ran on.
         await self._backlog.close(
-            keep_watching=self._mesh.queue_is_durable and self._service.is_busy
+            keep_watching=self._mesh.queue_is_durable and self._engine.is_busy
         )
         if self._mesh.queue_is_durable:
             self._pause_or_resume()
@@ -166,7 +166,7 @@ class MeshServer:
         except TimeoutError:
             log.warning("Closing with work still unfinished")
         await self._mesh.background.close(0)
-        self._service.memory.listeners.remove(self._fit_window)
+        self._admission.on_change = lambda: None
         if self._serving:
             self._serving.cancel()
         if self._consumer:
@@ -178,17 +178,17 @@ class MeshServer:
         while received != self._received:
             received = self._received
             await asyncio.sleep(QUIET_SECONDS)
-        while self._mesh.background or self._service.task_count:
+        while self._mesh.background or self._admission.task_count:
             await asyncio.sleep(0.01)
 
     async def _consume(self) -> Consumer:
         topics = [self._requests, *map(self._topics.session_event, sessions.ACTIONS)]
-        memory, largest = self._service.memory, self._service.settings.max_request_bytes
-        in_transit = min(max(memory.limit // largest, MIN_IN_TRANSIT), MAX_IN_TRANSIT)
+        fitting = self._admission.buffer_bytes // self._engine.settings.max_request_bytes
+        in_transit = min(max(fitting, MIN_IN_TRANSIT), MAX_IN_TRANSIT)
 
         async def consume(queue: QueueSpec) -> Consumer:
             self._mesh.queue_is_durable = queue.shared
-            limit = ByteLimit(lambda: memory.room, in_transit)
+            limit = ByteLimit(lambda: self._admission.room, in_transit)
             return await self._connection.consume(
                 queue, topics, self._on_message, self._window, limit
             )
@@ -225,7 +225,7 @@ class MeshServer:
         if not (self._consumer and self._mesh.queue_is_durable):
             return
         was_paused = self._is_paused
-        self._is_paused = self._service.draining or self._database_is_away or not self._lock.is_held
+        self._is_paused = self._engine.draining or self._database_is_away or not self._lock.is_held
         if self._is_paused and not was_paused:
             self._consumer.pause()
         elif was_paused and not self._is_paused:
@@ -233,7 +233,7 @@ class MeshServer:
 
     def _is_consuming(self) -> bool:
         is_taking = self.ready and self._consumer is not None and not self._is_paused
-        return is_taking and self._service.memory.room > self._service.memory.limit
+        return is_taking and not self._admission.is_short_of_memory
 
     def _on_message(self, message: Message) -> None:
         self._received += 1
@@ -243,10 +243,10 @@ class MeshServer:
     @property
     def _window(self) -> int:
         """A replica takes little ahead, since what it takes is kept from the others."""
-        capacity, is_durable = self._service.capacity, self._mesh.queue_is_durable
-        if self._service.draining and not is_durable:
+        capacity, is_durable = self._admission.capacity, self._mesh.queue_is_durable
+        if self._engine.draining and not is_durable:
             return 0
-        is_replica = is_durable and self._service.shared
+        is_replica = is_durable and self._engine.shared
         return capacity and capacity + (self._backlog.look_ahead if is_replica else LOOK_AHEAD)
 
     def _fit_window(self) -> None:

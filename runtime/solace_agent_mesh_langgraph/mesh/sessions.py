@@ -29,7 +29,7 @@ async def on_session_event(mesh: MeshContext, message: Message) -> None:
             "data": {"session_id": str(context_id), "user_id": str(named)},
         }:
             user_id = from_mesh(named)
-            for peer in await mesh.service.erase(conversation_key(user_id, context_id)):
+            for peer in await mesh.engine.service.erase(conversation_key(user_id, context_id)):
                 copy = {"session_id": peer.context_id, "user_id": user_id, "agent_id": peer.agent}
                 await _send(mesh, "deleted", copy)
         case {"event_type": "session.compact_request", "data": {"agent_id": agent} as asked} if (

@@ -51,9 +51,10 @@ class Verifier:
     def admit(self, call: RpcCall, message: Message) -> Identity:
         """For a message from the queue. Raises `Untrusted` or `KeyAwaited`."""
         self._quiet_since = now = time.time()
-        memory = self._mesh.service.memory
-        if message in self._held:  # later, or the room would let newer messages pass this one
-            asyncio.get_running_loop().call_soon(memory.hold, -len(message.payload))
+        admission = self._mesh.engine.admission
+        if message in self._held:
+            # Free its bytes on the next tick. Freeing them now would let newer messages pass it.
+            asyncio.get_running_loop().call_soon(admission.hold, -len(message.payload))
         self._queued_after = max(self._queued_after, message.queued_after)
         since, queued_after = self._held.pop(message, (0, self._queued_after))
         try:
@@ -62,7 +63,7 @@ class Verifier:
             if not self._may_wait(since := since or self._awaited_since(error)):
                 raise Untrusted(str(error)) from None
             self._held[message] = since, queued_after
-            memory.hold(len(message.payload))
+            admission.hold(len(message.payload))
             raise KeyAwaited from None
         except InvalidToken as error:
             raise Untrusted(str(error)) from None
@@ -131,9 +132,7 @@ class Verifier:
         return self._awaited.setdefault(str(key), time.time())
 
     def _may_wait(self, since: float) -> bool:
-        if (
-            self._mesh.service.draining and not self._mesh.queue_is_durable
-        ):  # the queue is about to go
+        if self._mesh.engine.draining and not self._mesh.queue_is_durable:  # which is about to go
             return False
         return time.time() < since + self._keys.round_seconds + CARD_DELAY_SECONDS
 
@@ -143,9 +142,8 @@ class Verifier:
         self._try_held()
 
     def _try_held(self) -> None:
-        if not (
-            self._mesh.service.draining and self._mesh.queue_is_durable
-        ):  # else they go to others
+        # A drain leaves the messages of a durable queue to other replicas.
+        if not (self._mesh.engine.draining and self._mesh.queue_is_durable):
             for message in list(self._held):
                 self._dispatch(message)
 
@@ -158,7 +156,7 @@ class Verifier:
                 await asyncio.wait_for(mesh.closing.wait(), CARD_DELAY_SECONDS)
             if not mesh.connection.connected:  # cards are being missed
                 self._awaited.clear()
-            if self._held or mesh.service.full or not is_consuming():
+            if self._held or mesh.engine.admission.is_full() or not is_consuming():
                 self._quiet_since = time.time()
             elif began - self._quiet_since > QUIET_SECONDS:
                 self._queued_after = max(self._queued_after, began - QUIET_SECONDS)

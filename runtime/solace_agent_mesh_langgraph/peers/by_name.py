@@ -58,13 +58,13 @@ async def send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
             "only with its message from the mesh."
         )
     outgoing = replace(_outgoing(call, turn), agent=name)
-    leaving = name == services.agent_name and services.tasks.draining
+    leaving = name == services.agent_name and services.engine.draining
     # A task that another replica can finish loses nothing by waiting for one.
     if leaving and not (turn.channel.resumable and client.directory.get(name)):
         raise PeerError(f"{call.agent} was not called: it is shutting down.")
 
     # First, so that deleting the chat reaches the peer's copy even after a crash.
-    await services.tasks.add_peer_context(turn.request, PeerContext(name, outgoing.context_id))
+    await services.storage.add_peer_context(turn.request, PeerContext(name, outgoing.context_id))
 
     def on_event(event: Event) -> None:
         if isinstance(event, Status):
@@ -208,7 +208,7 @@ def _outgoing(call: PeerCall, turn: ActiveTurn) -> OutgoingCall:
 
 
 def _user_of(turn: ActiveTurn) -> str:
-    return on_mesh(turn.request.user_id, current_services.get().tasks.secret)
+    return on_mesh(turn.request.user_id, current_services.get().storage.secret)
 
 
 def _without_forms(capabilities: Any, as_text: bool) -> Any:
@@ -225,7 +225,7 @@ async def _opened(file: File, turn: ActiveTurn) -> File:
     """A file that cannot be read stays a reference, and the reply is not lost over it."""
     if is_stored(file) and (artifacts := current_services.get().artifacts):
         try:
-            await turn.make_room_for(await artifacts.size(str(file.uri), _user_of(turn)))
+            await turn.ticket.make_room_for(await artifacts.size(str(file.uri), _user_of(turn)))
             stored = await artifacts.read(str(file.uri), _user_of(turn))
             return replace(stored, name=file.name)
         except TaskError as error:

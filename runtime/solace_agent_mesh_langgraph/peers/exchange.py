@@ -86,7 +86,7 @@ async def _wait_for_reply(turn: ActiveTurn, call: PeerCall) -> Reply:
             ends, timeout=LEND_SLOT_AFTER_SECONDS, return_when=asyncio.FIRST_COMPLETED
         )
         if not any(end.done() for end in ends):
-            async with turn.waiting_for_peer():
+            async with turn.ticket.waiting_for_peer():
                 await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         if not sending.done():
             raise PeerError(f"The call to {call.agent} was dropped: the task has stopped.")

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..concurrency import BackgroundTasks
-from ..engine.service import TaskService
+from ..engine.lifecycle import Engine
 from ..engine.turn import ActiveTurn
 from ..files import Artifacts
 from ..settings.serving import PeerSettings
+from ..storage.contract import TaskStorage
 
 if TYPE_CHECKING:
     from ..mesh.client import MeshClient
@@ -26,7 +27,8 @@ class Services:
     peers_in_use: ClassVar[bool] = False  # set once the user's code imports a way to call them
 
     agent_name: str
-    tasks: TaskService
+    engine: Engine
+    storage: TaskStorage
     settings: PeerSettings
     artifacts: Artifacts | None
     checks_scopes: bool  # whether a user needs SAM's scope to call a peer

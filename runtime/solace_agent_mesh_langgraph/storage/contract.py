@@ -90,7 +90,17 @@ class Mailbox(Protocol):
         """Watches just these tasks. None if that failed; all watches are then made anew."""
 
 
-class TaskStorage(Protocol):
+class PushConfigs(Protocol):
+    async def push_configs(self, task: Request) -> dict[str, PushConfig]:
+        """The task's push settings by id, oldest first. `task` is any request to it."""
+
+    async def set_push_config(self, task: Request, config: PushConfig) -> None:
+        """Adds a setting, or replaces the one with its id. The task need not be recorded yet."""
+
+    async def delete_push_config(self, task: Request, config_id: str) -> None: ...
+
+
+class TaskStorage(PushConfigs, Protocol):
     """While the database is away, calls wait for it; callers set their own deadlines."""
 
     @property
@@ -213,14 +223,6 @@ class TaskStorage(Protocol):
 
     def reader(self, conversation: str) -> tuple[BaseCheckpointSaver[Any], str]:
         """A checkpointer and thread id that read the conversation's own thread with no lease."""
-
-    async def push_configs(self, task: Request) -> dict[str, PushConfig]:
-        """The task's push settings by id, oldest first. `task` is any request to it."""
-
-    async def set_push_config(self, task: Request, config: PushConfig) -> None:
-        """Adds a setting, or replaces the one with its id. The task need not be recorded yet."""
-
-    async def delete_push_config(self, task: Request, config_id: str) -> None: ...
 
     async def add_peer_context(self, request: Request, peer: PeerContext) -> None:
         """Notes that a peer has a copy of the request's conversation. A repeat changes nothing."""

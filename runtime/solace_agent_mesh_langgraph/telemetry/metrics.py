@@ -17,8 +17,8 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from .. import clock
+from ..engine.lifecycle import Engine
 from ..engine.outcomes import RefusalReason, RefusedOutcome
-from ..engine.service import TaskService
 from ..engine.turn import ActiveTurn
 from ..storage.contract import TaskStorage
 from ..tasks import Request, State, StepState, Usage
@@ -89,7 +89,7 @@ class Metrics:
         self._stored = Gauge(
             "sam_stored_bytes", "What the database takes on disk", ["agent"], registry=registry
         )
-        self._services: dict[str, TaskService] = {}
+        self._agents: dict[str, tuple[Engine, TaskStorage]] = {}
         self._storage: TaskStorage | None = None
         self._counting: asyncio.Task[None] | None = None
         registry.register(self)
@@ -102,8 +102,8 @@ class Metrics:
         self._storage = storage
         self._gauge("sam_database_connected", "1 while the database answers", lambda: storage.ready)
 
-    def watch_agent(self, name: str, service: TaskService) -> None:
-        self._services[name], queue_wait = service, self._queue_wait.labels(name)
+    def watch_agent(self, name: str, engine: Engine, storage: TaskStorage) -> None:
+        self._agents[name], queue_wait = (engine, storage), self._queue_wait.labels(name)
 
         def note_wait(request: Request) -> None:
             lag = request.route.get("clock_lag", 0)
@@ -114,9 +114,9 @@ class Metrics:
             turn.on_first_run = note_wait
             yield
             if isinstance(turn.outcome, RefusedOutcome):
-                service.refusals[turn.outcome.reason] += 1
+                engine.refusals[turn.outcome.reason] += 1
 
-        service.add_observer(observe)
+        engine.add_observer(observe)
 
     @contextmanager
     def observe(self, turn: ActiveTurn) -> Iterator[None]:
@@ -142,10 +142,10 @@ class Metrics:
         refusals = CounterMetricFamily(
             "sam_refusals", "Requests that were not run", labels=["agent", "reason"]
         )
-        for name, service in self._services.items():
-            waiting.add_metric([name], service.waiting_count)
+        for name, (engine, _) in self._agents.items():
+            waiting.add_metric([name], engine.waiting_count)
             for reason in get_args(RefusalReason):
-                refusals.add_metric([name, reason], service.refusals[reason])
+                refusals.add_metric([name, reason], engine.refusals[reason])
         yield from (waiting, refusals)
         if self._storage:
             pool = GaugeMetricFamily("sam_database_connections", "The pool", labels=["state"])
@@ -161,11 +161,11 @@ class Metrics:
         Gauge(name, description, registry=self._registry).set_function(read)
 
     async def _count_stored(self) -> None:
-        for name, service in self._services.items():
-            if service.ready:
-                count = await service.count_paused()
+        for name, (engine, storage) in self._agents.items():
+            if engine.ready:
+                count = await storage.count_paused()
                 self._paused.labels(name).set(count)
-                size = await service.stored_bytes()
+                size = await storage.stored_bytes()
                 self._stored.labels(name).set(size)
 
     def _record(self, turn: ActiveTurn) -> None:

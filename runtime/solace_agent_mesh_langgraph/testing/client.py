@@ -101,7 +101,7 @@ class AgentClient:
     def _service(self) -> TaskService:
         if self._runtime is None:
             raise RuntimeError("The agent is not running. Write `with AgentClient(...) as agent:`.")
-        return self._runtime.served[0].service
+        return self._runtime.served[0].engine.service
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         return self._loop.start(work).result()
@@ -122,9 +122,7 @@ class AgentClient:
         runtime = Runtime([self._agent], config, hosted=True)
         [served] = runtime.served
         served.services.stand_ins = self._peers
-        served.service.add_origin(
-            ORIGIN, lambda sent: self._recorders.get(sent.turn_id, Recorder())
-        )
+        served.engine.add_origin(ORIGIN, lambda sent: self._recorders.get(sent.turn_id, Recorder()))
         await runtime.start()
         self._runtime = runtime
 

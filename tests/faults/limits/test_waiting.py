@@ -60,11 +60,11 @@ async def test_the_oldest_notifications_are_given_up(silent_webhook, monkeypatch
     monkeypatch.setattr(push, "SETTLE_SECONDS", 0)
     monkeypatch.setattr(push, "CLOSE_SECONDS", 0)
     deployment = await Deployment.of(echo.compile(), request_budget_mb=1)
-    webhooks = push.Webhooks(deployment.service, ("127.0.0.1",))
+    webhooks = push.Webhooks(deployment.engine, ("127.0.0.1",))
     for context in "abcd":
         await deployment.ask(task := request("x" * 400_000, context))
         config = PushConfig("hook", silent_webhook, "", "", "", "1.0")
-        await deployment.service.set_push_config(task, config)
+        await deployment.storage.set_push_config(task, config)
         webhooks.notify(task)
     await until(lambda: caplog.text.count("too many wait for their webhooks") == 2)
     await until(lambda: len(webhooks._posting) == 2)

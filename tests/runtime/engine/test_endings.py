@@ -187,7 +187,7 @@ async def test_suspects_run_one_at_a_time_and_hold_up_no_other_turn(
     await until(lambda: gated.running == {"slow", "a"})
     turns.append(deployment.service.submit(second, Listener(), redelivered=True))
     turns.append(deployment.send("quick", context="c"))  # which has to finish `third` first
-    await until(lambda: deployment.service._scheduler._isolation.waiting == 2)
+    await until(lambda: deployment.engine.admission.suspects.waiting == 2)
     assert (await deployment.ask("quick", context="2")).state == "completed"
     assert [(await storage.turns(each.task_id))[0].attempts for each in (second, third)] == [2, 2]
     gated.opened |= {*"abc"}
@@ -216,7 +216,7 @@ async def test_a_waiting_suspect_can_be_canceled(storage, monkeypatch):
     await until(lambda: gated.running)
     sent = await after_two_crashes(storage, "b")
     waiting = deployment.service.submit(sent, Listener(), redelivered=True)
-    await until(lambda: deployment.service._scheduler._isolation.waiting)
+    await until(lambda: deployment.engine.admission.suspects.waiting)
     await deployment.service.cancel(sent.task_id, Requester("test", "ada"))
     await waiting.finished
     assert waiting.outcome.state == "canceled" and gated.running == {"a"}
@@ -249,7 +249,7 @@ async def test_a_call_from_a_last_attempt_gets_through_even_on_its_own_last_atte
     async def node(state):
         if state["messages"][-1].text == "child":
             return say("from the child")
-        async with active_turn.get().waiting_for_peer():
+        async with active_turn.get().ticket.waiting_for_peer():
             return say((await deployment.ask(child, Deeper())).content.text)
 
     deployment = await Deployment.of(chain(node), max_attempts=3, max_concurrent=1)

@@ -127,7 +127,7 @@ async def test_a_crash_neither_loses_nor_repeats_a_file(storage, saver, is_neste
     old, new = [await Deployment.of(graph, storage) for _ in range(2)]
     old.send(sent := request("go"))
     await stalled.wait()
-    await old.service.drain(0)
+    await old.engine.drain(0)
     assert names(await new.ask(sent)) == ["b", "a", "stall-again"]
 
 

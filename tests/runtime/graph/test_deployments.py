@@ -74,7 +74,7 @@ async def test_a_rename_fails_the_running_task_by_name(storage):
     old, new = [await Deployment.of(graph, storage) for graph in graphs]
     old.send(sent := request("go"))
     await started.wait()
-    await old.service.drain(0)
+    await old.engine.drain(0)
     failed = await new.ask(sent)
     assert failed.state == "failed" and "the node `slow`" in failed.content.text
     assert (await new.ask("go")).content.text == "done"

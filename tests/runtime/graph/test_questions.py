@@ -241,7 +241,7 @@ async def test_an_answer_outlives_an_attempt_that_went_on_to_a_subgraphs_questio
     asked = "SELECT 1 FROM writes WHERE namespace <> '' AND channel = '__interrupt__'"
     while not await agent.storage.database.fetch(asked):
         await asyncio.sleep(0.01)
-    await agent.service.drain(0)
+    await agent.engine.drain(0)
     may_end.set()
     agent = await Deployment.of(chain(outer), agent.storage)
     assert (await agent.ask(answer)).content.text == "Second?"

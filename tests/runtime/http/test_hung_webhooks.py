@@ -20,7 +20,7 @@ async def hooks(monkeypatch):
     for name, value in settings.items():
         monkeypatch.setattr(push, name, value)
     deployment = await Deployment.of(echo.compile())
-    webhooks, seen = push.Webhooks(deployment.service, ("127.0.0.1",)), []
+    webhooks, seen = push.Webhooks(deployment.engine, ("127.0.0.1",)), []
 
     async def answer(reader, writer):
         with suppress(OSError, EOFError):
@@ -39,7 +39,7 @@ async def hooks(monkeypatch):
     async def notify(*urls):
         await deployment.ask(task := request("hello"))
         for n, url in enumerate(urls):
-            await deployment.service.set_push_config(
+            await deployment.storage.set_push_config(
                 task, PushConfig(str(n), url, "", "", "", "1.0")
             )
         webhooks.notify(task)

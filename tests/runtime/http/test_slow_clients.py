@@ -11,6 +11,7 @@ from starlette.responses import StreamingResponse
 
 from solace_agent_mesh_langgraph.agent import build_agent
 from solace_agent_mesh_langgraph.auth.handlers import AuthHandlers
+from solace_agent_mesh_langgraph.engine import admission
 from solace_agent_mesh_langgraph.http import body, stalls
 from solace_agent_mesh_langgraph.http.app import A2AApp
 from solace_agent_mesh_langgraph.http.probes import Probes
@@ -103,7 +104,7 @@ async def test_a_body_that_stops_or_trickles_is_refused(server):
 
 
 async def test_stalled_uploads_hold_up_only_other_uploads(server, monkeypatch):
-    monkeypatch.setattr(body, "ROOM_SECONDS", 0.2)
+    monkeypatch.setattr(admission, "ARRIVAL_SECONDS", 0.2)
     await server.client(post(900_000, 100_000))
     await asyncio.sleep(0.1)
     large, _ = await server.client(post(900_000, 900_000))

@@ -92,7 +92,7 @@ async def test_a_collector_that_is_away_costs_no_request_and_no_clean_exit(site,
 def set_up_tracing(env, before=""):
     """Prints the number of observers, and of the modules that tracing adds to the engine's."""
     source = (
-        f"import sys, solace_agent_mesh_langgraph.engine.service; {before}\n"
+        f"import sys, solace_agent_mesh_langgraph.engine.lifecycle; {before}\n"
         "loaded = set(sys.modules)\n"
         "from solace_agent_mesh_langgraph.telemetry.tracing import tracing_observers\n"
         "observers = tracing_observers('A')\n"
