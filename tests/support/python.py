@@ -16,8 +16,8 @@ from pathlib import Path
 RUNTIME = ["-m", "solace_agent_mesh_langgraph"]
 COVERAGE = "COVERAGE_PROCESS_CONFIG"  # set by coverage, for the processes that it is to measure
 _SETTINGS = ("SAM_", "SOLACE_", "AGENT_", "LOG_", "LANGSMITH_", "LANGCHAIN_", "NAMESPACE")
-# Python and LangGraph read these variables as they load, which is too late for a fork.
-_READ_AT_START = ("PYTHON", "LD_", "LANG", "LC_", "TZ", "OTEL_")
+# Python and its libraries read these variables as they load, which is too late for a fork.
+_READ_AT_START = ("PYTHON", "LD_", "LANG", "LC_", "TZ", "OTEL_", "SOLCLIENT_", "GLOBAL_")
 _starting = threading.Lock()
 
 

@@ -16,7 +16,7 @@ def probes(agent):
 
 
 async def test_probes_answer_and_a2a_does_not(site, mesh):
-    agent = site.start(SAM_HTTP_PORT=0)
+    agent = site.start(fresh=True, SAM_HTTP_PORT=0)
     await mesh.ask("hello")
     with probes(agent) as http:
         assert [http.get(path).status_code for path in ("/healthz", "/readyz?x")] == [200, 200]

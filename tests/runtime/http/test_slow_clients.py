@@ -27,7 +27,7 @@ LARGE_REPLY = 20_000_000
 
 @pytest.fixture
 async def server(request):
-    service = (await Deployment.of(echo.compile(), request_budget_mb=1)).service
+    engine = (await Deployment.of(echo.compile(), request_budget_mb=1)).engine
     agent = await build_agent(echo.compile(), None, "ns")
     if authenticate := getattr(request, "param", None):
         (auth := Auth()).authenticate(authenticate)
@@ -37,7 +37,7 @@ async def server(request):
         return bytes(LARGE_REPLY), "text/plain"
 
     probes = Probes(lambda: True, lambda: True, large_reply)
-    app = A2AApp(agent, HttpTransport(agent, service, HttpSettings()), probes)
+    app = A2AApp(agent, HttpTransport(agent, engine, HttpSettings()), probes)
 
     async def app_with_a_stream(scope, receive, send):
         if scope["path"] != "/stream":
