@@ -96,7 +96,7 @@ def _check_artifacts() -> None:
 
 def _facts(agent: "Agent", config: "Config") -> list[str]:
     from ..graph.beginning import keeps_state
-    from ..graph.guards.policy import StreamPolicy
+    from ..graph.guards import StreamPolicy
 
     streaming, held = StreamPolicy(agent, config.engine.stream).describe()
     facts = {

@@ -15,7 +15,7 @@ from langgraph.types import Command
 from ..auth.masking import mask, mask_text
 from ..engine.channel import Event, ModelCall, ModelResult, ToolCall, ToolResult
 from ..jsontext import dump, jsonable
-from .guards.policy import StreamPolicy
+from .guards import StreamPolicy
 from .models.watch import model_name, reply_in, usage_of
 from .models.wording import text_of
 

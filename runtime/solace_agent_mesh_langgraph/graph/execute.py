@@ -21,13 +21,19 @@ from .beginning import first_input
 from .blocks import user_message
 from .compat import ending_steps
 from .history import added_since, as_declared, continues, messages_in, stored_messages
-from .interrupts.answer_files import AnswerFiles
-from .interrupts.breakpoints import BREAKPOINT, state_update, with_review
 from .interrupts.consent import consent
-from .interrupts.handover import Handover
-from .interrupts.misfit import explain_misfit, gives_up, may_misfit
-from .interrupts.pending import has_breakpoints
-from .interrupts.questions import approves_any, ask, ask_again, has_only_files, read_answers
+from .interrupts.handover import AnswerFiles, Handover
+from .interrupts.pending import BREAKPOINT, has_breakpoints, state_update, with_review
+from .interrupts.questions import (
+    approves_any,
+    ask,
+    ask_again,
+    explain_misfit,
+    gives_up,
+    has_only_files,
+    may_misfit,
+    read_answers,
+)
 from .outbox import Outbox
 from .results import Results
 from .size import SMALL_STATE_BYTES, size_of_state

@@ -7,7 +7,7 @@ from typing import Any
 from ..agent import inspection
 from ..agent.definition import Agent, Graph
 from . import shape
-from .guards.topology import routers
+from .guards import routers
 
 _INPUT = re.compile(
     r"(\w+_)?(input|query|question|request|task|topic)"

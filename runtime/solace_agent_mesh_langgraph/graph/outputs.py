@@ -19,7 +19,7 @@ from ..tasks import Content, Outcome
 from . import keys, shape
 from .activity import MAX_SHOWN
 from .blocks import user_message
-from .guards.topology import leaves_notes
+from .guards import leaves_notes
 from .history import has_messages
 from .models.wording import text_of, without_thoughts
 from .replies import from_messages

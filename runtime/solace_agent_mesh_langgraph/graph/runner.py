@@ -28,7 +28,7 @@ from .compat import (
 )
 from .execute import GraphExecution
 from .fencing import FencedStore
-from .guards.policy import StreamPolicy
+from .guards import StreamPolicy
 from .outbox import Outbox
 from .preparation import PreparedExecution
 from .stream.view import CallerView

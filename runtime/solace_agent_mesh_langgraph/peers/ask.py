@@ -12,7 +12,7 @@ from ..auth.oauth import TokenSource
 from ..engine.answers import is_from_a_model
 from ..engine.current import running_files
 from ..engine.turn import active_turn
-from ..graph.interrupts.answer_files import ONLY_FILES
+from ..graph.interrupts.questions import ONLY_FILES
 from ..jsontext import dump, jsonable
 from ..settings.serving import PeerSettings
 from ..tasks import Content, File

@@ -29,7 +29,7 @@ from solace_agent_mesh_langgraph.agent import build_agent
 from solace_agent_mesh_langgraph.agent.definition import Agent
 from solace_agent_mesh_langgraph.engine.channel import ModelCall, ModelResult, ToolCall, ToolResult
 from solace_agent_mesh_langgraph.graph.activity import WITHHELD
-from solace_agent_mesh_langgraph.graph.guards.policy import StreamPolicy
+from solace_agent_mesh_langgraph.graph.guards import StreamPolicy
 from tests.runtime.graph.scripted import calls_then_says, chain, say, says
 from tests.runtime.graph.test_stream import Watcher
 from tests.support.deployment import Deployment

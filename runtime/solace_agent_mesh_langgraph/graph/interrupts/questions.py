@@ -3,16 +3,19 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from decimal import InvalidOperation
 from typing import Any
+
+from pydantic import ValidationError
 
 from ...jsontext import json_or_text
 from ...tasks import Content, Outcome, Question
-from .answer_files import ONLY_FILES
-from .breakpoints import BREAKPOINT
-from .consent import begins_with_no, begins_with_yes
-from .elicitation import Elicitation
-from .kinds import UNCLEAR, Breakpoint, InboxRequest, OpenQuestion, ToolApproval
+from ..inputs import explain
+from .consent import begins_with_no, begins_with_yes, consent, is_bare_no
+from .kinds import UNCLEAR, Breakpoint, Elicitation, InboxRequest, OpenQuestion, ToolApproval
+from .pending import BREAKPOINT
 
+ONLY_FILES = "(See the attached file.)"  # the answer, if the user has written nothing
 QuestionKind = OpenQuestion | ToolApproval | InboxRequest | Breakpoint | Elicitation
 _ACTING = ("approve", "accept", "edit")  # the decisions on which a tool runs
 
@@ -167,3 +170,32 @@ def _is_inbox_request(value: Any) -> bool:
         case {"action_request": {"action": str()}, "config": dict()}:
             return True
     return False
+
+
+# Words an error that a node has raised on an answer, for the user who can give another.
+
+
+# What code raises on a value of the wrong form.
+_MISFITS = (TypeError, AttributeError, LookupError, AssertionError, ValueError, InvalidOperation)
+
+
+def may_misfit(question: Question, answer: Any) -> bool:
+    """An offered choice cannot have the wrong form, nor can a yes where no form was asked for."""
+    is_plain_yes = isinstance(answer, str) and consent(answer) and not question.schema
+    return not (is_plain_yes or kinds([question])[0].choices)
+
+
+def gives_up(answer: Any) -> bool:
+    return isinstance(answer, str) and is_bare_no(answer)
+
+
+def explain_misfit(error: BaseException) -> str | None:
+    """None for any other kind of error. Only its type is told, since its text may hold a secret."""
+    if isinstance(error, ValidationError):
+        return f"That answer does not fit. {explain(error)}"
+    if isinstance(error, _MISFITS):
+        return (
+            f"That answer does not fit: the step stopped partway, with {type(error).__name__}. "
+            'Answer again, or reply "cancel".'
+        )
+    return explain_misfit(error.__cause__) if error.__cause__ else None

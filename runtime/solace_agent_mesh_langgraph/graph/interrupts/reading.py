@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from ...jsontext import json_or_text
-from ..syntax import around, is_logging, name_of, parents_in, parse
+from ..source import around, is_logging, name_of, parents_in, parse
 from .consent import BareNo, begins_with_no, consent, is_bare_no
 from .kinds import UNCLEAR
 

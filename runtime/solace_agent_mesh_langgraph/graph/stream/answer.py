@@ -11,7 +11,7 @@ from langchain_core.outputs import LLMResult
 from ...engine.channel import Status
 from ..activity import loop_caller
 from ..compat import node_path
-from ..guards.policy import StreamPolicy
+from ..guards import StreamPolicy
 from ..models.watch import model_name, reply_in
 from ..models.wording import Wording, text_of
 from .speech import Speech

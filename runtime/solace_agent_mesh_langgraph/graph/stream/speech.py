@@ -5,7 +5,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from ..guards.policy import StreamPolicy
+from ..guards import StreamPolicy
 from ..history import hands_back, messages_in
 from ..models.wording import text_of
 

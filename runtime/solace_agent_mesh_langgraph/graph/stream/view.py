@@ -10,7 +10,7 @@ from ...engine.turn import ActiveTurn
 from ...settings.serving import EngineSettings
 from ...tasks import Content
 from ..activity import Activity
-from ..guards.policy import StreamPolicy
+from ..guards import StreamPolicy
 from ..results import Results
 from .answer import AnswerStream
 from .conclusion import checked

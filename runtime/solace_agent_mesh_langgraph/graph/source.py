@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import sysconfig
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -16,12 +17,10 @@ from langchain_core.prompts import BasePromptTemplate
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import RunnableLambda
 
-from ..syntax import around, is_logging, name_of, parents_in, parse
-
 _LIBRARIES = (
     sysconfig.get_path("stdlib"),
     sysconfig.get_path("purelib"),
-    str(Path(__file__).parents[2]),
+    str(Path(__file__).parents[1]),
 )
 _MAX_HELPERS = 3  # how many calls deep the functions that a node calls are read
 _NEVER_STREAMS = re.compile(r"(?i)nostream|with_structured_output")
@@ -229,3 +228,44 @@ def _parents(code: CodeType) -> dict[ast.AST, ast.AST]:
         return {}
     tree = parse(f"if True:\n{text}" if text[0].isspace() else text)
     return parents_in(next((node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)), tree))
+
+
+# Parses the source of a graph's functions.
+
+
+_LOGGING = ("print", "debug", "info", "warning", "error")
+_parsing = threading.Lock()  # on Python 3.11, two threads that parse at once can both fail
+
+
+def parse(source: str) -> ast.Module:
+    """Empty if it is no valid Python, like a lambda cut out of its line, or a file in mid-edit."""
+    try:
+        with _parsing:
+            return ast.parse(source)
+    except SyntaxError:
+        return ast.Module([], [])
+
+
+def parents_in(tree: ast.AST) -> dict[ast.AST, ast.AST]:
+    """Each node below the tree's root, with the node that holds it."""
+    return {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+
+
+def around(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> Iterator[ast.AST]:
+    """The nodes that hold it, from the inside out."""
+    while node in parents:
+        yield (node := parents[node])
+
+
+def is_logging(statement: ast.AST) -> bool:
+    return isinstance(statement, ast.Expr) and name_of(statement.value) in _LOGGING
+
+
+def name_of(node: ast.AST | None) -> str:
+    """The last word of `a`, `"a"`, `a.b`, `a["b"]` or `a.b()`."""
+    match node:
+        case ast.Call(inner) | ast.Subscript(_, inner):
+            return name_of(inner)
+        case ast.Name(name) | ast.Attribute(_, name) | ast.Constant(str(name)):
+            return name
+    return ""
