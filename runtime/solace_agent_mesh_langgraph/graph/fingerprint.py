@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ..agent import inspection
+from . import shape
 
 
 def fingerprint(graph: Any) -> str:
     """A digest of the graph's names and of the user's source files."""
-    graphs = [graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True))]
+    graphs = shape.with_subgraphs(graph)
     digests = []
     for file in {*_own_modules(), *(file for each in graphs for file in _node_files(each))}:
         with suppress(OSError):  # code that was typed in has no file
@@ -24,7 +25,7 @@ def fingerprint(graph: Any) -> str:
 
 def variant(original: str, graph: Any) -> str:
     """For another graph from the same code, with no file read."""
-    return _digest([graph, *(each for _, each in graph.get_subgraphs(recurse=True))], original)
+    return _digest(shape.with_subgraphs(graph), original)
 
 
 def _digest(graphs: list[Any], code: object) -> str:

@@ -14,9 +14,11 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langgraph.channels import LastValue
 from langgraph.constants import START
 from langgraph.graph import add_messages
+from langgraph.pregel import Pregel
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, create_model
 
 from ..agent import inspection
+from ..agent.definition import Graph
 
 T = TypeVar("T")
 
@@ -34,6 +36,12 @@ def per_graph(find: Callable[[Any], T]) -> Callable[[Any], T]:
         return found[graph]
 
     return cached
+
+
+def with_subgraphs(graph: Graph) -> list[Graph]:
+    """The graph, and then its subgraphs at every depth. A `RemoteGraph` cannot be looked into."""
+    inner = (subgraph for _, subgraph in graph.get_subgraphs(recurse=True))
+    return [graph, *(each for each in inner if isinstance(each, Pregel))]
 
 
 def is_functional(graph: Any) -> bool:
@@ -105,7 +113,7 @@ def takes_text(hint: Any) -> bool:
 
 def type_of_key(graph: Any, key: str) -> Any:
     """What the graph's state, or else a subgraph's, declares for the key, apart from None."""
-    graphs = (graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True)))
+    graphs = with_subgraphs(graph)
     hint = next((inspection.channel_type(g, key) for g in graphs if key in g.channels), Any)
     kinds = _kinds(hint)
     return kinds.pop() if len(kinds) == 1 else Any

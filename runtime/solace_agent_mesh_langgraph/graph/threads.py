@@ -17,7 +17,7 @@ from ..engine import answers
 from ..errors import TaskError
 from ..storage.contract import Lease, LeaseLost, TaskStorage
 from ..tasks import Question, Request, State, TurnRecord
-from . import changes
+from . import changes, shape
 from .changes import STATE_KEYS, Misfit
 from .checkpointer import ThreadSaver
 from .compat import CONFIG_KEY_CHECKPOINTER
@@ -77,7 +77,7 @@ def own_checkpointer(graph: Graph) -> BaseCheckpointSaver[Any] | None:
 
 
 def _state_keys(graph: Graph) -> list[str]:
-    graphs = (graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True)))
+    graphs = shape.with_subgraphs(graph)
     return sorted({key for each in graphs for key in changes.state_keys(each)})
 
 

@@ -11,6 +11,7 @@ from langchain_core.tools import tool
 from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.prebuilt import ToolNode
+from langgraph.pregel.remote import RemoteGraph
 from langgraph.runtime import Runtime
 from langgraph.types import interrupt
 from pydantic import BaseModel
@@ -270,3 +271,10 @@ async def test_entrypoints():
     assert await converse(chat, "a", "b") == ["1", "3"]
     good, bad = await converse(double, {"count": 2}, {"count": "x"})
     assert good == {"twice": 4} and "count:" in bad
+
+
+async def test_a_graph_may_have_a_node_that_runs_on_another_server():
+    graph = line(MessagesState, saying(AIMessage("Answered here.")))
+    graph.add_node("far", RemoteGraph("other", client=object(), sync_client=object()))
+    agent = await Deployment.of(graph)
+    assert (await agent.ask("hi")).content.text == "Answered here."
