@@ -72,7 +72,7 @@ async def _summary(directory: Path | None) -> str:
 
 def _check_artifacts() -> None:
     from ..files import make_artifacts
-    from ..files.folder import FolderStorage
+    from ..files.blobs import FolderStorage
     from ..settings.serving import MeshSettings
     from ..settings.storage import FileSettings
 

@@ -11,8 +11,7 @@ from typing import Any, Protocol, Self, TypeVar
 from ..errors import TaskError
 from ..files import NO_STORE, Artifacts, StoreFailed, is_stored, named_files
 from ..protocol.media_types import type_of
-from ..storage.contract import TaskStorage
-from ..storage.outlines import Outline, Span
+from ..storage.contract import Outline, Span, TaskStorage
 from ..tasks import Content, File, Identity, Request
 from .turn import ActiveTurn
 

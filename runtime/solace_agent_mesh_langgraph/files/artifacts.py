@@ -14,9 +14,17 @@ from ..errors import SetupError, TaskError, install_command
 from ..settings.storage import FileSettings
 from ..tasks import File
 from . import names
-from .blobs import Blob, BlobKey, BlobStorage, BlobTooLarge, Layout, last_level
-from .bucket import BucketClient, BucketStorage
-from .folder import FolderStorage
+from .blobs import (
+    Blob,
+    BlobKey,
+    BlobStorage,
+    BlobTooLarge,
+    BucketClient,
+    BucketStorage,
+    FolderStorage,
+    Layout,
+    last_level,
+)
 from .names import FileReference
 
 log = logging.getLogger(__name__)

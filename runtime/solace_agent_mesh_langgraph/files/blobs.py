@@ -1,7 +1,16 @@
-"""The interface to stored bytes, which a folder and a bucket both have."""
+"""Stored bytes, in a folder or in a cloud bucket, behind one interface."""
 
+import json
+import os
+import stat
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
+
+from .names import is_version, sam2_level
 
 # The levels of a path. A file's key ends in user, chat and name; its versions lie below.
 BlobKey = tuple[str, ...]
@@ -55,3 +64,178 @@ class BlobStorage(Protocol):
 
 def last_level(namespace: str) -> str:
     return namespace.rstrip("/").rpartition("/")[2]
+
+
+class FolderStorage:
+    """Keeps each version in the file `<key>/<version>`, with its type in `<version>.meta`."""
+
+    def __init__(self, base: Path) -> None:
+        self._base = base.resolve()
+
+    def layouts(self, namespace: str) -> list[Layout]:
+        scope = last_level(namespace)
+        # SAM 1.28 makes no folder for a namespace that ends in a slash. Topics ignore that slash,
+        # so this agent's namespace can differ from SAM's in it.
+        sam1 = [Layout((scope,)), Layout(())]
+        if namespace.endswith("/"):
+            sam1.reverse()
+        return [*sam1, Layout(("artifacts", sam2_level(scope)), sam2=True)]
+
+    def exists(self, key: BlobKey) -> bool:
+        return self._path(*key).is_dir()
+
+    def versions(self, key: BlobKey) -> list[int]:
+        stems = (meta.stem for meta in self._path(*key).glob("*.meta"))
+        return [int(stem) for stem in stems if is_version(stem)]
+
+    def get(self, key: BlobKey, version: int, max_bytes: int) -> Blob | None:
+        data, meta = self._path(*key, str(version)), self._path(*key, f"{version}.meta")
+        if not (data.is_file() and meta.is_file()):
+            return None
+        if data.stat().st_size > max_bytes:
+            raise BlobTooLarge(data.stat().st_size)
+        try:
+            mime_type = json.loads(meta.read_bytes())["mime_type"]
+        except (ValueError, LookupError, TypeError) as error:
+            raise OSError(f"{meta} does not give a mime_type") from error
+        return Blob(data.read_bytes(), str(mime_type or ""))
+
+    def create(self, key: BlobKey, version: int, blob: Blob) -> bool:
+        path = self._make_folder(key) / str(version)
+        try:
+            _write_new(path, blob.content)
+        except FileExistsError:
+            return False
+        _write_meta(path, blob)
+        return True
+
+    def replace(self, key: BlobKey, version: int, blob: Blob) -> None:
+        path = self._make_folder(key) / str(version)
+        _write_whole(path, blob.content)
+        _write_meta(path, blob)
+
+    def walk(self, key: BlobKey) -> list[BlobKey]:
+        def fail(error: OSError) -> None:
+            if not isinstance(error, FileNotFoundError):
+                raise error
+
+        found = os.walk(self._path(*key), onerror=fail)  # It follows no links.
+        return [
+            (*Path(folder).relative_to(self._base).parts, name)
+            for folder, _, names in found
+            for name in names
+        ]
+
+    def delete(self, key: BlobKey) -> None:
+        folder = self._path(*key[:-1])
+        (folder / key[-1]).unlink(missing_ok=True)
+        # The folders are named for the file, the chat and the user. Each goes once it is empty.
+        with suppress(OSError):
+            for emptied in (folder, *folder.parents[:2]):
+                emptied.rmdir()
+
+    def _path(self, *levels: str) -> Path:
+        path = self._base.joinpath(*levels)
+        # SAM makes no links. One could lead out of the store, or to another user's files.
+        if os.path.realpath(path) != str(path):
+            raise OSError(f"{path} leads through a symbolic link")
+        return path
+
+    def _make_folder(self, key: BlobKey) -> Path:
+        folder = self._base
+        for depth in range(1, len(key) + 1):
+            folder = self._path(*key[:depth])
+            try:
+                folder.mkdir()
+            except FileExistsError:
+                continue
+            # SAM may run as another user: whoever can add to the parent can add to this folder.
+            folder.chmod(stat.S_IMODE(folder.parent.stat().st_mode) | 0o755)
+        return folder
+
+
+def _write_meta(path: Path, blob: Blob) -> None:
+    """Comes last, because a version without it does not count as written."""
+    _write_whole(path.with_suffix(".meta"), json.dumps({"mime_type": blob.mime_type}).encode())
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    _write_new(draft, content)
+    draft.replace(path)
+
+
+def _write_new(path: Path, content: bytes) -> None:
+    with path.open("xb") as file:
+        try:
+            path.chmod(0o644)  # whatever the umask
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        except OSError:
+            path.unlink()
+            raise
+
+
+class BucketClient(Protocol):
+    """One cloud's calls. Every method blocks, and raises `OSError` when the cloud fails."""
+
+    def paths(self, prefix: str, page_size: int = 1000) -> Iterator[str]:
+        """The objects below a prefix that ends in a slash, fetched as they are needed."""
+
+    def get(self, path: str, max_bytes: int) -> Blob | None:
+        """Raises `BlobTooLarge` before it reads a larger object."""
+
+    def put(self, path: str, blob: Blob, metadata: dict[str, str], *, overwrite: bool) -> bool:
+        """False if the object exists and may not be overwritten."""
+
+    def delete(self, path: str) -> None: ...
+
+
+class BucketStorage:
+    """Keeps each version in the object `<key>/<version>`."""
+
+    def __init__(self, client: BucketClient) -> None:
+        self._client = client
+
+    def layouts(self, namespace: str) -> list[Layout]:
+        sam1, sam2 = tuple(namespace.strip("/").split("/")), (sam2_level(last_level(namespace)),)
+        return [Layout(sam1)] if sam1 == sam2 else [Layout(sam1), Layout(sam2, sam2=True)]
+
+    def exists(self, key: BlobKey) -> bool:
+        return any(self._client.paths(_path(key, ""), page_size=1))
+
+    def versions(self, key: BlobKey) -> list[int]:
+        prefix = _path(key, "")
+        names = (path.removeprefix(prefix) for path in self._client.paths(prefix))
+        return [int(name) for name in names if is_version(name)]
+
+    def get(self, key: BlobKey, version: int, max_bytes: int) -> Blob | None:
+        return self._client.get(_path(key, version), max_bytes)
+
+    def create(self, key: BlobKey, version: int, blob: Blob) -> bool:
+        return self._client.put(_path(key, version), blob, _metadata(key, version), overwrite=False)
+
+    def replace(self, key: BlobKey, version: int, blob: Blob) -> None:
+        self._client.put(_path(key, version), blob, _metadata(key, version), overwrite=True)
+
+    def walk(self, key: BlobKey) -> list[BlobKey]:
+        return [tuple(path.split("/")) for path in self._client.paths(_path(key, ""))]
+
+    def delete(self, key: BlobKey) -> None:
+        self._client.delete("/".join(key))
+
+
+def _path(key: BlobKey, last: int | str) -> str:
+    return "/".join([*key, str(last)])
+
+
+def _metadata(key: BlobKey, version: int) -> dict[str, str]:
+    """What SAM puts on each object. It travels in HTTP headers, so it is ASCII."""
+    user, context, name = (level.encode("ascii", "backslashreplace").decode() for level in key[-3:])
+    return {
+        "original_filename": name,
+        "user_id": user,
+        "session_id": context,
+        "version": str(version),
+    }

@@ -21,8 +21,7 @@ from langgraph.store.base import (
 from ..auth.user import AccessDenied, User
 from ..engine.turn import ActiveTurn, active_turn
 from ..errors import TaskError
-from ..storage.namespaces import EscapingStore, escape, map_op, unescape
-from ..storage.store import AgentStore
+from ..storage.store import AgentStore, EscapingStore, escape, map_op, unescape
 
 if TYPE_CHECKING:
     from ..auth.handlers import AuthHandlers

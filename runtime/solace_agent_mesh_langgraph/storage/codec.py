@@ -1,4 +1,4 @@
-"""Requests and outcomes as bytes. Both stores use it, so both keep the very same values.
+"""Requests and outcomes as bytes. Both storages use it, so both keep the very same values.
 
 Stored records outlive releases, so the format only ever grows. See docs/storage-format.md.
 """
@@ -26,6 +26,7 @@ from ..tasks import (
     TurnRecord,
     Usage,
 )
+from .contract import Outline, Record, Span
 
 FORMAT = 1
 
@@ -111,6 +112,19 @@ def decode_turn(request: bytes, outcome: bytes | None, attempts: int) -> TurnRec
     return TurnRecord(
         decode_request(request), decode_outcome(outcome) if outcome else None, attempts
     )
+
+
+def decode_outline(request: bytes, outcome: bytes | None, attempts: int) -> Outline:
+    """Takes only the JSON of each record, which is the part before its zero byte."""
+    turn = decode_turn(request, outcome, attempts)
+    turn_id = turn.request.turn_id
+    replies = _spans(outcome, turn_id, "outcome") if outcome else []
+    return Outline(turn, _spans(request, turn_id, "request"), replies)
+
+
+def _spans(text: bytes, turn_id: str, record: Record) -> list[Span | None]:
+    places = (held and held["$"] for _, _, held, _ in decode_fields(text)["content"]["files"])
+    return [each and Span(turn_id, record, len(text) + 1 + each[1], each[2]) for each in places]
 
 
 def encode_id(text: str) -> bytes:

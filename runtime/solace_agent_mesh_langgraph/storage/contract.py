@@ -1,16 +1,18 @@
 """What the engine needs from storage. A storage serves one agent and sees no other's records."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping
+import logging
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.store.base import BaseStore
 
 from ..errors import TaskError
 from ..tasks import CancelOrder, Outcome, PeerContext, PushConfig, Request, TurnRecord
-from .outlines import Outline, Span
+
+logger = logging.getLogger(__name__)
 
 PAGE_BYTES = 10_000_000
 
@@ -59,6 +61,27 @@ class Lease(Protocol):
 
     async def release(self) -> None:
         """Leaves the turn unfinished for any replica to take up. The attempt is not counted."""
+
+
+Record = Literal["request", "outcome"]
+
+
+class Span(NamedTuple):
+    """Where a file's bytes lie in a turn's record."""
+
+    turn_id: str
+    record: Record
+    start: int
+    size: int
+
+
+class Outline(NamedTuple):
+    """A turn without the bytes of its files."""
+
+    turn: TurnRecord  # whose files are empty
+    # One for each file. It is None for a file that is only an address.
+    uploads: list[Span | None]
+    replies: list[Span | None]
 
 
 class Watch(NamedTuple):
@@ -229,3 +252,19 @@ class TaskStorage(PushConfigs, Protocol):
 
     async def erase(self, conversation: str) -> list[PeerContext]:
         """Deletes all of the conversation, branches included. Gives the copies that peers have."""
+
+
+def start_retention(
+    days: float, expire: Callable[[float], Awaitable[None]]
+) -> asyncio.Task[None] | None:
+    """Calls `expire` with the greatest age in seconds, now and then at least hourly."""
+
+    async def repeat(seconds: float) -> None:
+        while True:
+            try:
+                await expire(seconds)
+            except Exception:
+                logger.exception("Could not remove old conversations; will try again")
+            await asyncio.sleep(min(max(seconds / 10, 0.1), 3600))
+
+    return asyncio.create_task(repeat(days * 86400), name="retention") if days else None

@@ -10,7 +10,7 @@ from langgraph.config import get_config
 
 from solace_agent_mesh_langgraph.settings.storage import StorageSettings
 from solace_agent_mesh_langgraph.storage import make_storage
-from solace_agent_mesh_langgraph.storage.checkpoints.saver import ChunkSaver
+from solace_agent_mesh_langgraph.storage.saver import ChunkSaver
 from solace_agent_mesh_langgraph.storage.sqlite.database import SqliteDatabase
 from solace_agent_mesh_langgraph.tasks import Requester
 from tests.support.deployment import Deployment

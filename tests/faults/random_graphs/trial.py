@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 from random import Random
 
-from solace_agent_mesh_langgraph.storage.chunks import cache
+from solace_agent_mesh_langgraph.storage import chunks
 
 from .bare import converse
 from .graphs import IS_OLDEST
@@ -39,7 +39,7 @@ def serve(seed, turns, runs, kills, folder, url):
     (folder / "journal").touch()
     for fatal in [*(draw.randint(1, moments // kills + 1) for _ in range(kills)), None]:
         # A cache can hide a chunk that the database has lost.
-        cache_bytes = draw.choice([1, cache.CACHE_BYTES])
+        cache_bytes = draw.choice([1, chunks.CACHE_BYTES])
         if not (child := os.fork()):
             live(Life(seed, turns, folder, fatal), url, cache_bytes)
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -52,7 +52,7 @@ def live(life, url, cache_bytes):
     try:
         signal.alarm(LIFE_SECONDS)
         logging.disable()  # an outcome has its error's text
-        cache.CACHE_BYTES = cache_bytes
+        chunks.CACHE_BYTES = cache_bytes
         asyncio.run(life.serve(url))
         os._exit(0)
     except BaseException:

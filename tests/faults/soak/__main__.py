@@ -16,8 +16,8 @@ from tests.support.postgres import PostgresServer
 # The cache of history is made small, so that it is full by the end of the warm-up.
 WITH_SMALL_CACHE = """
 from solace_agent_mesh_langgraph.cli import main
-from solace_agent_mesh_langgraph.storage.chunks import cache
-cache.CACHE_BYTES = 2**19
+from solace_agent_mesh_langgraph.storage import chunks
+chunks.CACHE_BYTES = 2**19
 main()
 """
 # How much each may grow from the second fifth of the run to the last.

@@ -17,8 +17,8 @@ from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.types import Send
 from pydantic import BaseModel
 
-from solace_agent_mesh_langgraph.storage.chunks import format, splitter
-from solace_agent_mesh_langgraph.storage.chunks.cache import ChunkCache, LruCache
+from solace_agent_mesh_langgraph.storage import chunks
+from solace_agent_mesh_langgraph.storage.chunks import ChunkCache, LruCache
 from solace_agent_mesh_langgraph.tasks import Content, File
 from tests.runtime.storage.relay import Relay
 from tests.runtime.storage.tools import Log, chain, invoke, outcome, query, request, run_turn, saved
@@ -42,14 +42,14 @@ class Box:
 
 
 def rejoined(value):
-    cutter = splitter.Splitter(SERDE, ChunkCache(2**20), set())
+    cutter = chunks.Splitter(SERDE, ChunkCache(2**20), set())
     kind, data = cutter.dumps_typed(value)
 
     def join(chunk):
-        parts = format.decode(chunk)
-        return b"".join(join(cutter.chunks[p]) if type(p) is format.Link else p for p in parts)
+        parts = chunks.decode(chunk)
+        return b"".join(join(cutter.chunks[p]) if type(p) is chunks.Link else p for p in parts)
 
-    bare = kind.removeprefix(format.TYPE_PREFIX)
+    bare = kind.removeprefix(chunks.TYPE_PREFIX)
     return bare, data if bare == kind else join(data)
 
 

@@ -18,9 +18,8 @@ from ..administration import (
     segments,
 )
 from ..codec import decode_fields
-from ..namespaces import escape, unescape
-from .connection import Rows
-from .database import Database, describe
+from ..store import escape, unescape
+from .database import Database, Rows, describe
 from .schema import has_table, migrate
 from .storage import SECRET, PostgresStorage
 from .store import root_label

@@ -11,18 +11,55 @@ import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from contextvars import Context
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import psycopg
-from psycopg import errors
+from psycopg import abc, errors, generators, pq
+from psycopg.adapt import PyFormat, Transformer
 from psycopg.conninfo import conninfo_to_dict
 
 from ...errors import SetupError
 from ...settings.group import latest
 from ..contract import Closed
-from .blockage import Blockage
-from .connection import DatabaseConnection, Rows
+
+Rows = list[tuple[Any, ...]]
+
+
+class DatabaseConnection(psycopg.AsyncConnection[tuple[Any, ...]]):
+    """Runs statements straight through libpq, which costs a third less than a cursor.
+
+    It serves one caller at a time, with `autocommit`.
+    """
+
+    async def fetch(self, statement: str, parameters: tuple[Any, ...] = ()) -> Rows:
+        """With no parameters it may be several statements, and the rows are the first one's."""
+        transformer, query = self._transformer, statement.encode()
+        if parameters:
+            values = transformer.dump_sequence(parameters, [PyFormat.AUTO] * len(parameters))
+            types, formats = transformer.types, transformer.formats
+            self.pgconn.send_query_params(query, values, types, formats, pq.Format.BINARY)
+            del values  # libpq has its own copy
+        else:
+            self.pgconn.send_query(query)
+        results = await self.wait(generators.execute(self.pgconn))
+        for result in results:
+            if result.status == pq.ExecStatus.FATAL_ERROR:
+                raise errors.error_from_result(result)
+        if not (count := results[0].ntuples):
+            return []
+        transformer.set_pgresult(results[0])
+        try:
+            return transformer.load_rows(0, count, tuple)
+        finally:
+            transformer.set_pgresult(None)  # which may be large
+
+    @cached_property
+    def _transformer(self) -> abc.Transformer:
+        return Transformer(self)
+
 
 logger = logging.getLogger(__name__)
 
@@ -325,3 +362,49 @@ def _sever(connection: DatabaseConnection) -> None:
         socket.socket(fileno=socket.dup(connection.fileno())) as duplicate,
     ):
         duplicate.shutdown(socket.SHUT_RDWR)
+
+
+_TRIAL_SECONDS = 0.5
+
+
+class Blockage:
+    """Knows when a database that answers takes no writes, as with a full disk or a locked table.
+
+    A blockage lasts until no statement is held up and a trial write has gone through. Without the
+    trial it would end whenever its callers gave up, or never, once they are kept away.
+    """
+
+    def __init__(self, try_writing: Callable[[], Awaitable[bool]]) -> None:
+        self.is_full = self.is_stalled = False
+        self._try_writing = try_writing
+        self._held_up: set[object] = set()
+        self._watching: asyncio.Task[None] | None = None
+
+    def report(self, caller: object, reason: str, *, is_full: bool) -> None:
+        """The caller counts as held up until it is forgotten."""
+        if is_full and not self.is_full:
+            logger.error(
+                "The database's disk is full, so new requests are refused: %s. Enlarge it, or make "
+                "room with SAM_RETENTION_DAYS or `sam-langgraph erase`.",
+                reason,
+            )
+        elif not (is_full or self.is_stalled):
+            logger.warning("The database holds work up, as when a table is locked: %s", reason)
+        self.is_full |= is_full
+        self.is_stalled |= not is_full
+        self._held_up.add(caller)
+        self._watching = self._watching or asyncio.create_task(self._watch(), context=Context())
+
+    def forget(self, caller: object) -> None:
+        self._held_up.discard(caller)
+
+    def close(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+
+    async def _watch(self) -> None:
+        while self._held_up or not await self._try_writing() or self._held_up:
+            await asyncio.sleep(_TRIAL_SECONDS)
+        self.is_full = self.is_stalled = False
+        self._watching = None
+        logger.info("The database takes writes again")

@@ -18,8 +18,7 @@ import psycopg
 from ...errors import SetupError
 from ..sqlite import files
 from ..sqlite.store import vectors_in
-from .connection import DatabaseConnection
-from .database import Database, describe
+from .database import Database, DatabaseConnection, describe
 from .schema import prepare_store
 from .store import root_label
 

@@ -2,6 +2,10 @@
 
 import asyncio
 import logging
+import marshal
+import os
+import subprocess
+import sys
 import threading
 import time
 import uuid
@@ -13,10 +17,17 @@ import psycopg
 
 from ... import clock
 from ...errors import SetupError
-from .connection import Rows
-from .database import Database, describe, is_at_connection_limit
+from ...settings.group import FileSecret, latest
+from . import standby_process
+from .database import (
+    Database,
+    Rows,
+    connection_options,
+    describe,
+    is_at_connection_limit,
+    system_certificates,
+)
 from .schema import IF_CURRENT, OUTDATED, outdated
-from .standby import Standby
 
 logger = logging.getLogger(__name__)
 
@@ -204,3 +215,48 @@ def _run(loop: asyncio.AbstractEventLoop, task: asyncio.Task[None]) -> None:
             loop.run_until_complete(task)
     finally:
         loop.close()
+
+
+class Standby:
+    """A child process that beats while the replica's threads cannot, as a node holds the GIL."""
+
+    def __init__(self, url: str, connect_timeout: int, replica: str, lease_seconds: float) -> None:
+        self._url = url
+        url_file = url.path if isinstance(url, FileSecret) else None
+        self._setup = (url_file, connect_timeout, replica, lease_seconds)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()  # between the event loop's thread and the heartbeat's
+
+    def start(self, until: float) -> None:
+        """Does nothing if it runs, or where /proc cannot show whether we are frozen."""
+        if sys.platform != "linux" or (self._process and self._process.poll() is None):
+            return
+        self.stop()
+        # With no site packages and few imports it starts in milliseconds, and stays small.
+        command = [sys.executable, "-S", "-P", standby_process.__file__]
+        env = dict(os.environ)
+        if certificates := system_certificates():  # for a URL with `sslrootcert=system`
+            env["SSL_CERT_FILE"] = certificates
+        with self._lock, suppress(OSError):
+            self._process = subprocess.Popen(
+                command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True, env=env
+            )
+            assert self._process.stdin
+            # The password goes by the pipe, since anyone can read a command line.
+            url = latest(self._url, connection_options)
+            setup = (os.getpid(), [str(path) for path in sys.path], until, url, *self._setup)
+            self._process.stdin.write(marshal.dumps(setup))
+            os.set_blocking(self._process.stdin.fileno(), False)
+
+    def note_beat(self, until: float) -> None:
+        """If no further beat follows, the standby beats in our place `until` a monotonic time."""
+        with self._lock, suppress(OSError):
+            if self._process and self._process.stdin:
+                self._process.stdin.write(b"%*.3f" % (standby_process.NOTE_BYTES, until))
+
+    def stop(self) -> None:
+        with self._lock:
+            process, self._process = self._process, None
+        if process:
+            with process:  # closes the pipe, and waits
+                process.kill()

@@ -19,11 +19,10 @@ from ...tasks import (
     conversation_key,
     key_segment,
 )
-from ..checkpoints.saver import ChunkSaver
-from ..checkpoints.values import ThreadValues, uploads_in
-from ..chunks.cache import ChunkCache
+from ..chunks import ChunkCache
 from ..codec import (
     decode_fields,
+    decode_outline,
     decode_request,
     decode_turn,
     encode_fields,
@@ -31,14 +30,18 @@ from ..codec import (
     encode_outcome,
     encode_request,
 )
-from ..contract import PAGE_BYTES, Lease, StorageFull
-from ..outlines import Outline, Span, decode_outline
-from ..retention import start_retention
+from ..contract import (
+    PAGE_BYTES,
+    Lease,
+    Outline,
+    Span,
+    StorageFull,
+    start_retention,
+)
+from ..saver import ChunkSaver, ThreadValues, uploads_in
 from ..store import Config
-from .checkpoints import PostgresTables
-from .connection import Rows
-from .database import SLOW_SECONDS, Database
-from .lease import PostgresLease
+from .database import SLOW_SECONDS, Database, Rows
+from .lease import PostgresLease, PostgresTables
 from .mailbox import PostgresMailbox
 from .moving import Move
 from .replica import Replica

@@ -23,8 +23,7 @@ from langgraph.store.base import (
 )
 
 from ..contract import Closed
-from ..namespaces import map_op, map_result
-from ..store import OTHER_DIMS, AgentStore, Batch, Config
+from ..store import OTHER_DIMS, AgentStore, Batch, Config, map_op, map_result
 from .database import SLOW_SECONDS, Database
 from .schema import prepare_store
 

@@ -18,7 +18,7 @@ from ..administration import (
     segments,
 )
 from ..codec import decode_fields
-from ..namespaces import escape, unescape
+from ..store import escape, unescape
 from . import files
 from .storage import SqliteStorage
 from .store import namespace_of, prefix_of

@@ -25,12 +25,11 @@ from ...tasks import (
     conversation_key,
     key_segment,
 )
-from ..checkpoints.saver import ChunkSaver
-from ..checkpoints.values import ThreadValues, uploads_in
-from ..chunks.cache import ChunkCache
+from ..chunks import ChunkCache
 from ..codec import (
     decode_fields,
     decode_order,
+    decode_outline,
     decode_request,
     decode_turn,
     encode_fields,
@@ -38,16 +37,22 @@ from ..codec import (
     encode_outcome,
     encode_request,
 )
-from ..contract import PAGE_BYTES, Closed, Lease
-from ..outlines import Outline, Record, Span, decode_outline
-from ..retention import start_retention
+from ..contract import (
+    PAGE_BYTES,
+    Closed,
+    Lease,
+    Outline,
+    Record,
+    Span,
+    start_retention,
+)
+from ..saver import ChunkSaver, ThreadValues, uploads_in
 from ..store import Config
 from . import files, turns
 from .checkpoints import SqliteTables
 from .database import STORED_BYTES, SqliteDatabase
-from .lease import SqliteLease
 from .store import SqliteStore
-from .turns import PAUSED, RECORDS, UNFINISHED, TurnRow
+from .turns import PAUSED, RECORDS, UNFINISHED, SqliteLease, TurnRow
 
 log = logging.getLogger(__name__)
 

@@ -25,9 +25,8 @@ from langgraph.store.base import (
     SearchOp,
 )
 
-from ..chunks.splitter import LARGEST_TEXT
-from ..namespaces import Namespace
-from ..store import OTHER_DIMS, AgentStore, Batch, Config
+from ..chunks import LARGEST_TEXT
+from ..store import OTHER_DIMS, AgentStore, Batch, Config, Namespace
 from .database import SqliteDatabase
 
 _PAGE_ITEMS, _PAGE_BYTES = 500, 1_000_000

@@ -1,29 +1,131 @@
-"""Cuts serialised values into chunks: long texts, objects, and runs of a long list's items."""
+"""Cuts serialised values into trees of chunks, so that what two values share is stored once.
+
+A step's state is mostly the last step's. `Splitter` cuts its bytes along their own structure: long
+texts, objects, and runs of a long list's items. A chunk is a run of literal bytes and of links,
+and is named by its digest. Joining the chunks gives back the serialiser's very bytes.
+
+docs/storage-format.md describes the stored form. postgres/schema.sql reads it too.
+"""
 
 import math
+import struct
+import threading
 from base64 import b64encode
-from collections.abc import Container, Sequence
+from collections import OrderedDict
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from hashlib import sha256
-from typing import Any
+from itertools import groupby
+from typing import Any, Generic, TypeVar
 from zlib import crc32
 
 import ormsgpack
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from . import msgpack
-from .cache import ChunkCache
-from .format import (
-    TYPE_PREFIX,
-    UPLOAD,
-    UPLOAD_AS_BASE64,
-    Link,
-    Part,
-    chunk_link,
-    encode,
-    upload_link,
-)
+TYPE_PREFIX = "sam_chunks:"  # before the serialiser's own type, on a value in this form
+
+# The first byte of each part.
+LITERAL, CHUNK, UPLOAD, UPLOAD_AS_BASE64 = b"LCUB"
+
+_LITERAL = struct.Struct(">BI")  # size; the bytes follow
+_UPLOAD = struct.Struct(">B32sII16s")  # turn id; start and size in its request record; digest
+_DIGEST_SIZE = 16
+
+
+class Link(bytes):
+    """A part that stands for a chunk or an uploaded file, in its stored form."""
+
+    __slots__ = ()
+
+
+Part = Link | bytes | memoryview
+
+
+def chunk_link(chunk: bytes) -> Link:
+    return Link(bytes([CHUNK]) + sha256(chunk).digest()[:_DIGEST_SIZE])
+
+
+def upload_link(kind: int, turn_id: str, start: int, content: bytes) -> Link:
+    """The digest tells two files apart if an erased turn's id is used again."""
+    return Link(_UPLOAD.pack(kind, turn_id.encode(), start, len(content), sha256(content).digest()))
+
+
+def upload_place(link: Link) -> tuple[str, int, int]:
+    """The turn whose request record holds the file, and the file's start and size there."""
+    _, turn_id, start, size, _ = _UPLOAD.unpack(link)
+    return turn_id.decode(), start, size
+
+
+def links_in(chunk: bytes) -> list[bytes]:
+    return [part for part in decode(chunk) if type(part) is Link]
+
+
+def encode(parts: Iterable[Part]) -> bytes:
+    encoded: list[Part] = []
+    for are_links, group in groupby(parts, lambda part: type(part) is Link):
+        run = list(group)
+        if not are_links:
+            encoded.append(_LITERAL.pack(LITERAL, sum(map(len, run))))
+        encoded += run
+    return b"".join(encoded)
+
+
+def decode(chunk: bytes) -> list[bytes]:
+    parts: list[bytes] = []
+    end = 0
+    while (start := end) < len(chunk):
+        if chunk[start] == LITERAL:
+            end += _LITERAL.size + _LITERAL.unpack_from(chunk, start)[1]
+            parts.append(chunk[start + _LITERAL.size : end])
+        else:
+            end += 1 + _DIGEST_SIZE if chunk[start] == CHUNK else _UPLOAD.size
+            parts.append(Link(chunk[start:end]))
+    return parts
+
+
+T = TypeVar("T")
+
+CACHE_BYTES = 32 * 2**20
+_PER_ENTRY = 400  # what Python spends on objects around the bytes
+
+
+class LruCache(Generic[T]):
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._size = 0
+        self._lock = threading.Lock()  # large values are split in other threads
+        self._entries: OrderedDict[bytes, tuple[T, int]] = OrderedDict()
+
+    def get(self, key: bytes) -> T | None:
+        with self._lock:
+            if entry := self._entries.get(key):
+                self._entries.move_to_end(key)
+                return entry[0]
+        return None
+
+    def put(self, key: bytes, value: T, size: int = 0) -> None:
+        if size > self._limit / 16:  # one file would push out many conversations
+            return
+        with self._lock:
+            self._size += size + _PER_ENTRY - self._entries.pop(key, (None, 0))[1]
+            self._entries[key] = value, size + _PER_ENTRY
+            while self._size > self._limit:
+                self._size -= self._entries.popitem(last=False)[1][1]
+
+
+class ChunkCache:
+    """What a replica remembers between turns, so that it neither fetches nor serialises it again.
+
+    Both tables are keyed by content, so neither goes stale. Neither says what is stored.
+    """
+
+    def __init__(self, limit: int | None = None) -> None:
+        limit = limit or CACHE_BYTES
+        self.parts = LruCache[list[bytes]](limit * 3 // 4)  # by the chunk's link
+        self.links = LruCache[Link](limit // 4)  # by a digest of what the chunk was made from
+
 
 # Sizes in bytes. They can change freely: a reader needs none of them.
 SMALLEST_VALUE = 1024  # a smaller one is stored whole
@@ -100,7 +202,7 @@ class Splitter:
                 items.append(link)
                 continue
             kind, data = self._serde.dumps_typed([message])
-            if kind != "msgpack" or data[0] != msgpack.ARRAY_OF_ONE:
+            if kind != "msgpack" or data[0] != ARRAY_OF_ONE:
                 return None
             self._spend(0 if held else len(data))
             parts = self._document(memoryview(data)[1:])
@@ -109,7 +211,7 @@ class Splitter:
             if key and len(parts) == 1 and type(parts[0]) is Link:
                 self._links.put(key, parts[0])
             items += parts
-        return [msgpack.array_header(len(messages)), *self._grouped(items)]
+        return [array_header(len(messages)), *self._grouped(items)]
 
     def _document(self, data: memoryview) -> list[Part]:
         """Splits one whole msgpack value. Anything else is one chunk."""
@@ -120,12 +222,12 @@ class Splitter:
         return parts if end == len(data) else [self._chunk(self._pieces(data))]
 
     def _value(self, data: memoryview, start: int) -> tuple[list[Part], int]:
-        kind, body, size = msgpack.header(data, start)
-        if kind is msgpack.Kind.CONTAINER:
+        kind, body, size = header(data, start)
+        if kind is Kind.CONTAINER:
             return self._container(data, start, body, size)
         end = body + size
         whole = data[start:end]
-        if kind is msgpack.Kind.OBJECT and size >= _SMALLEST_CONTAINER:
+        if kind is Kind.OBJECT and size >= _SMALLEST_CONTAINER:
             key = sha256(whole).digest()
             if not (link := self._known(key)):
                 link = self._chunk([data[start:body], *self._document(data[body:end])])
@@ -225,3 +327,47 @@ def _contents(message: Any) -> bytes:
         return ormsgpack.packb(held, option=_PLAIN_ONLY)
     except ormsgpack.MsgpackEncodeError:
         return b""
+
+
+# Where msgpack values begin and end, which no msgpack library tells.
+
+
+ARRAY_OF_ONE = 0x91
+
+
+class Kind(Enum):
+    SCALAR = "a number, a string, bytes or a constant"
+    CONTAINER = "an array or a map"
+    OBJECT = "an extension, in which LangGraph puts msgpack again"
+
+
+# By first byte: the kind, the width of the length that follows, a fixed size, and the factor from
+# that length to the size.
+_HEADERS: dict[int, tuple[Kind, int, int, int]] = {
+    **dict.fromkeys([*range(0x80), 0xC0, 0xC2, 0xC3, *range(0xE0, 0x100)], (Kind.SCALAR, 0, 0, 1)),
+    **{0x80 + n: (Kind.CONTAINER, 0, 2 * n, 1) for n in range(16)},
+    **{0x90 + n: (Kind.CONTAINER, 0, n, 1) for n in range(16)},
+    **{0xA0 + n: (Kind.SCALAR, 0, n, 1) for n in range(32)},
+    **{first + n: (Kind.SCALAR, 2**n, 0, 1) for first in (0xC4, 0xD9) for n in range(3)},
+    **{0xC7 + n: (Kind.OBJECT, 2**n, 0, 1) for n in range(3)},
+    **{0xCA + n: (Kind.SCALAR, 0, 4 * 2**n, 1) for n in range(2)},
+    **{first + n: (Kind.SCALAR, 0, 2**n, 1) for first in (0xCC, 0xD0) for n in range(4)},
+    **{0xD4 + n: (Kind.OBJECT, 0, 2**n, 1) for n in range(5)},
+    **{0xDC + n: (Kind.CONTAINER, 2 * 2**n, 0, 1) for n in range(2)},
+    **{0xDE + n: (Kind.CONTAINER, 2 * 2**n, 0, 2) for n in range(2)},
+}
+
+
+def header(data: memoryview, start: int) -> tuple[Kind, int, int]:
+    """The value's kind, where its body starts, and its size: in values for a container."""
+    kind, width, size, factor = _HEADERS[data[start]]
+    body = start + 1 + width
+    if width:
+        size = factor * int.from_bytes(data[start + 1 : body])
+    return kind, body + (kind is Kind.OBJECT), size  # an object's type takes one more byte
+
+
+def array_header(count: int) -> bytes:
+    if count < 16:
+        return bytes([0x90 + count])
+    return b"\xdc" + count.to_bytes(2) if count < 2**16 else b"\xdd" + count.to_bytes(4)

@@ -1,1 +1,0 @@
-"""LangGraph's checkpointer for both storages. Each provides only the rows, as `ThreadTables`."""
