@@ -9,7 +9,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from solace_agent_mesh_langgraph.agent import build_agent
 from solace_agent_mesh_langgraph.engine.channel import Delta, ReplyChannel
 from solace_agent_mesh_langgraph.engine.lifecycle import Engine
-from solace_agent_mesh_langgraph.graph.runner import GraphRunner
+from solace_agent_mesh_langgraph.graph.executor import GraphExecutor
 from solace_agent_mesh_langgraph.settings.serving import EngineSettings
 from solace_agent_mesh_langgraph.settings.storage import StorageSettings
 from solace_agent_mesh_langgraph.storage import make_storage
@@ -54,8 +54,8 @@ class Deployment:
             OPENED.append(self.storage)
         card = {"name": "A", "description": "d"}
         self.agent = agent = await build_agent(graph, card, "ns", context, **(options or {}))
-        runner = GraphRunner(agent, self.storage, settings, "ns", artifacts)
-        self.engine = Engine(self.storage, runner, settings)
+        executor = GraphExecutor(agent, self.storage, settings, "ns", artifacts)
+        self.engine = Engine(self.storage, executor, settings)
         self.service = self.engine.service
         return self
 

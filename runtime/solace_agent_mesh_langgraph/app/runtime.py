@@ -17,9 +17,9 @@ from ..engine.lifecycle import Engine
 from ..engine.scheduler import Observer
 from ..errors import SetupError
 from ..files import make_artifacts
-from ..graph.kept_store import KeptStore
-from ..graph.runner import GraphRunner
-from ..graph.threads import own_checkpointer
+from ..graph.executor import GraphExecutor
+from ..graph.stores import KeptStore
+from ..graph.thread import own_checkpointer
 from ..peers.services import Services
 from ..settings.config import Config
 from ..storage import make_storages
@@ -70,8 +70,8 @@ class ServedAgent:
         own = agent.graph.store
         self.kept_store = KeptStore(own, storage) if type(own) is InMemoryStore else None
         artifacts = make_artifacts(config.files, namespace)
-        runner = GraphRunner(agent, storage, config.engine, namespace, artifacts)
-        self.engine = Engine(storage, runner, config.engine, memory)
+        executor = GraphExecutor(agent, storage, config.engine, namespace, artifacts)
+        self.engine = Engine(storage, executor, config.engine, memory)
         self.services = Services(
             agent.name, self.engine, storage, config.peers, artifacts, config.auth.trust
         )

@@ -20,7 +20,7 @@ from ..app.runtime import Runtime, ServedAgent
 from ..concurrency import new_event_loop
 from ..errors import SetupError
 from ..graph.compat import CONFIG_KEY_CHECKPOINTER
-from ..graph.threads import Threads
+from ..graph.thread import Threads
 from ..jsontext import dump, jsonable
 from ..settings.broker import BrokerSettings
 from ..settings.config import Config

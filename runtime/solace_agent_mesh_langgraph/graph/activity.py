@@ -16,8 +16,8 @@ from ..auth.masking import mask, mask_text
 from ..engine.channel import Event, ModelCall, ModelResult, ToolCall, ToolResult
 from ..jsontext import dump, jsonable
 from .guards import StreamPolicy
+from .models.replies import text_of
 from .models.watch import model_name, reply_in, usage_of
-from .models.wording import text_of
 
 MAX_SHOWN = 16_000  # characters of a prompt, an argument or a result
 WITHHELD = "(withheld)"

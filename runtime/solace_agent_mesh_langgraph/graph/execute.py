@@ -18,9 +18,7 @@ from ..storage.contract import LeaseLost
 from ..tasks import Content, Outcome, Pause, Question, Request, State
 from . import inputs, outputs, shape
 from .beginning import first_input
-from .blocks import user_message
 from .compat import ending_steps
-from .history import added_since, as_declared, continues, messages_in, stored_messages
 from .interrupts.consent import consent
 from .interrupts.handover import AnswerFiles, Handover
 from .interrupts.pending import BREAKPOINT, has_breakpoints, state_update, with_review
@@ -34,11 +32,20 @@ from .interrupts.questions import (
     may_misfit,
     read_answers,
 )
+from .messages import (
+    SMALL_STATE_BYTES,
+    added_since,
+    as_declared,
+    continues,
+    messages_in,
+    size_of_state,
+    stored_messages,
+    user_message,
+)
 from .outbox import Outbox
-from .results import Results
-from .size import SMALL_STATE_BYTES, size_of_state
+from .outputs import Results
 from .stream.view import CallerView
-from .threads import LAST_EARLIER_MESSAGE, GraphChanged, GraphThread
+from .thread import LAST_EARLIER_MESSAGE, GraphChanged, GraphThread
 from .user import with_user
 
 log = logging.getLogger(__name__)

@@ -1,10 +1,14 @@
 """Turns what a graph produced into the content of a reply."""
 
+import base64
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
+from pathlib import PurePosixPath
 from typing import Any
+from zlib import crc32
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
@@ -13,22 +17,105 @@ from ..agent.importing import awaited
 from ..auth.masking import mask_text
 from ..engine.current import running_task
 from ..engine.turn import active_turn
-from ..jsontext import json_block, jsonable
+from ..jsontext import encode, json_block, jsonable
+from ..protocol.media_types import type_of
 from ..settings.serving import EngineSettings
-from ..tasks import Content, Outcome
+from ..tasks import Content, File, Outcome
 from . import keys, shape
 from .activity import MAX_SHOWN
-from .blocks import user_message
 from .guards import leaves_notes
-from .history import has_messages
-from .models.wording import text_of, without_thoughts
-from .replies import from_messages
-from .results import Results
+from .keys import result_keys
+from .messages import files_in, hands_back, has_messages, stored_messages, user_message
+from .models.replies import text_of, without_thoughts
 
 log = logging.getLogger(__name__)
 
 NO_ANSWER = "The agent finished without an answer."
 BESIDE_A_REPLY = re.compile(r"answer|generation|report|final_\w+")
+
+
+# Tells the results that a task has left in the state from those of earlier tasks.
+
+
+# A Deep Agent moves what is too large for its prompt into these.
+_OWN_FOLDERS = {"blobs", "conversation_history", "large_tool_results"}
+
+
+class Results:
+    """`stale` has a digest of each value and file that was there before. Checkpoints carry it."""
+
+    def __init__(self, agent: Agent, stale: Mapping[str, int] | None) -> None:
+        graph = agent.graph
+        self.stale = dict(stale or {})
+        self.keys = result_keys(agent)
+        self._has_files = "files" in graph.channels
+        self.is_needed = bool(self.keys) or self._has_files
+        # Early Deep Agents keep bare text there, which in another graph could mean anything.
+        self._takes_text_files = "todos" in graph.channels
+        self._is_new_task = stale is None
+        self._start: Mapping[str, Any] = {}
+
+    def start(self, values: Any, given: Any, *, is_new_turn: bool) -> None:
+        """Files go out with each turn, and values until the task has ended. Input is no result."""
+        states = [each for each in (values, given) if isinstance(each, Mapping)]
+        self._start = {key: value for each in states for key, value in each.items()}
+        if self._is_new_task:
+            self.stale |= {key: _digest(value) for key, value in self._values(self._start).items()}
+        for state in states if is_new_turn else ():
+            self.stale |= {f"/{path}": _digest(file) for path, file in self._files(state).items()}
+
+    def note(self, update: Any) -> None:
+        """A value that is worked out again is new. One that a node only hands back is not."""
+        written = update if isinstance(update, Mapping) else {}
+        # A subgraph, or a node that returns its whole state, hands back the conversation too.
+        had = stored_messages(self._start)
+        is_whole = bool(had) and had[0] in stored_messages(written)
+        for key, value in written.items():
+            is_other = value is not self._start.get(key)
+            if not isinstance(value, str):  # text alone is neither copied nor shared on the way
+                is_other = not is_whole and (is_other or isinstance(value, int))
+            if is_other:
+                self.stale.pop(key, None)
+
+    def values(self, state: Any) -> dict[str, Any]:
+        found = self._values(state).items()
+        return {k: v for k, v in found if k not in self.stale or self.stale[k] != _digest(v)}
+
+    def files(self, state: Any) -> list[File]:
+        found = self._files(state)
+        paths = [path for path in found if self.stale.get(f"/{path}") != _digest(found[path])]
+        names = Counter(PurePosixPath(path).name for path in found)
+        return [_file(path, found[path], names) for path in paths]
+
+    def _values(self, state: Any) -> dict[str, Any]:
+        values = state if isinstance(state, Mapping) else {}
+        return {key: values[key] for key in self.keys if values.get(key) is not None}
+
+    def _files(self, state: Any) -> dict[str, Mapping[str, Any]]:
+        stored = state.get("files") if self._has_files and isinstance(state, Mapping) else None
+        found = {}
+        for path, file in stored.items() if isinstance(stored, Mapping) else ():
+            entry = {"content": file} if self._takes_text_files and isinstance(file, str) else file
+            is_file = isinstance(entry, Mapping) and isinstance(entry.get("content"), str | list)
+            if is_file and not _OWN_FOLDERS.intersection(PurePosixPath(str(path)).parent.parts):
+                found[str(path)] = entry
+        return found
+
+
+def _digest(value: Any) -> int:
+    return crc32(
+        value.encode(errors="replace") if isinstance(value, str) else encode(jsonable(value))
+    )
+
+
+def _file(path: str, stored: Mapping[str, Any], names: Counter[str]) -> File:
+    name = PurePosixPath(path).name
+    name = name if names[name] == 1 else path.strip("/").replace("/", "_")
+    text = stored["content"] if isinstance(stored["content"], str) else "\n".join(stored["content"])
+    is_binary = stored.get("encoding") == "base64"
+    mime_type = type_of(name, File.mime_type if is_binary else "text/plain")
+    content = base64.b64decode(text) if is_binary else text.encode(errors="replace")
+    return File(name, mime_type, content)
 
 
 async def answer(
@@ -144,3 +231,33 @@ def _text_of(value: Any) -> str:
 def _or_placeholder(content: Content) -> Content:
     names = ", ".join(file.name for file in content.files)
     return replace(content, text=content.text or names or NO_ANSWER)
+
+
+# Finds the reply among the messages that a turn has added.
+
+
+_MAX_CLOSING_LENGTH = 120
+
+
+def from_messages(added: list[BaseMessage], direct_tools: Container[str | None] = ()) -> Content:
+    """The text of this turn's last model message, and the files of all of them.
+
+    A `return_direct` tool speaks for the model.
+    """
+    answers = [
+        each
+        for each in added
+        if isinstance(each, AIMessage) or (each.type == "tool" and each.name in direct_tools)
+    ]
+    files = [file for message in answers for file in files_in(message)]
+    texts = [each for each in answers if text_of(each).strip() or hands_back(each)]
+    if len(texts) > 2 and hands_back(texts[-2]) and not hands_back(texts[-1]):
+        worker, _, supervisor = map(text_of, texts[-3:])
+        if len(supervisor) <= _closing_length(worker):
+            return Content(f"{worker}\n\n{supervisor}", [], files)
+    return Content(next((text_of(m) for m in texts[::-1] if not hands_back(m)), ""), [], files)
+
+
+def _closing_length(answer: str) -> int:
+    """A supervisor's reply up to this long cannot have retold its worker's `answer`."""
+    return min(_MAX_CLOSING_LENGTH, len(answer) // 2)

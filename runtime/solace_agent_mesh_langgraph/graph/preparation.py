@@ -20,10 +20,10 @@ from ..tasks import Outcome, State, Steps, Usage
 from .compat import node_watcher
 from .execute import GraphExecution
 from .fencing import StepFence, step_fence
-from .models.endings import ModelFailure
+from .models.replies import ModelFailure
 from .models.watch import ModelWatch, model_watch
 from .steps.log import StepLog, step_log
-from .threads import CONTEXT_SOURCE, ENDED_AS, TURN, GraphThread
+from .thread import CONTEXT_SOURCE, ENDED_AS, TURN, GraphThread
 from .user import user_of, with_user
 
 log = logging.getLogger(__name__)

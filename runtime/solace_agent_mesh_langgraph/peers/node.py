@@ -10,7 +10,7 @@ from langchain_core.runnables import Runnable, RunnableLambda
 
 from ..auth.oauth import TokenSource
 from ..engine.current import running_task
-from ..graph.blocks import files_in, text_for, user_message
+from ..graph.messages import files_in, text_for, user_message
 from ..jsontext import dump
 from ..tasks import Content, File
 from .ask import converse, new_call

@@ -12,7 +12,7 @@ from langchain_aws import ChatBedrockConverse
 from langchain_openai import ChatOpenAI
 
 from solace_agent_mesh_langgraph.engine.current import Task
-from solace_agent_mesh_langgraph.graph.blocks import user_message
+from solace_agent_mesh_langgraph.graph.messages import user_message
 from solace_agent_mesh_langgraph.tasks import File
 
 PDF = File("Q3  报告_" + "x" * 300 + ".pdf", "application/octet-stream; name=x", b"%PDF-1.4")

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 from langgraph.store.memory import InMemoryStore
 
-from solace_agent_mesh_langgraph.graph.kept_store import KeptStore
+from solace_agent_mesh_langgraph.graph.stores import KeptStore
 from tests.runtime.storage.test_store import vector_server, vector_url  # noqa: F401
 from tests.support.http import HttpAgent
 

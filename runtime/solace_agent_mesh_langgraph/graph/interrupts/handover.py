@@ -19,7 +19,7 @@ from ...jsontext import dump, jsonable
 from ...tasks import Outcome, Pause, Question
 from .. import shape
 from ..compat import EndingStep, InterruptCall
-from ..history import as_declared, messages_in, open_tool_calls, stored_messages
+from ..messages import as_declared, messages_in, open_tool_calls, stored_messages
 from .kinds import UNCLEAR, InboxRequest, OpenQuestion
 from .questions import approves, ask, kinds
 from .reading import Reading, reading_in

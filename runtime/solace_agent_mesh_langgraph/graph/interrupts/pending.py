@@ -16,8 +16,8 @@ from ...errors import TaskError
 from ...jsontext import jsonable
 from ...tasks import Question
 from .. import shape
-from ..history import as_declared, messages_in, open_tool_calls
 from ..inputs import explain
+from ..messages import as_declared, messages_in, open_tool_calls
 from ..shape import per_graph
 
 

@@ -12,8 +12,8 @@ from ...engine.channel import Status
 from ..activity import loop_caller
 from ..compat import node_path
 from ..guards import StreamPolicy
+from ..models.replies import Wording, text_of
 from ..models.watch import model_name, reply_in
-from ..models.wording import Wording, text_of
 from .speech import Speech
 from .text import TextStream
 

@@ -5,9 +5,8 @@ from dataclasses import replace
 from langchain_core.messages import AIMessage, BaseMessage
 
 from ...tasks import Content
-from ..models.endings import ending_of, failure_of, says_nothing, with_notes
+from ..models.replies import ending_of, failure_of, says_nothing, text_of, with_notes
 from ..models.watch import model_watch
-from ..models.wording import text_of
 from ..outputs import NO_ANSWER
 
 

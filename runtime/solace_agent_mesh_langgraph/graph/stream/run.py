@@ -5,8 +5,8 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
-from ..history import has_messages
-from ..results import Results
+from ..messages import has_messages
+from ..outputs import Results
 from .answer import AnswerStream
 from .speech import Speech
 

@@ -6,8 +6,8 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage
 
 from ..guards import StreamPolicy
-from ..history import hands_back, messages_in
-from ..models.wording import text_of
+from ..messages import hands_back, messages_in
+from ..models.replies import text_of
 
 
 class Speech:

@@ -11,7 +11,7 @@ from ...settings.serving import EngineSettings
 from ...tasks import Content
 from ..activity import Activity
 from ..guards import StreamPolicy
-from ..results import Results
+from ..outputs import Results
 from .answer import AnswerStream
 from .conclusion import checked
 from .run import GraphRun

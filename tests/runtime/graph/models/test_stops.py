@@ -6,7 +6,7 @@ import pytest
 from langchain.agents.middleware import wrap_model_call
 from langchain_core.messages import AIMessage
 
-from solace_agent_mesh_langgraph.graph.models.endings import ending_of
+from solace_agent_mesh_langgraph.graph.models.replies import ending_of
 from tests.runtime.graph.models.providers import (
     Reply,
     anthropic_message,

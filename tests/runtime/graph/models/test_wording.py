@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, AIMessageChunk
 
-from solace_agent_mesh_langgraph.graph.models.wording import Wording, text_of
+from solace_agent_mesh_langgraph.graph.models.replies import Wording, text_of
 
 
 def streamed(pieces, model="any", prompt=()):

@@ -1,21 +1,121 @@
-"""Files as the content blocks of a message, and back."""
+"""Reads the message history in a graph's state."""
 
 import base64
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from email.message import Message
 from html import escape
-from typing import Any
+from typing import Any, cast
 
 from charset_normalizer import from_bytes
-from langchain_core.messages import BaseMessage, HumanMessage
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    ChatMessage,
+    HumanMessage,
+    ToolMessage,
+    convert_to_messages,
+    convert_to_openai_messages,
+)
 
 from ..engine.current import Task
-from ..jsontext import dump
+from ..jsontext import dump, footprint
 from ..protocol.media_types import UNKNOWN, extension_of, type_of
 from ..tasks import File
+from . import shape
+
+_USUAL_TYPES = {AIMessage, HumanMessage, ToolMessage}
+
+
+def has_messages(state: Any) -> bool:
+    """Whether it is a state with `messages`, or an entrypoint's bare list of them."""
+    if isinstance(state, list):
+        return bool(state) and all(isinstance(each, BaseMessage) for each in state)
+    return isinstance(state, Mapping) and "messages" in state
+
+
+def stored_messages(state: Any) -> list[Any]:
+    if not has_messages(state):
+        return []
+    found = state if isinstance(state, list) else state["messages"]
+    return list(found if isinstance(found, list | tuple) else filter(None, [found]))
+
+
+def messages_in(state: Any) -> list[BaseMessage]:
+    return [as_message(each) for each in stored_messages(state)]
+
+
+def as_message(stored: Any) -> BaseMessage:
+    if type(stored) in _USUAL_TYPES:  # converting each costs a sixth of a long chat's turn
+        return cast(BaseMessage, stored)
+    try:
+        [message] = convert_to_messages([stored])
+    except (ValueError, NotImplementedError):  # a graph may keep records of its own there
+        return ChatMessage(content="", role="unknown")
+    is_reply = isinstance(message, ChatMessage) and message.role in ("assistant", "ai")
+    return AIMessage(message.content, id=message.id) if is_reply else message
+
+
+def as_declared(graph: Any, messages: list[BaseMessage]) -> list[Any]:
+    """In the form in which the graph keeps its messages."""
+    kind = shape.message_type(graph)
+    if kind is dict:
+        return [*convert_to_openai_messages(messages)]
+    return [str(each.text) if kind is str else each for each in messages]
+
+
+def hands_back(message: BaseMessage) -> bool:
+    """Whether it is the "Transferring back" that langgraph-supervisor adds for a worker."""
+    return bool(message.response_metadata.get("__is_handoff_back"))
+
+
+def open_tool_calls(messages: list[BaseMessage]) -> list[dict[str, Any]]:
+    """The calls of the last model turn that have no result."""
+    answered = set()
+    for message in reversed(messages):
+        if isinstance(message, ToolMessage):
+            answered.add(message.tool_call_id)
+        elif isinstance(message, AIMessage):
+            calls = (*message.tool_calls, *message.invalid_tool_calls)
+            return [dict(call) for call in calls if call["id"] and call["id"] not in answered]
+        else:
+            break
+    return []
+
+
+def added_since(messages: list[BaseMessage], earlier: set[str | None]) -> list[BaseMessage]:
+    """The messages after the last one whose id is among the `earlier` ones."""
+    for index in reversed(range(len(messages))):
+        if messages[index].id and messages[index].id in earlier:
+            return messages[index + 1 :]
+    return messages
+
+
+def continues(messages: list[BaseMessage], earlier: list[BaseMessage]) -> bool:
+    """Equality of messages ignores their ids, so those are compared too."""
+    start = messages[: len(earlier)]
+    return [each.id for each in start] == [each.id for each in earlier] and start == earlier
+
+
+# How much memory a thread's state takes. Most of a large one is earlier uploads.
+
+
+# Up to this, a conversation does not count against the budget, so plain chats never wait for it.
+SMALL_STATE_BYTES = 1_000_000
+
+
+def size_of_state(values: Any) -> int:
+    """Counts the messages, and text or bytes under a key of their own."""
+    fields = values.values() if isinstance(values, dict) else ()
+    held = [value for value in fields if isinstance(value, str | bytes)]
+    held += [getattr(message, "content", message) for message in stored_messages(values)]
+    return footprint(held)
+
+
+# Files as the content blocks of a message, and back.
+
 
 _DATA_URI = re.compile(r"data:([^;,]*)[^,]*;base64,")
 _FILE_BLOCKS = ("file", "image", "audio", "video", "text-plain")

@@ -32,13 +32,13 @@ from .guards import StreamPolicy
 from .outbox import Outbox
 from .preparation import PreparedExecution
 from .stream.view import CallerView
-from .threads import GraphThread, Threads
+from .thread import GraphThread, Threads
 from .user import GuardedStore
 
 log = logging.getLogger(__name__)
 
 
-class GraphRunner:
+class GraphExecutor:
     def __init__(
         self,
         agent: Agent,

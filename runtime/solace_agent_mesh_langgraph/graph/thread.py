@@ -18,10 +18,9 @@ from ..errors import TaskError
 from ..storage.contract import Lease, LeaseLost, TaskStorage
 from ..tasks import Question, Request, State, TurnRecord
 from . import changes, shape
-from .changes import STATE_KEYS, Misfit
+from .changes import STATE_KEYS, Misfit, fingerprint, variant
 from .checkpointer import ThreadSaver
 from .compat import CONFIG_KEY_CHECKPOINTER
-from .fingerprint import fingerprint, variant
 from .interrupts.pending import pending_questions
 
 # Keys in a checkpoint's metadata, by which a later attempt or turn knows what has happened.
