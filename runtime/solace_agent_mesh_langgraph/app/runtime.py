@@ -296,10 +296,9 @@ class Runtime:
 
     async def _join_mesh(self, wait: float, if_away: Callable[[], Awaitable[None]] | None) -> None:
         from ..mesh.client import MeshClient
-        from ..mesh.context import MeshContext
+        from ..mesh.common import MeshContext, Topics
         from ..mesh.server import MeshServer
         from ..mesh.solace import Connection
-        from ..mesh.topics import Topics
 
         connection = self._connection = Connection(self.config.broker)
         settings = self.config.mesh

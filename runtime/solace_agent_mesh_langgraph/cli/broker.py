@@ -8,7 +8,7 @@ import click
 
 from ..app import signals
 from ..devbroker import DevBroker
-from ..devbroker.options import Options
+from ..devbroker.router import Options
 from ..errors import SetupError
 
 PEM_FILE = click.Path(exists=True, dir_okay=False)

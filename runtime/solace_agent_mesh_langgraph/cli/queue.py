@@ -81,15 +81,15 @@ async def _check_unused(
     connection: "Connection", settings: "MeshSettings", agent: str, *, force: bool
 ) -> None:
     """A client cannot ask how much a queue holds, so this takes messages and gives them back."""
+    from ..mesh.common import Topics
     from ..mesh.directory import Directory
     from ..mesh.solace import QueueMissing, QueueSpec
-    from ..mesh.topics import Topics
 
     topics, name = Topics(settings.namespace), settings.queues_for(agent).durable
     waiting, cards = Counter[str](), Directory()
 
     def count(message: "Message") -> None:
-        is_event = message.topic.startswith(topics.session_event(""))
+        is_event = message.topic.startswith(topics.session_events)
         waiting["events" if is_event else "requests"] += 1
 
     spec = QueueSpec(name, shared=True, create=False)

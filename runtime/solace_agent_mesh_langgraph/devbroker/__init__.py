@@ -1,5 +1,5 @@
 """An in-memory broker for the real Solace client. For development and tests, never production."""
 
-from .server import DevBroker
+from .listener import DevBroker
 
 __all__ = ["DevBroker"]

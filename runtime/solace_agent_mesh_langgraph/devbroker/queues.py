@@ -1,10 +1,11 @@
-"""Queues, and the consumers bound to them."""
+"""Queues, their subscriptions, and the consumers bound to them."""
 
 from __future__ import annotations
 
 import asyncio
 import bisect
 import itertools
+import re
 import struct
 import time
 from collections import OrderedDict, deque
@@ -12,15 +13,65 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from .codes import ALL_PERMISSIONS, GUARANTEED, MUST_UNDERSTAND, Arg, Header, Op
-from .topics import Subscriptions
-from .wire import Refused, flow_frame, frame, param, status
+from .wire import (
+    ALL_PERMISSIONS,
+    GUARANTEED,
+    MUST_UNDERSTAND,
+    Arg,
+    Header,
+    Op,
+    Refused,
+    flow_frame,
+    frame,
+    param,
+    status,
+)
 
+MAX_SUBSCRIPTIONS = 10_000  # on one connection or queue
+MAX_TOPIC = 250
+SHARE_PREFIX = re.compile(rb"^#share/[^/]+/")
 # Charged to quotas for each message, so that empty ones fill a queue too.
 BOOKKEEPING_BYTES = 400
 # Three header parameters in one step: the id, the previous id on this flow, and the flow.
 DELIVERY = struct.Struct(">BBQBBQBBI")
 ID, PREVIOUS_ID = MUST_UNDERSTAND | Header.ID, MUST_UNDERSTAND | Header.PREVIOUS_ID
+
+
+class Subscriptions:
+    def __init__(self) -> None:
+        self._patterns: dict[bytes, re.Pattern[bytes]] = {}
+
+    def __contains__(self, subscription: bytes) -> bool:
+        return subscription in self._patterns
+
+    def add(self, subscription: bytes) -> None:
+        if subscription in self._patterns:
+            raise Refused(400, "Subscription Already Exists")
+        if len(self._patterns) >= MAX_SUBSCRIPTIONS:
+            raise Refused(400, "Max Num Subscriptions Exceeded")
+        self._patterns[subscription] = _compile(subscription)
+
+    def remove(self, subscription: bytes) -> None:
+        if self._patterns.pop(subscription, None) is None:
+            raise Refused(400, "Subscription Not Found")
+
+    def matching(self, topic: bytes) -> list[bytes]:
+        return [text for text, pattern in self._patterns.items() if pattern.fullmatch(topic)]
+
+
+def _compile(subscription: bytes) -> re.Pattern[bytes]:
+    """A `*` that ends a level matches the rest of it; a last level `>` matches one or more."""
+    levels = SHARE_PREFIX.sub(b"", subscription).split(b"/")
+    if not all(levels) or len(subscription) > MAX_TOPIC:
+        raise Refused(400, "Topic Parse Error")
+    parts = [
+        re.escape(level[:-1]) + b"[^/]*" if level.endswith(b"*") else re.escape(level)
+        for level in levels
+    ]
+    if levels[-1] == b">":
+        parts[-1] = b".+"
+    spare_inboxes = b"(?!#P2P/)" if levels[0] in (b"*", b">") else b""
+    return re.compile(spare_inboxes + b"/".join(parts), re.DOTALL)
 
 
 class Line(Protocol):

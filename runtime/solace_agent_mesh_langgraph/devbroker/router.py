@@ -1,18 +1,47 @@
-"""The state that all clients share, and where a published message goes."""
+"""The broker's options, the state that all clients share, and where a published message goes."""
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
 
 from ..errors import SetupError
-from .codes import GUARANTEED, MAY_CONSUME, QUEUE_PREFIX, TEMPORARY_QUEUE_PREFIX
-from .options import MAX_DURABLE_NAME, MAX_QUEUES, MAX_TEMPORARY_NAME, MAX_TOPIC, Options
-from .queues import Line, Message, Queue, Spool
-from .topics import SHARE_PREFIX, Subscriptions
-from .wire import Refused, frame
+from .queues import MAX_TOPIC, SHARE_PREFIX, Line, Message, Queue, Spool, Subscriptions
+from .wire import GUARANTEED, MAY_CONSUME, QUEUE_PREFIX, TEMPORARY_QUEUE_PREFIX, Refused, frame
 
+MAX_QUEUES = 1_000
+MAX_DURABLE_NAME, MAX_TEMPORARY_NAME = 200, 250
 QUEUE_NAME = re.compile(r"(?!#)[^/'<>*?&;]+(/[^/'<>*?&;]+)*")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    tls_cert: str | Path | None = None
+    tls_key: str | Path | None = None
+
+    # With none of these any login is accepted; otherwise only the ones given.
+    user: str | None = None
+    password: str | None = None
+    tokens: Sequence[str] = ()
+    tls_client_ca: str | Path | None = None
+
+    queues: Mapping[str, Sequence[str]] = field(default_factory=dict)  # name: subscriptions
+    exclusive_queues: bool = False  # the provisioned ones
+    forbid_queues: Literal["durable", "all"] | None = None
+    refuse_publish: Sequence[str] = ()
+    refuse_count: int | None = None
+    refuse_subscribe: Sequence[str] = ()
+    refuse_unmatched: bool = False
+
+    max_message_size: int = 10_000_000
+    queue_quota: int = 100_000_000
+    total_quota: int = 500_000_000
+    max_unacked: int = 10_000
+    missed_keepalives: int = 3
+    linger: float = 60.0
+    respect_ttl: bool = False
 
 
 @dataclass(eq=False)

@@ -1,12 +1,16 @@
-"""Moves a request's files out of SAM's store, and a reply's into it."""
+"""Moves a request's files out of SAM's store, and a reply's into it.
+
+A node of a SAM workflow gets its input and gives its output as such files, in JSON.
+"""
 
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from .. import jsontext
 from ..errors import TaskError
-from ..files import NO_STORE, Artifacts, is_stored, named_files
+from ..files import NO_STORE, Artifacts, is_stored, named_files, version_of
 from ..files.names import safe_name, with_suffix
 from ..tasks import Content, File, Outcome, Request
 
@@ -95,3 +99,47 @@ def _size(content: Content, outcome: Outcome) -> int:
     inline = sum(len(file.content or b"") * 4 // 3 + 500 for file in content.files)
     questions = [question.value for question in outcome.questions]
     return inline + len(jsontext.encode([content.text, content.data, questions]))
+
+
+def node_input(content: Content) -> Content:
+    """The input file becomes data. If it holds only `text`, that is also the message."""
+    source = next((f for f in content.files if f.mime_type == "application/json"), None)
+    if source is None or source.content is None:
+        return content
+    try:
+        value = jsontext.parse(source.content)
+    except ValueError as error:
+        raise TaskError(f"The node's input is not valid JSON: {error}.") from None
+    files = [file for file in content.files if file is not source]
+    match value:
+        case {"text": str(text), **others} if not others:
+            return Content("\n\n".join(filter(None, (content.text, text))), [value], files)
+    return Content(content.text, [value, *content.data], files)
+
+
+async def node_output(outcome: Outcome, attachments: Attachments) -> Outcome:
+    route, content = attachments.request.route, outcome.content
+    if outcome.state == "input-required" and not route["forms"]:
+        raise TaskError(f"A workflow cannot answer the agent's question:\n\n{content.text}")
+    if outcome.state != "completed":
+        return outcome
+    value = _output(content, route["node"]["has_schema"])
+    if attachments.artifacts is None and route["sam2"]:  # SAM 2 takes the output inline
+        return await attachments.pack(replace(outcome, content=replace(content, data=[value])))
+    file = File(route["node"]["output_name"], "application/json", jsontext.encode(value))
+    saved = await attachments.save(file)
+    result = {
+        "type": "structured_invocation_result",
+        "status": "success",
+        "output_artifact_ref": {"name": saved.name, "version": version_of(str(saved.uri))},
+    }
+    packed = await attachments.pack(replace(outcome, content=replace(content, data=[])))
+    content = replace(packed.content, data=[result], files=[saved, *packed.content.files])
+    return replace(packed, content=content)
+
+
+def _output(content: Content, has_schema: bool) -> Any:
+    if content.data:
+        return content.data[0]
+    value = jsontext.json_or_text(content.text) if has_schema else None
+    return value if isinstance(value, dict) else {"text": content.text}

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from ..engine.admission import LOOK_AHEAD
 from ..errors import SetupError
 from ..protocol.jsonrpc import RpcError, is_id, read_call
-from .context import MeshContext
+from .common import MeshContext
 from .inbound import read_request, requester_of, task_ids, user_of
 from .reply import MeshChannel
 from .solace import Message, Subscriber

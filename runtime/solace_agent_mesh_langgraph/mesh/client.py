@@ -15,10 +15,10 @@ from ..errors import SetupError, TaskError
 from ..protocol.jsonrpc import write_call
 from ..protocol.parts import write_parts
 from ..tasks import Outcome
+from .common import Topics, publishable
 from .directory import SLOWEST_ROUND_SECONDS, Directory
 from .pending_call import OutgoingCall, PendingCall, new_id
 from .solace import Connection, Message, PublishError, QueueSpec
-from .topics import Topics, publishable
 
 log = logging.getLogger(__name__)
 

@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 import logging
+import uuid
 from collections.abc import Coroutine
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
+from .. import jsontext
 from ..engine.answers import answer_to
 from ..protocol import jsonrpc
 from ..protocol.jsonrpc import Json, NotARequest, RpcCall, RpcError, RpcId
-from ..tasks import Identity, Request, Requester, TurnRecord
-from ..user_ids import MESH_PREFIX
-from . import forms, sessions
-from .context import MeshContext
+from ..tasks import Identity, Request, Requester, TurnRecord, conversation_key
+from ..user_ids import MESH_PREFIX, from_mesh
+from . import display
+from .common import MeshContext
 from .inbound import (
     ORIGIN,
     KeyAwaited,
@@ -25,13 +28,14 @@ from .inbound import (
 )
 from .outbound import SamEncoder
 from .reply import MeshChannel
-from .solace import Message
+from .solace import Message, PublishError
 
 if TYPE_CHECKING:
     from .trust import Verifier
 
 log = logging.getLogger(__name__)
 
+SESSION_ACTIONS = ("deleted", "compact_request")
 _METHODS = "message/send, message/stream, tasks/get and tasks/cancel"
 
 
@@ -53,8 +57,8 @@ class Dispatcher:
 
     def on_message(self, message: Message) -> None:
         """Never waits, so that turns reach the service in the order in which they came."""
-        if message.topic.startswith(self._mesh.topics.session_event("")):
-            self._start(sessions.on_session_event(self._mesh, message), message, None)
+        if message.topic.startswith(self._mesh.topics.session_events):
+            self._start(on_session_event(self._mesh, message), message, None)
             return
         rpc_id = None
         try:
@@ -84,7 +88,7 @@ class Dispatcher:
         identity = self.verifier.admit(call, message) if self.verifier else None
         if call.method == "tasks/get":
             self._start(self._get(call, message), message, call.id)
-        elif response := forms.response_in(call.params):
+        elif response := display.response_in(call.params):
             self._start(self._answer_form(call, response, message, identity), message, call.id)
         else:
             waited, topics = message.may_have_waited or message.redelivered, self._mesh.topics
@@ -116,7 +120,7 @@ class Dispatcher:
                 asked,
                 asked.request.route,
                 message_id=f"answer {asked.request.turn_id}",
-                content=forms.answer_in(response.get("data")),
+                content=display.answer_in(response.get("data")),
                 metadata=asked.request.metadata | {"invoked_with_artifacts": None},
                 identity=identity,
             )
@@ -199,3 +203,47 @@ class Dispatcher:
 def _named_user(message: Message) -> Requester:
     """With no user, a cancel may reach anyone's task, but a read only the default user's."""
     return Requester(ORIGIN, user_of(message.properties))
+
+
+async def on_session_event(mesh: MeshContext, message: Message) -> None:
+    try:
+        event = jsontext.parse(message.payload)
+    except ValueError:
+        log.warning("Ignored a session event that is not JSON")
+        event = None
+    match event:
+        # Whichever agent the chat was with, it may have delegated to this one.
+        case {
+            "event_type": "session.deleted",
+            "data": {"session_id": str(context_id), "user_id": str(named)},
+        }:
+            user_id = from_mesh(named)
+            for peer in await mesh.engine.service.erase(conversation_key(user_id, context_id)):
+                copy = {"session_id": peer.context_id, "user_id": user_id, "agent_id": peer.agent}
+                await _send(mesh, "deleted", copy)
+        case {"event_type": "session.compact_request", "data": {"agent_id": agent} as asked} if (
+            agent == mesh.agent.name
+        ):
+            # Unanswered, the gateway would keep the user waiting for a minute.
+            refusal = {
+                "correlation_id": asked.get("correlation_id"),
+                "success": False,
+                "error_message": "This agent's graph manages its own history.",
+            }
+            await _send(mesh, "compact_response", refusal)
+    message.ack()
+
+
+async def _send(mesh: MeshContext, action: str, data: Json) -> None:
+    event = {
+        "event_type": f"session.{action}",
+        "event_id": uuid.uuid4().hex,
+        "timestamp": datetime.now(UTC).isoformat(),
+        "source_component": f"{mesh.agent.name}_agent",
+        "namespace": mesh.topics.namespace,
+        "data": data,
+    }
+    try:
+        await mesh.connection.deliver(mesh.topics.session_events + action, jsontext.encode(event))
+    except PublishError as error:
+        log.warning("The broker refused the event session.%s: %s", action, error)

@@ -1,8 +1,9 @@
 """Reads a SAM request: the user's own words, who is asking, and how to reach them."""
 
-import contextlib
 import hashlib
 import re
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from .. import clock, jsontext
@@ -11,16 +12,19 @@ from ..protocol.jsonrpc import INVALID_REQUEST, RpcCall, RpcError, invalid_param
 from ..protocol.methods import read_content
 from ..tasks import MAX_ID_LENGTH, Content, Identity, Request, Requester, Route
 from ..user_ids import from_mesh
-from . import events
+from .common import Topics, publishable
 from .solace import Message
-from .topics import Topics, publishable
 
 ORIGIN = "mesh"
 DEFAULT_USER = "default_user"
 SUBTASK_PREFIX = "a2a_subtask_"
+CONTEXT_PREFIX = "event-mesh-session-"  # SAM 1.28 makes such a context for each broker event
 
 _TRACE_FIELD = re.compile(r"[ -~]{1,512}")
 _REMINDER = re.compile(r"\s*REMINDER: When you complete this task")
+# The closing quote is optional, so that an open string is scanned only once.
+_PYTHON_TOKEN = re.compile(r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?|True|False|None""")
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 
 class Untrusted(RpcError):
@@ -69,9 +73,9 @@ def read_request(
     context_id = str(sent.get("contextId") or task_id)
     if _is_unattended(properties, context_id):
         route["unattended"] = True
-    is_event = properties.get("trigger") == "event" or context_id.startswith(events.CONTEXT_PREFIX)
+    is_event = properties.get("trigger") == "event" or context_id.startswith(CONTEXT_PREFIX)
     if is_event and node is None and not metadata.get("parentTaskId"):
-        content = events.with_payload(content)
+        content = with_payload(content)
     route["clock_lag"] = 0 if may_have_waited else clock.now() - sent_at
     return Request(
         task_id=task_id,
@@ -162,7 +166,7 @@ def _is_unattended(properties: dict[str, Any], context_id: str) -> bool:
     return (
         properties.get("trigger") in ("scheduled", "event", "eval")
         or str(properties.get("clientId")).startswith("scheduler_")
-        or context_id.startswith(("scheduled_task_", events.CONTEXT_PREFIX, "mcp-client-"))
+        or context_id.startswith(("scheduled_task_", CONTEXT_PREFIX, "mcp-client-"))
     )
 
 
@@ -182,7 +186,7 @@ def _trace(properties: dict[str, Any], metadata: dict[str, Any]) -> dict[str, st
 def _can_show_forms(properties: dict[str, Any]) -> bool:
     capabilities = properties.get("gatewayCapabilities")
     if isinstance(capabilities, str):
-        with contextlib.suppress(ValueError):
+        with suppress(ValueError):
             capabilities = jsontext.parse(capabilities)
     if isinstance(capabilities, dict):
         return capabilities.get("interactive_user_input") is not False
@@ -195,3 +199,27 @@ def _sent_at(message: Message) -> float:
     now = clock.now()
     # Rounded up, or an instant answer would seem to be older than its question.
     return min(now, (milliseconds + 1) / 1000 if milliseconds else message.sent_at or now)
+
+
+def with_payload(content: Content) -> Content:
+    """Reads the payload of a broker event, which SAM's event gateway sends as text.
+
+    An object or a list becomes data, and its text JSON. Any other text stays as it is.
+    """
+    text = content.text
+    if content.data or not text.lstrip().startswith(("{", "[")):
+        return content
+    with suppress(ValueError):
+        return replace(content, data=[jsontext.parse(text)])
+    # Without a template the gateway sends Python's `str(payload)`. `ast.literal_eval` would read
+    # that too, but without the JSON parser's limits on memory.
+    with suppress(ValueError):
+        text = _PYTHON_TOKEN.sub(_as_json, text)
+        return replace(content, text=text, data=[jsontext.parse(text)])
+    return content
+
+
+def _as_json(token: re.Match[str]) -> str:
+    return _CONSTANTS.get(token[0]) or jsontext.dump(
+        token[0][1:-1].encode("latin-1", "backslashreplace").decode("unicode_escape")
+    )

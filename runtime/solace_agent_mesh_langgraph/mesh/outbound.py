@@ -11,9 +11,8 @@ from ..files import is_stored, version_of
 from ..protocol.jsonrpc import Json
 from ..protocol.parts import data_part, file_part, text_part, write_questions
 from ..tasks import File, Outcome, Request, TurnRecord
-from . import events
-from .activity import token_usage
-from .guillemets import defuse
+from . import inbound
+from .display import defuse, token_usage
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class SamEncoder:
     @property
     def _goes_to_event_gateway(self) -> bool:
         request = self.request
-        return request.context_id.startswith(events.CONTEXT_PREFIX) and request.delegator is None
+        return request.context_id.startswith(inbound.CONTEXT_PREFIX) and request.delegator is None
 
     def refusal(self, text: str) -> Json:
         """A failed Task for a request that was never taken in."""

@@ -19,11 +19,10 @@ from ..protocol.jsonrpc import INTERNAL_ERROR, Json, RpcError, write_error, writ
 from ..protocol.parts import data_part, file_part, text_part
 from ..tasks import Content, Outcome, Request, Requester, Route, TurnRecord
 from ..user_ids import AUTH_PREFIX, MESH_PREFIX
-from . import forms, workflow
-from .activity import signal
+from . import attachments, display
 from .attachments import Attachments
-from .context import MeshContext
-from .guillemets import defuse, split_undecided
+from .common import MeshContext
+from .display import defuse, signal, split_undecided
 from .inbound import whole_number
 from .outbound import SamEncoder
 from .solace import Message, PublishError
@@ -104,7 +103,7 @@ class MeshChannel(ReplyChannel):
         content = await self._attachments.fetch(content, self._make_room)
         if "node" not in self._route:
             return content
-        content = workflow.node_input(content)
+        content = attachments.node_input(content)
         if self._mesh.agent.takes_messages and _only_text(content.data):
             return replace(content, data=[])
         return content
@@ -119,7 +118,7 @@ class MeshChannel(ReplyChannel):
         if outcome.questions and nobody_can_answer(self._request):
             raise TaskError(f"Nobody is there to answer its question:\n\n{outcome.content.text}")
         if "node" in self._route:
-            return await workflow.node_output(outcome, self._attachments)
+            return await attachments.node_output(outcome, self._attachments)
         return await self._attachments.pack(outcome)
 
     async def deliver(self, outcome: Outcome, *, repeated: bool) -> None:
@@ -158,7 +157,7 @@ class MeshChannel(ReplyChannel):
         """The task stays open for SAM, but its turn is over: any replica can take the answer."""
         asked = TurnRecord(self._request, outcome)
         if await self._mesh.engine.service.is_open(asked):
-            part = data_part(forms.form(self._request.turn_id, outcome))
+            part = data_part(display.form(self._request.turn_id, outcome))
             update = self._encoder.update([part], f"{self._request.turn_id}-form", "input-required")
             if await self._confirmed(self._status_topic, update):
                 await self._end(outcome)
@@ -169,7 +168,7 @@ class MeshChannel(ReplyChannel):
     async def _watch_form(self, outcome: Outcome) -> None:
         """Ends the task as a plain question if the form expires or the chat moves on."""
         engine, closing = self._mesh.engine, self._mesh.closing
-        while not closing.is_set() and clock.now() < outcome.ended_at + forms.FORM_SECONDS:
+        while not closing.is_set() and clock.now() < outcome.ended_at + display.FORM_SECONDS:
             try:
                 await asyncio.wait_for(closing.wait(), self._mesh.settings.keep_alive_interval)
             except TimeoutError:

@@ -10,10 +10,9 @@ from typing import Any, NoReturn
 
 from .. import jsontext
 from ..engine.admission import LOOK_AHEAD
-from . import sessions
 from .backlog import Backlog
-from .context import MeshContext
-from .dispatch import Dispatcher
+from .common import MeshContext
+from .dispatch import SESSION_ACTIONS, Dispatcher
 from .inbound import ORIGIN
 from .lock import AgentLock
 from .reply import MeshChannel
@@ -182,7 +181,8 @@ class MeshServer:
             await asyncio.sleep(0.01)
 
     async def _consume(self) -> Consumer:
-        topics = [self._requests, *map(self._topics.session_event, sessions.ACTIONS)]
+        events = [self._topics.session_events + action for action in SESSION_ACTIONS]
+        topics = [self._requests, *events]
         fitting = self._admission.buffer_bytes // self._engine.settings.max_request_bytes
         in_transit = min(max(fitting, MIN_IN_TRANSIT), MAX_IN_TRANSIT)
 

@@ -20,7 +20,7 @@ from ..auth.tokens import (
 from ..protocol.jsonrpc import RpcCall
 from ..tasks import Identity
 from ..user_ids import is_http_user
-from .context import MeshContext
+from .common import MeshContext
 from .inbound import KeyAwaited, Untrusted, whole_number
 from .solace import Message
 

@@ -4,7 +4,7 @@ import contextlib
 import socket
 
 from solace_agent_mesh_langgraph.devbroker import wire
-from solace_agent_mesh_langgraph.devbroker.codes import Arg, Header, Kind, Login, Op
+from solace_agent_mesh_langgraph.devbroker.wire import Arg, Header, Kind, Login, Op
 
 KEEPALIVE = wire.control_frame(Kind.KEEPALIVE)
 

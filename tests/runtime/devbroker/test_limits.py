@@ -4,10 +4,12 @@ import pytest
 from solace.messaging.resources.queue import Queue
 from solace.messaging.resources.topic import Topic
 
-from solace_agent_mesh_langgraph.devbroker import connection, consuming, publishing, router, topics
-from solace_agent_mesh_langgraph.devbroker.codes import Arg, Kind, Op
+from solace_agent_mesh_langgraph.devbroker import clients, listener, queues, router
 from solace_agent_mesh_langgraph.devbroker.wire import (
     FIXED,
+    Arg,
+    Kind,
+    Op,
     control_frame,
     flow_frame,
     flow_params,
@@ -71,7 +73,7 @@ def test_a_bad_websocket_frame_drops_its_sender(lab):
 
 
 def test_a_connection_must_log_in_soon(lab, monkeypatch):
-    monkeypatch.setattr(connection, "LOGIN_SECONDS", 0.05)
+    monkeypatch.setattr(listener, "LOGIN_SECONDS", 0.05)
     with RawClient(lab.port) as idler:
         assert idler.is_dropped()
 
@@ -187,9 +189,9 @@ def test_topics_have_at_most_250_bytes(lab):
 @pytest.mark.parametrize(
     ("module", "limit", "make_request"),
     [
-        (topics, "MAX_SUBSCRIPTIONS", subscribe),
+        (queues, "MAX_SUBSCRIPTIONS", subscribe),
         (router, "MAX_QUEUES", lambda name: queue_request(Op.CREATE_QUEUE, name)),
-        (consuming, "MAX_CONSUMERS", lambda name: queue_request(Op.BIND, b"#P2P/QTMP/" + name)),
+        (clients, "MAX_CONSUMERS", lambda name: queue_request(Op.BIND, b"#P2P/QTMP/" + name)),
     ],
 )
 def test_counts_are_limited(lab, monkeypatch, module, limit, make_request):
@@ -200,7 +202,7 @@ def test_counts_are_limited(lab, monkeypatch, module, limit, make_request):
 
 
 def test_connections_are_limited(lab, monkeypatch):
-    monkeypatch.setattr(connection, "MAX_CONNECTIONS", 1)
+    monkeypatch.setattr(listener, "MAX_CONNECTIONS", 1)
     first = logged_in(lab)
     with pytest.raises(ConnectionError):
         logged_in(lab)
@@ -208,7 +210,7 @@ def test_connections_are_limited(lab, monkeypatch):
 
 
 def test_the_oldest_publisher_flow_is_forgotten(lab, monkeypatch):
-    monkeypatch.setattr(publishing, "MAX_PUBLISHER_FLOWS", 2)
+    monkeypatch.setattr(clients, "MAX_PUBLISHER_FLOWS", 2)
     client, names = logged_in(lab), []
     for _ in range(3):
         client.ask(open_publisher())

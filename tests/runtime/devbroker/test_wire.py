@@ -7,10 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from solace_agent_mesh_langgraph.devbroker import wire
-from solace_agent_mesh_langgraph.devbroker.codes import GUARANTEED, Arg, Header, Kind, Op
-from solace_agent_mesh_langgraph.devbroker.connection import Connection
-from solace_agent_mesh_langgraph.devbroker.options import Options
-from solace_agent_mesh_langgraph.devbroker.router import Router
+from solace_agent_mesh_langgraph.devbroker.listener import Connection
+from solace_agent_mesh_langgraph.devbroker.router import Options, Router
+from solace_agent_mesh_langgraph.devbroker.wire import GUARANTEED, Arg, Header, Kind, Op
 from tests.runtime.devbroker.raw_client import login, open_publisher, queue_request
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)

@@ -8,7 +8,7 @@ from langchain_core.messages import AIMessage
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.types import interrupt
 
-from solace_agent_mesh_langgraph.mesh import forms
+from solace_agent_mesh_langgraph.mesh import display
 from tests.runtime.graph.scripted import chain, say, says
 from tests.support.deployment import Deployment
 
@@ -94,11 +94,11 @@ async def test_each_request_of_a_list_gets_its_own_response(said):
 )
 async def test_the_form_of_an_inbox_request_has_buttons_and_a_field(button, response):
     deployment = await Deployment.of(inbox([inbox_request()]))
-    surface = forms.form("id", await deployment.ask("write"))["surface"]
+    surface = display.form("id", await deployment.ask("write"))["surface"]
     parts = {part["id"]: part for part in surface["components"]}
     assert parts["field0"]["value"] == {"path": "/answers/q0"}
     data = parts[f"button{button}"]["action"]["event"]["context"]
-    answer = forms.answer_in({"answers": {"q0": "Hm"}} if "answers" in data else data)
+    answer = display.answer_in({"answers": {"q0": "Hm"}} if "answers" in data else data)
     assert json.loads((await deployment.ask(answer)).content.text) == [response]
 
 

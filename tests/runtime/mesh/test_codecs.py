@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from solace_agent_mesh_langgraph import jsontext
-from solace_agent_mesh_langgraph.mesh.guillemets import defuse, split_undecided
+from solace_agent_mesh_langgraph.mesh.common import Topics
+from solace_agent_mesh_langgraph.mesh.display import defuse, split_undecided
 from solace_agent_mesh_langgraph.mesh.inbound import read_request
 from solace_agent_mesh_langgraph.mesh.solace import Message
-from solace_agent_mesh_langgraph.mesh.topics import Topics
 from solace_agent_mesh_langgraph.protocol import jsonrpc
 from solace_agent_mesh_langgraph.protocol.parts import read_parts, write_parts
 from solace_agent_mesh_langgraph.tasks import Content, File, conversation_key

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from solace_agent_mesh_langgraph.mesh.events import with_payload
+from solace_agent_mesh_langgraph.mesh.inbound import with_payload
 from solace_agent_mesh_langgraph.tasks import Content
 
 TEXTS = ["it's", 'a "b"', "'\"", "True None", "C:\\new\\", "\n\0\x7f\xa0é北\u200b😀\U000e0001", ""]

@@ -1,12 +1,10 @@
 """The Solace client as an asyncio API. Nothing outside this package touches the client."""
 
 from .connection import Connection
-from .consumer import Consumer
 from .flow import ByteLimit, QueueMissing, QueueSpec, QueueTaken
-from .lock import QueueLock
 from .message import Message
 from .publisher import PublishError
-from .subscriber import Subscriber
+from .receivers import Consumer, QueueLock, Subscriber
 
 __all__ = [
     "ByteLimit",

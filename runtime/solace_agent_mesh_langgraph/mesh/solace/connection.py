@@ -9,16 +9,13 @@ from typing import Any, NoReturn
 
 from ...concurrency import keep_trying
 from ...errors import SetupError, Unreachable, without_numbers
-from .consumer import Consumer
 from .flow import ByteLimit, QueueSpec, delete_queue
-from .lock import QueueLock
-from .login import ACCESS_TOKEN, Login
+from .login import ACCESS_TOKEN, Login, keep_fresh, token_source
 from .message import Message
 from .native import ClientError, SessionEvent, in_thread
 from .publisher import OutgoingMessage, Publisher
+from .receivers import Consumer, QueueLock, Subscriber
 from .session import Session
-from .subscriber import Subscriber
-from .tokens import keep_fresh, token_source
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from langchain.agents.middleware import ModelRetryMiddleware
 from langchain_core.messages import AIMessage
 from langgraph.graph import add_messages
 
-from solace_agent_mesh_langgraph.mesh.activity import token_usage
+from solace_agent_mesh_langgraph.mesh.display import token_usage
 from solace_agent_mesh_langgraph.storage import codec
 from solace_agent_mesh_langgraph.tasks import Content, File
 from tests.runtime.graph.models.providers import Refusal, Reply

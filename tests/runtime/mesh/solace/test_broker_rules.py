@@ -6,7 +6,7 @@ import time
 import pytest
 
 from solace_agent_mesh_langgraph.errors import SetupError
-from solace_agent_mesh_langgraph.mesh.solace import PublishError, QueueSpec, consumer
+from solace_agent_mesh_langgraph.mesh.solace import PublishError, QueueSpec, receivers
 
 SHARED = QueueSpec("q", shared=True)
 
@@ -29,7 +29,7 @@ async def test_a_message_for_no_queue_is_refused_but_reaches_subscribers(
 async def test_a_standby_on_an_exclusive_queue_warns_and_takes_over(
     start_broker, connect, inbox, new_inbox, until, caplog, monkeypatch
 ):
-    monkeypatch.setattr(consumer, "STANDBY_SECONDS", 0.3)
+    monkeypatch.setattr(receivers, "STANDBY_SECONDS", 0.3)
     url = start_broker(queues={"q": ["t"]}, exclusive_queues=True).url
     first, second = await connect(url), await connect(url)
     await first.consume(SHARED, ["t"], new_inbox())
@@ -98,7 +98,7 @@ async def test_only_a_long_silence_shows_that_a_message_was_not_waiting(
     await connection.deliver("t", b"waited")
     await connection.consume(SHARED, ["t"], inbox)
     await inbox.holds(1)
-    monkeypatch.setattr(consumer, "QUIET_SECONDS", 0.3)
+    monkeypatch.setattr(receivers, "QUIET_SECONDS", 0.3)
     began = time.time()
     await asyncio.sleep(0.5)
     await connection.deliver("t", b"fresh")

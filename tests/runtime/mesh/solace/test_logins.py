@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from solace_agent_mesh_langgraph.devbroker.codes import Capability
+from solace_agent_mesh_langgraph.devbroker.wire import Capability
 from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.mesh.solace import QueueSpec, login
 from solace_agent_mesh_langgraph.mesh.solace import connection as connecting

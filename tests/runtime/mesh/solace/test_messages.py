@@ -13,7 +13,7 @@ from solace_agent_mesh_langgraph.mesh.solace import (
     PublishError,
     QueueSpec,
     QueueTaken,
-    subscriber,
+    receivers,
 )
 
 ANONYMOUS = QueueSpec(None, shared=False)
@@ -282,7 +282,7 @@ async def test_subscriptions_are_filtered_before_the_loop(broker, connect, topic
 async def test_direct_messages_are_dropped_while_the_loop_lags(
     broker, connect, topic, inbox, monkeypatch
 ):
-    monkeypatch.setattr(subscriber, "MAX_DIRECT_BYTES", 5000)
+    monkeypatch.setattr(receivers, "MAX_DIRECT_BYTES", 5000)
     connection, arrived = await connect(broker.url), threading.Event()
     await connection.subscribe([topic], inbox, lambda data: data != b"end" or arrived.set())
     for payload in (*numbers(50), b"end"):

@@ -1,4 +1,4 @@
-"""Receives from a queue, across reconnects."""
+"""What a connection restores after an outage: a queue's consumer, a subscriber and a lock."""
 
 import asyncio
 import contextlib
@@ -6,11 +6,14 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from ctypes import c_void_p
 from dataclasses import replace
+from functools import partial
 
 from ...errors import SetupError
 from .flow import ByteLimit, Flow, QueueSpec
-from .message import Message
+from .message import Message, read_message, read_payload
 from .native import ClientError, api
 from .session import Session
 
@@ -21,6 +24,8 @@ STANDBY_SECONDS = 1.0
 # A backlog comes without a break, so one of this length shows that the queue is empty.
 BACKLOG_GAP_SECONDS = 0.2
 QUIET_SECONDS = 5  # a break that leaves no doubt of it
+MAX_DIRECT_BYTES = 32_000_000  # that wait for the loop
+_MESSAGE_OVERHEAD = 2000
 
 
 class Consumer:
@@ -176,3 +181,128 @@ class Consumer:
             flow.down = True
             self.suspend()
             self._on_change()
+
+
+class Subscriber:
+    """Direct messages. The broker cannot be made to wait, so they are dropped if the loop lags."""
+
+    closed = False
+
+    def __init__(
+        self,
+        topics: Sequence[str],
+        on_message: Callable[[Message], None],
+        only: Callable[[bytes], bool] | None,
+    ) -> None:
+        self.ready = False
+        self._topics, self._on_message, self._only = tuple(topics), on_message, only
+        self._session: Session | None = None
+        # Each counter has one writer, so they need no lock.
+        self._bytes_in = self._bytes_out = 0
+        self._dropping = False
+
+    async def attach(self, session: Session) -> None:
+        if session is not self._session:
+            self._session = session
+            self._dispatch = session.dispatch(partial(self._message, session))
+        for topic in self._topics:
+            await session.call(session.subscribe, topic, self._dispatch)
+
+    def start(self) -> None:
+        self.ready = True
+
+    def suspend(self) -> None:
+        self.ready = False
+
+    async def close(self) -> None:
+        self.closed = True
+        if self.ready and (session := self._session) and session.is_open:
+            with suppress(ClientError):  # then its messages are only ignored
+                await session.call(session.unsubscribe, self._topics, self._dispatch)
+
+    def explain(self, error: ClientError) -> SetupError:
+        return SetupError(
+            f"The broker refuses a subscription to {', '.join(self._topics)} ({error}). "
+            "Check SAM_NAMESPACE, and the user's ACL profile on the broker."
+        )
+
+    def _message(self, session: Session, address: int) -> None:
+        payload = read_payload(source := c_void_p(address))
+        if self.closed or (self._only and not self._only(payload)):
+            return
+        was_dropping = self._dropping
+        self._dropping = self._bytes_in - self._bytes_out > MAX_DIRECT_BYTES
+        if not self._dropping:
+            self._bytes_in += len(payload) + _MESSAGE_OVERHEAD
+            session.to_loop.put(self._receive, read_message(source, payload))
+        elif not was_dropping:
+            log.warning("Dropping messages on %s: they come too fast", ", ".join(self._topics))
+
+    def _receive(self, message: Message) -> None:
+        self._bytes_out += len(message.payload) + _MESSAGE_OVERHEAD
+        self._on_message(message)
+
+
+class QueueLock:
+    """A place in line for an exclusive queue, whose first consumer the broker calls active.
+
+    A temporary queue has no line: it refuses a second client.
+    An outage ends the place for good, since another client may have had the lock meanwhile.
+    """
+
+    def __init__(
+        self, queue: QueueSpec, on_lost: Callable[[], None], on_change: Callable[[], None]
+    ) -> None:
+        self._queue = queue
+        self.ready = self.closed = self.is_lost = False
+        self._on_lost, self._on_change = on_lost, on_change
+        self._flow: Flow | None = None
+        self._decided = asyncio.Event()
+
+    async def is_first(self, patience: float) -> bool:
+        """The broker says nothing to a client that is not first, so that answer takes time."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._decided.wait(), patience)
+        return bool(self._flow and self._flow.active) and not self.is_lost
+
+    async def close(self) -> None:
+        if not self.is_lost:  # a lost one leaves the line in `attach`, once the broker can hear it
+            await self._leave()
+
+    async def attach(self, session: Session) -> None:
+        if self._flow:
+            self.suspend()
+            await self._leave()
+        elif not self.closed:
+            self._flow = Flow(
+                session, ByteLimit(), lambda *_: None, self._on_flow_down, self._on_active
+            )
+            await session.call(self._flow.bind, self._queue)
+
+    def start(self) -> None:
+        self.ready = True
+
+    def suspend(self) -> None:
+        self.ready = False
+        if not (self.is_lost or self.closed):
+            self.is_lost = True
+            self._decided.set()
+            self._on_lost()
+
+    def explain(self, error: ClientError) -> SetupError:
+        return self._queue.explain(error)
+
+    async def _leave(self) -> None:
+        self.closed = True
+        flow, self._flow = self._flow, None
+        if flow:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(flow.close(), 1)
+
+    def _on_active(self) -> None:
+        if self._flow and self._flow.active:
+            self._decided.set()
+
+    def _on_flow_down(self, _flow: Flow, _error: ClientError) -> None:
+        self.suspend()
+        self._on_change()

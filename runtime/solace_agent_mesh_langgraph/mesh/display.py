@@ -1,15 +1,69 @@
-"""SAM 2's forms: a question as an A2UI surface, and the answer that comes back."""
+"""What SAM's gateways show of a task: the Activity view, SAM 2's forms, and text in guillemets."""
 
+import re
+from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
+from ..engine.channel import Event, ModelCall, ModelResult, Status, ToolCall, ToolResult
 from ..graph.interrupts.kinds import ToolApproval
 from ..graph.interrupts.questions import QuestionKind, kinds
 from ..protocol.jsonrpc import Json
-from ..tasks import Content, Outcome
+from ..tasks import Content, Outcome, Usage
 
+MAX_STATUS_LENGTH = 2000
 FORM_SECONDS = 45 * 60
+LONGEST_QUOTE = 500
+
 _CATALOG = "https://a2ui.org/specification/v0_9/basic_catalog.json"
+_OPENING = re.compile(rf"«(?:([^«»]{{0,{LONGEST_QUOTE}}})»)?")
+_UNDECIDED = re.compile(rf"«[^«»]{{0,{LONGEST_QUOTE}}}\Z")
+_INSTRUCTION = re.compile(r"[a-zA-Z0-9_]+:")
+_WORD_JOINER = "\u2060"
+
+
+def signal(event: Event) -> dict[str, Any] | None:
+    match event:
+        case Status(text):
+            shown = defuse(text[:MAX_STATUS_LENGTH])
+            return {"type": "agent_progress_update", "status_text": shown}
+        case ToolCall(call_id, name, args):
+            call = {"tool_name": name, "function_call_id": call_id}
+            return {"type": "tool_invocation_start", "tool_args": args, **call}
+        case ToolResult(call_id, name, result):
+            call = {"tool_name": name, "function_call_id": call_id}
+            return {"type": "tool_result", "result_data": result, **call}
+        case ModelCall(model, prompt):
+            contents = [{"role": "user", "parts": [{"text": prompt}]}]
+            request = {"model": model, "contents": contents, "config": {}}
+            return {"type": "llm_invocation", "request": request}
+        case ModelResult(model, text, tool_calls, usage):
+            parts: list[Any] = [{"text": text}] if text else []
+            parts += [{"function_call": asdict(call)} for call in tool_calls]
+            data = {"content": {"role": "model", "parts": parts}, "partial": False}
+            spent = {"usage": {**usage.tokens, "model": model}} if usage else {}
+            return {"type": "llm_response", "data": data, **spent}
+    return None
+
+
+def token_usage(by_model: dict[str, Usage]) -> dict[str, Any]:
+    """The Web UI's context meter is for the model that has read the most."""
+    models = {model: usage.tokens for model, usage in by_model.items()}
+    total = {kind: sum(usage[kind] for usage in models.values()) for kind in Usage().tokens}
+    for model, usage in by_model.items():
+        if usage.max_input_tokens:
+            models[model]["max_input_tokens"] = usage.max_input_tokens
+    busiest = max(by_model.values(), key=lambda usage: usage.input_tokens)
+    return {
+        **{f"total_{kind}": count for kind, count in total.items()},
+        "total_tokens": total["input_tokens"] + total["output_tokens"],
+        "last_input_tokens": busiest.last_input_tokens,
+        "by_model": models,
+        "by_source": {"agent": total},
+    }
+
+
+# A form is a question as an A2UI surface.
 
 
 def form(request_id: str, outcome: Outcome) -> Json:
@@ -107,3 +161,23 @@ def _button(name: str, label: str, context: Json | None) -> list[Json]:
 def _group(name: str, kind: str, children: list[Json]) -> Json:
     ids = [child["id"] for child in children]
     return {"id": name, "component": kind, "children": {"explicitList": ids}}
+
+
+# SAM's gateway reads `«word:...»` as an instruction, and drops whatever follows a `«` that is
+# never closed.
+
+
+def defuse(text: str) -> str:
+    return _OPENING.sub(_harmless, text)
+
+
+def split_undecided(text: str) -> tuple[str, str]:
+    """The part of a stream that can go out now, and an open quotation that may yet close."""
+    found = _UNDECIDED.search(text, max(text.rfind("«"), 0))
+    return (text[: found.start()], found[0]) if found else (text, "")
+
+
+def _harmless(opening: re.Match[str]) -> str:
+    if opening[1] is None:
+        return "\u2039\u2039"
+    return f"«{_WORD_JOINER}{opening[1]}»" if _INSTRUCTION.match(opening[1]) else opening[0]
