@@ -13,7 +13,7 @@ def now() -> float:
 
 
 def follow(reading: float, asked_at: float) -> None:
-    """Takes in a time that the database has read since the `time.monotonic()` of `asked_at`.
+    """Corrects the clock by a `reading` of the database's, asked for at the monotonic `asked_at`.
 
     The clock moves only as far as the reading proves it wrong, so a slow reply does no harm.
     """

@@ -1,4 +1,4 @@
-"""Work that nobody awaits, but that shutdown waits for."""
+"""Event loops, work that nobody awaits, and waiting for a server at the start."""
 
 import asyncio
 import contextlib
@@ -6,16 +6,23 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from .errors import Unreachable, without_numbers
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+
+CLOSE_SECONDS = 5  # how long to wait for a loop that a node may be blocking
+PAUSE_SECONDS = 0.5  # between attempts to connect
 
 
 class BackgroundTasks:
+    """Work that nobody awaits, but that shutdown waits for."""
+
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -36,12 +43,6 @@ class BackgroundTasks:
             task.cancel()
 
 
-# Makes the event loop that an agent runs on.
-
-
-CLOSE_SECONDS = 5
-
-
 def new_event_loop() -> asyncio.AbstractEventLoop:
     if sys.platform == "win32":
         # uvloop does not support Windows, and psycopg does not support its default loop.
@@ -55,41 +56,58 @@ class LoopThread:
     """An event loop that runs on a thread of its own for the length of a `with` block."""
 
     def __init__(self) -> None:
-        self.loop = new_event_loop()
-        self._thread = threading.Thread(target=self._run, name="loop", daemon=True)
+        self._loop = new_event_loop()
+        self._thread = threading.Thread(target=self._run_loop, name="loop", daemon=True)
 
     def __enter__(self) -> Self:
         self._thread.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.loop.call_soon_threadsafe(self.loop.stop)
-        self._thread.join(CLOSE_SECONDS)  # a node can block the loop
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join(CLOSE_SECONDS)
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self.loop)
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def _run(self) -> None:
-        while not self.loop.is_closed():
-            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # a node's fails only its task
-                self.loop.run_forever()
-                if left := asyncio.all_tasks(self.loop):
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        return result_of(self.start(work))
+
+    def call(self, function: Callable[..., object], *arguments: object) -> None:
+        self._loop.call_soon_threadsafe(function, *arguments)
+
+    @contextlib.contextmanager
+    def entered(self, manager: contextlib.AbstractAsyncContextManager[T]) -> Iterator[T]:
+        """`async with manager`, on the loop, for the length of a plain `with` block."""
+        value = self.run(manager.__aenter__())
+        try:
+            yield value
+        finally:
+            with contextlib.suppress(TimeoutError):
+                self.start(manager.__aexit__(None, None, None)).result(CLOSE_SECONDS)
+
+    def _run_loop(self) -> None:
+        while not self._loop.is_closed():
+            # Run again after a node's `sys.exit()`, which then fails only that node's task.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                self._loop.run_forever()
+                if left := asyncio.all_tasks(self._loop):
                     for task in left:
                         task.cancel()
-                    self.loop.run_until_complete(asyncio.wait(left, timeout=1))
-                self.loop.close()
+                    self._loop.run_until_complete(asyncio.wait(left, timeout=1))
+                self._loop.close()
 
 
-# Waits for a server that is away when the agent starts.
-
-
-log = logging.getLogger(__name__)
-
-PAUSE_SECONDS = 0.5
+def result_of(future: Future[T]) -> T:
+    """Waits in short steps, since a Ctrl-C that lands on another thread would not end one wait."""
+    while not future.done():
+        with contextlib.suppress(TimeoutError):
+            future.exception(0.1)
+    return future.result()
 
 
 async def keep_trying(connect: Callable[[], Awaitable[None]], seconds: float) -> None:
-    """Tries at least once. Any error but `Unreachable` ends the wait at once."""
+    """Calls `connect` again for as long as it raises `Unreachable`, up to `seconds`."""
     deadline, last_problem = time.monotonic() + seconds, ""
     while True:
         try:

@@ -28,12 +28,12 @@ class Busy(Unavailable):
 
 
 def without_numbers(error: Exception) -> str:
-    """Tells a repeated failure from a new one. Each attempt has its own session and local port."""
+    """The error's text without ports or session ids, to tell a repeated failure from a new one."""
     return re.sub(r"\d+", "", str(error))
 
 
 def install_command(extra: str) -> str:
-    """Names the extra's own packages, since no index has this one."""
+    """The pip command for an extra. It names the extra's packages, since no index has ours."""
     from importlib.metadata import requires
 
     listed = (line.partition(";") for line in requires("solace-agent-mesh-langgraph") or ())

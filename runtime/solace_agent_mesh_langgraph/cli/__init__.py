@@ -1,4 +1,4 @@
-"""The `sam-langgraph` command. Each subcommand loads only when it is used."""
+"""The `sam-langgraph` command. A subcommand's module is imported only when it is used."""
 
 import io
 import sys
@@ -9,20 +9,21 @@ import click
 
 from ..errors import SetupError
 
-_COMMANDS = (
-    "init",
-    "dev",
-    "check",
-    "run",
-    "send",
-    "agents",
-    "tasks",
-    "erase",
-    "queue",
-    "backup",
-    "broker",
-    "health",
-)
+# Each command's module, and its line in `--help`, which thus has to import none of them.
+_COMMANDS = {
+    "init": (".init", "Add what DIR lacks to be an agent with an image of its own."),
+    "dev": (".dev", "Chat with the agent in DIR, over a broker of its own."),
+    "check": (".check", "Report every problem in the graph, card and settings."),
+    "run": (".container", "Serve the agent in DIR until SIGTERM or Ctrl-C."),
+    "send": (".calling", "Send TEXT to any agent on the mesh."),
+    "agents": (".calling", "List the agents on the mesh, as they announce themselves."),
+    "tasks": (".database", "List, show and cancel the tasks that agents have stored."),
+    "erase": (".erase", "Remove what the agents have stored about a user."),
+    "queue": (".queue", "Manage an agent's queue on the broker."),
+    "backup": (".database", "Copy the embedded databases, while their agents run."),
+    "broker": (".broker", "Run a local broker for development."),
+    "health": (".container", "Exit 0 if the agent on this machine is alive."),
+}
 
 
 class _Commands(click.Group):
@@ -32,11 +33,17 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = getattr(import_module(f".{cmd_name}", __name__), cmd_name)
+        module, _ = _COMMANDS[cmd_name]
+        command: click.Command = getattr(import_module(module, __name__), cmd_name)
         return command
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+
     def invoke(self, ctx: click.Context) -> Any:
-        if isinstance(sys.stdout, io.TextIOWrapper):  # whose code page may lack a character
+        # Escape a character that the terminal's code page lacks, in place of failing on it.
+        if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)

@@ -1,4 +1,7 @@
-"""The `check` command."""
+"""The `check` command, which loads an agent and prints its problems or what was chosen for it.
+
+Most imports are inside the functions, so that `check --help` loads no LangGraph.
+"""
 
 import asyncio
 import contextlib
@@ -16,7 +19,7 @@ from ..errors import SetupError
 from . import options
 
 if TYPE_CHECKING:
-    from ..agent import Agent
+    from ..agent.definition import Agent
     from ..settings.config import Config
 
 
@@ -77,7 +80,7 @@ def _check_artifacts() -> None:
     from ..settings.storage import FileSettings
 
     settings, namespace = FileSettings.from_env(), MeshSettings.model_construct().namespace
-    with contextlib.suppress(SetupError):  # which loading the agent reports
+    with contextlib.suppress(SetupError):  # loading the agent reports it
         namespace = MeshSettings.from_env().namespace
     make_artifacts(settings, namespace)
     if not (base := settings.directory):

@@ -1,4 +1,6 @@
-"""The `erase` command."""
+"""The `erase` command, which removes what is stored about one user and says what it missed."""
+
+from __future__ import annotations
 
 import asyncio
 import re
@@ -10,12 +12,16 @@ from typing import TYPE_CHECKING
 import click
 
 from ..errors import SetupError, TaskError
+from ..files import Artifacts, make_artifacts
+from ..files.names import is_level
+from ..settings.storage import FileSettings
 from ..user_ids import AUTH_PREFIX, MESH_PREFIX, on_mesh
 from . import options
-from .database import administer, agent_option, echo_json, json_option, some_text
+from .database import administer, echo_json
+from .options import some_text
+from .screen import one_line
 
 if TYPE_CHECKING:
-    from ..files import Artifacts
     from ..storage.administration import Administration, StoredUser, StoreItem
 
 OUT_OF_REACH = (
@@ -43,8 +49,8 @@ class Erasure:
     "--user", type=some_text, required=True, metavar="ID", help="As `tasks list` shows it."
 )
 @click.option("--yes", is_flag=True, help="Remove it. Without this, only say what would go.")
-@agent_option
-@json_option
+@options.only_agent
+@options.json_result
 @options.settings_directory
 def erase(
     user: str, yes: bool, agent: str | None, wants_json: bool, directory: Path | None
@@ -67,22 +73,23 @@ def erase(
 class Eraser:
     def __init__(self, user: str, agent: str | None, *, dry_run: bool) -> None:
         self.user, self.dry_run, self._only_agent = user, dry_run, agent
-        self._ids = {user}  # with the names in which agents call one another for this user
+        # `run` adds the ids under which agents call one another for this user.
+        self._ids = {user}
         self.found = Erasure()
         self.not_reached: list[str] = []
         self.failure: TaskError | None = None
 
-    async def run(self, admin: "Administration") -> None:
+    async def run(self, admin: Administration) -> None:
+
         from ..engine.cancellation import cancel_all_of_user
-        from ..files import make_artifacts
-        from ..settings.storage import FileSettings
 
         artifacts = make_artifacts(FileSettings.from_env(), admin.namespace)
         agents = [self._only_agent] if self._only_agent else await admin.agents()
         users = await admin.users()
         self._ids |= {on_mesh(self.user, await admin.secret(a)) for a in await admin.agents()}
         places = list(product(agents, sorted(self._ids)))
-        if not self.dry_run:  # or a task that waits on a replica would store the user anew
+        # Cancel first, or a task that waits on a replica would store the user anew.
+        if not self.dry_run:
             await asyncio.gather(*(cancel_all_of_user(admin.storage(a), u) for a, u in places))
         for agent, user in places:
             await self._erase_records(admin, agent, user, agents)
@@ -99,7 +106,7 @@ class Eraser:
         self.not_reached = [*dict.fromkeys(self.not_reached), *OUT_OF_REACH]
 
     async def _erase_records(
-        self, admin: "Administration", agent: str, user: str, agents: list[str]
+        self, admin: Administration, agent: str, user: str, agents: list[str]
     ) -> None:
         records, storage = await admin.records_of(agent, user), admin.storage(agent)
         for conversation in () if self.dry_run else records.conversations:
@@ -116,9 +123,10 @@ class Eraser:
         ]
 
     async def _erase_store(
-        self, admin: "Administration", agents: list[str], users: list["StoredUser"]
+        self, admin: Administration, agents: list[str], users: list[StoredUser]
     ) -> None:
-        """Only an item's namespace and key tell whose it is. One that may be another's stays."""
+        """Removes the items whose namespace or key names this user, and no other user too."""
+
         from ..storage.administration import as_stored
 
         ids = {each.user_id for each in users if admin.is_ours(each.namespace)}
@@ -142,7 +150,7 @@ class Eraser:
         if not self.dry_run:
             await admin.delete_store_items(theirs)
 
-    def _is_coincidence(self, item: "StoreItem") -> bool:
+    def _is_coincidence(self, item: StoreItem) -> bool:
         """Items are often numbered, so the key "42" alone does not make one the user 42's."""
         return (
             item.key.isdecimal()
@@ -150,8 +158,7 @@ class Eraser:
             and not re.search("user|profile", item.namespace[-1], re.IGNORECASE)
         )
 
-    async def _erase_files(self, artifacts: "Artifacts | None") -> None:
-        from ..files.names import is_level
+    async def _erase_files(self, artifacts: Artifacts | None) -> None:
 
         if self._only_agent:
             self.not_reached.append("Files, which all agents share. Leave out --agent for them.")
@@ -159,13 +166,14 @@ class Eraser:
             self.not_reached.append("Files, since no artifact folder or bucket is set.")
         else:
             try:
-                for user in filter(is_level, sorted(self._ids)):  # or no file can be theirs
+                for user in filter(is_level, sorted(self._ids)):  # other ids can own no file
                     self.found.files += await artifacts.erase_user(user, dry_run=self.dry_run)
             except TaskError as error:
                 self.failure = error
                 self.not_reached.append("Some files, since the artifact store failed.")
 
-    def _note_namesakes(self, admin: "Administration", users: list["StoredUser"]) -> None:
+    def _note_namesakes(self, admin: Administration, users: list[StoredUser]) -> None:
+
         from ..storage.administration import as_stored
 
         user, only_agent = as_stored(self.user), self._only_agent and as_stored(self._only_agent)
@@ -186,7 +194,6 @@ def _graph_names(user_ids: set[str]) -> set[str]:
 
 
 def _echo_report(eraser: Eraser) -> None:
-    from .screen import one_line
 
     found = eraser.found
     click.echo(f"{'Would remove' if eraser.dry_run else 'Removed'}, of the user {eraser.user!r}:")

@@ -1,4 +1,4 @@
-"""The `init` command."""
+"""The `init` command, which finds a folder's graphs and writes the files that it lacks."""
 
 import ast
 import json
@@ -11,9 +11,8 @@ import click
 from ..agent.project import DEFAULT_GRAPH, FILE_NAME, Project, read_project
 from ..errors import SetupError
 from . import options
-from .dockerfile import IMAGE, STATE_PATTERN, dockerfile, dockerignore
-from .edits import own_files
-from .packages import old_pins
+from .dockerfile import IMAGE, STATE_PATTERN, dockerfile, dockerignore, old_pins
+from .workspace import own_files
 
 AGENT = '''\
 """A plain LangGraph graph. The runtime serves `graph`, and remembers each conversation."""
@@ -100,7 +99,7 @@ def init(directory: Path) -> None:
 
 def _agent_files(directory: Path) -> dict[str, str]:
     files = {}
-    name = directory.resolve().name  # which an agent with no card goes by already
+    name = directory.resolve().name  # an agent with no card has this name already
     code = _code_files(directory)
     found = _find_graphs(directory, code)
     if code and not found:
@@ -160,7 +159,7 @@ def _defines_graph(node: ast.AST) -> bool:
 
 
 def _graph_in(statements: list[ast.stmt]) -> str | None:
-    """The last graph in a file is built from those before it. With none, a factory will do."""
+    """The name of a file's last graph, which is built from those before it, or else a factory."""
     variable = factory = None
     for statement in (each for each in statements if _BUILDS_GRAPH.search(ast.unparse(each))):
         match statement:

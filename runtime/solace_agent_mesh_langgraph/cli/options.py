@@ -8,8 +8,6 @@ import click
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 
-directory = click.argument("directory", metavar="[DIR]", type=FOLDER, required=False)
-
 
 class Seconds(click.FloatRange):
     name = "seconds"
@@ -26,9 +24,21 @@ class Seconds(click.FloatRange):
         return seconds
 
 
+def some_text(text: str) -> str:
+    """Refuses an empty text, which most likely comes from an unset shell variable."""
+    if not text or text != text.encode(errors="replace").decode():
+        raise click.BadParameter("It is empty, or is not valid text.")
+    return text
+
+
+directory = click.argument("directory", metavar="[DIR]", type=FOLDER, required=False)
 settings_directory = click.option(
     "--dir", "directory", type=FOLDER, metavar="DIR", help="Read DIR/.env instead of ./.env."
 )
 user = click.option(
     "--user", default="sam_dev_user", show_default=True, help="The user to speak as."
 )
+only_agent = click.option(
+    "--agent", type=some_text, metavar="NAME", help="Only this agent, not all of the namespace."
+)
+json_result = click.option("--json", "wants_json", is_flag=True, help="Print the result as JSON.")

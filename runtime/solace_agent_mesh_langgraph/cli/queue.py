@@ -1,20 +1,22 @@
-"""The `queue` command."""
+"""The `queue remove` command, which clears a retired agent off the broker."""
 
 import asyncio
 import contextlib
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from ..agent.card_rules import mesh_name
 from ..errors import SetupError
+from ..mesh.directory import Directory
+from ..mesh.lock import AgentLock
+from ..mesh.solace import Connection, Message, QueueMissing, QueueSpec
+from ..mesh.common import Topics
+from ..settings.serving import MeshSettings
 from . import options
-
-if TYPE_CHECKING:
-    from ..mesh.solace import Connection, Message
-    from ..settings.serving import MeshSettings
+from .calling import read_config
 
 MOST_COUNTED = 1000
 
@@ -37,9 +39,6 @@ def remove(directory: Path | None, agent: str | None, force: bool) -> None:
 
 
 async def _remove_all(directory: Path | None, agent: str | None, *, force: bool) -> None:
-    from ..agent.card_rules import mesh_name
-    from ..mesh.solace import Connection
-    from .mesh import read_config
 
     config = read_config(directory)
     agents = [mesh_name(agent)] if agent is not None else await _agents_in(directory)
@@ -57,7 +56,7 @@ async def _remove_all(directory: Path | None, agent: str | None, *, force: bool)
 
 
 async def _agents_in(directory: Path | None) -> list[str]:
-    from ..app.process import load
+    from ..app.process import load  # which imports LangGraph
 
     with contextlib.redirect_stdout(sys.stderr):
         agents, _ = await load(directory, for_callers=False)
@@ -67,9 +66,8 @@ async def _agents_in(directory: Path | None) -> list[str]:
 
 
 async def _lock(
-    connection: "Connection", settings: "MeshSettings", agent: str, held: contextlib.AsyncExitStack
+    connection: Connection, settings: MeshSettings, agent: str, held: contextlib.AsyncExitStack
 ) -> None:
-    from ..mesh.lock import AgentLock
 
     lock = AgentLock(connection, settings.queues_for(agent), is_replica=False, create=False)
     held.push_async_callback(lock.release)
@@ -78,17 +76,17 @@ async def _lock(
 
 
 async def _check_unused(
-    connection: "Connection", settings: "MeshSettings", agent: str, *, force: bool
+    connection: Connection, settings: MeshSettings, agent: str, *, force: bool
 ) -> None:
-    """A client cannot ask how much a queue holds, so this takes messages and gives them back."""
-    from ..mesh.common import Topics
-    from ..mesh.directory import Directory
-    from ..mesh.solace import QueueMissing, QueueSpec
+    """Fails if the agent announces itself, or if messages wait for it.
+
+    It takes the messages and gives them back, since a client cannot ask how much a queue holds.
+    """
 
     topics, name = Topics(settings.namespace), settings.queues_for(agent).durable
     waiting, cards = Counter[str](), Directory()
 
-    def count(message: "Message") -> None:
+    def count(message: Message) -> None:
         is_event = message.topic.startswith(topics.session_events)
         waiting["events" if is_event else "requests"] += 1
 
@@ -97,7 +95,7 @@ async def _check_unused(
         consumer = await connection.consume(spec, [], count, MOST_COUNTED)
     except QueueMissing:
         return
-    # An agent that holds no lock, such as one of SAM's own, still announces itself.
+    # Listen for the card, since SAM's own agents run without holding a lock.
     await connection.subscribe(
         [topics.cards], lambda card: cards.hear(card.payload, card.properties)
     )
@@ -113,8 +111,7 @@ async def _check_unused(
         )
 
 
-async def _remove(connection: "Connection", settings: "MeshSettings", agent: str) -> None:
-    from ..mesh.solace import QueueMissing
+async def _remove(connection: Connection, settings: MeshSettings, agent: str) -> None:
 
     names = settings.queues_for(agent)
     for name in (names.durable, names.replicas, names.lock):

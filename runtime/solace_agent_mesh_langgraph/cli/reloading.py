@@ -17,9 +17,9 @@ from typing import Any
 
 from ..errors import SetupError
 from ..settings.environment import env_str
-from . import edits
-from .dev_setup import Setup
+from . import workspace
 from .screen import Screen, one_line
+from .workspace import Setup
 
 STOP_SECONDS = 5
 
@@ -76,19 +76,19 @@ class ReloadingAgent:
     def __init__(self, setup: Setup, screen: Screen) -> None:
         self.setup, self._screen = setup, screen
         self._process: AgentProcess | None = None
-        self._stamps: edits.Stamps = {}
-        self._saved = edits.track_writes()  # the files that the chat itself saves
+        self._stamps: workspace.Stamps = {}
+        self._saved = workspace.track_writes()  # the files that the chat itself saves
 
     def current(self) -> AgentProcess:
         """A process that has the files as they are now. Raises `SetupError` if none can start."""
-        now = edits.stamps(self.setup.directory)
+        now = workspace.stamps(self.setup.directory)
         changed = {path for path, _ in now.items() ^ self._stamps.items()} - self._saved
         if self._process:
             with contextlib.suppress(SetupError):  # it has ended
                 changed -= self._process.ask("written")
                 if not changed:
                     return self._process
-        # Python trusts its bytecode if an edit keeps the size and the second of the last one.
+        # Remove the bytecode, which Python trusts if an edit keeps the file's size and second.
         for path in changed & self._stamps.keys():
             if path.endswith(".py"):
                 with contextlib.suppress(OSError):
@@ -103,7 +103,7 @@ class ReloadingAgent:
     def _start(self) -> AgentProcess:
         self._screen.status("Reloading…" if self.setup.name else "Starting…")
         self.stop()
-        self._stamps = edits.stamps(self.setup.directory)
+        self._stamps = workspace.stamps(self.setup.directory)
         process = self._process = AgentProcess(self.setup, self._screen)
         try:
             name, description = process.answer()
@@ -120,7 +120,7 @@ class ReloadingAgent:
 
 @contextlib.contextmanager
 def temporary_state() -> Iterator[Path]:
-    """A container with a read-only root has no temporary folder, but it has its volume."""
+    """A folder for the chat's database. A container with a read-only root uses its volume."""
     _on_signals({"SIGTERM", "SIGHUP"}, lambda number, _: sys.exit(128 + number))  # to clean up
     for parent in (None, env_str("AGENT_STATE_DIR")):
         try:

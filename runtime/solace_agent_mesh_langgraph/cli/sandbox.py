@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..agent import Agent
+from ..agent.definition import Agent
 from ..agent.project import load_environment
 from ..app.process import load, run_to_end
 from ..app.runtime import Runtime, ServedAgent
@@ -28,9 +28,9 @@ from ..settings.serving import AuthSettings
 from ..settings.storage import FileSettings, StorageSettings
 from ..storage import make_storages
 from ..tasks import Content, Outcome, Request, agent_key
-from . import edits
-from .dev_setup import Setup
-from .steps import step_lines
+from . import workspace
+from .screen import step_lines
+from .workspace import Setup
 
 log = logging.getLogger(__name__)
 
@@ -51,14 +51,15 @@ class Sandbox(logging.Handler):
         super().__init__()
         self.setFormatter(_OwnFrames("%(levelname)s %(message)s"))
         self._setup, self._pipe = setup, pipe
-        self._written, self._sending = edits.track_writes(), threading.RLock()
+        self._written, self._sending = workspace.track_writes(), threading.RLock()
         self._loop, self._stop = new_event_loop(), asyncio.Event()
         self._served: ServedAgent | None = None
 
     def run(self) -> NoReturn:
         logging.basicConfig(level=self._setup.log_level, handlers=[self], force=True)
         logging.captureWarnings(True)
-        if hasattr(os, "register_at_fork"):  # or a worker's copy would hide this process's end
+        # Close the pipe in a forked worker, or the parent would not see this process end.
+        if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._pipe.close)
         threading.Thread(target=self._listen, daemon=True).start()
         try:
@@ -112,7 +113,7 @@ class Sandbox(logging.Handler):
         return [replace(agent, required_scopes=()) for agent in (first, *others)], config
 
     async def _end_unfinished(self, agents: list[Agent], config: Config) -> None:
-        """A task that took the last process with it must not run again ahead of the next one."""
+        """Fails any task that the last process died in, or it would run before the next message."""
         names, setup = [agent.name for agent in agents], self._setup
         for storage in make_storages(config.storage, names, setup.namespace, setup.state_folder):
             await storage.open()
@@ -121,7 +122,7 @@ class Sandbox(logging.Handler):
             await storage.close()
 
     def _listen(self) -> None:
-        """On a thread of its own, since an import or a node can block the loop."""
+        """Takes the parent's questions, on a thread: an import or a node can block the loop."""
         with contextlib.suppress(EOFError, OSError):
             while True:
                 question, task_id = self._pipe.recv()
@@ -160,6 +161,8 @@ async def _state(served: ServedAgent, namespace: str, request: Request) -> str:
 
 
 class _OwnFrames(logging.Formatter):
+    """Shows only the frames of the user's code in a traceback."""
+
     def formatException(self, ei: Any) -> str:
         report = traceback.TracebackException(*ei)
         libraries = (Path(__file__).parents[1], Path(os.__file__).parent)

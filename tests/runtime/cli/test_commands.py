@@ -9,6 +9,7 @@ import pytest
 
 from tests.runtime.cli.commands import command
 from tests.support.broker import free_port
+from tests.support.python import run_python
 
 
 def test_help_lists_every_command_and_the_version_is_the_packages():
@@ -18,6 +19,17 @@ def test_help_lists_every_command_and_the_version_is_the_packages():
     expected = "run dev check init send agents tasks erase backup queue broker health"
     assert names == set(expected.split())
     assert version("solace-agent-mesh-langgraph") in command("--version").stdout
+
+
+def test_no_commands_help_loads_langgraph():
+    source = (
+        "import sys; from solace_agent_mesh_langgraph.cli import main\n"
+        "for name in main.list_commands(None): main([name, '--help'], standalone_mode=False)\n"
+        "assert not {'langgraph', 'langchain_core', 'psycopg', 'starlette'} & sys.modules.keys()"
+    )
+    done = run_python(["-c", source], fresh=True)
+
+    assert (done.returncode, done.stdout.count("Usage:")) == (0, 12), done.stderr
 
 
 def test_init_writes_an_agent_that_passes_the_check(tmp_path):
@@ -92,7 +104,7 @@ def probe():
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.status = 200
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield server
         server.shutdown()
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from solace_agent_mesh_langgraph.cli import attachments
+from solace_agent_mesh_langgraph.cli import calling
 from solace_agent_mesh_langgraph.cli.screen import Screen, harmless
 from solace_agent_mesh_langgraph.engine.channel import Delta
 from solace_agent_mesh_langgraph.errors import TaskError
@@ -33,7 +33,7 @@ def test_no_control_character_reaches_the_terminal(text):
 @example("x" * 999 + ".txt")
 def test_a_file_stays_in_its_folder_and_replaces_nothing(name):
     with tempfile.TemporaryDirectory() as folder:
-        paths = [attachments.save(name, content, Path(folder)) for content in (b"1", b"2")]
+        paths = [calling.save_file(name, content, Path(folder)) for content in (b"1", b"2")]
 
         assert [path.read_bytes() for path in paths] == [b"1", b"2"]
         assert {path.parent for path in paths} == {Path(folder)}
@@ -41,9 +41,9 @@ def test_a_file_stays_in_its_folder_and_replaces_nothing(name):
 
 
 def test_a_file_too_large_for_a_message_is_refused(tmp_path):
-    (tmp_path / "big").write_bytes(bytes(attachments.MAX_BYTES + 1))
+    (tmp_path / "big").write_bytes(bytes(calling.MAX_FILE_BYTES + 1))
     with pytest.raises(TaskError, match="larger than 7,000,000 bytes"):
-        attachments.read(tmp_path / "big")
+        calling.read_file(tmp_path / "big")
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,40 @@
-"""The `health` command. It runs every few seconds in a container, so it imports little."""
+"""The commands that a container runs: `run`, and `health` beside it.
 
+`health` runs every few seconds, so the top of this module imports very little.
+"""
+
+import gc
 from http.client import HTTPConnection, HTTPException
+from pathlib import Path
 
 import click
 
 from ..agent.project import load_environment
 from ..errors import SetupError
 from ..settings.environment import env_str
+from . import options
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+@click.command()
+@options.directory
+def run(directory: Path | None) -> None:
+    """Serve the agent in DIR until SIGTERM or Ctrl-C.
+
+    DIR defaults to AGENT_DIR, or else the current folder. Settings come from the environment,
+    then from DIR/.env.
+    """
+    # Import with the collector off: there is little garbage, and it takes a tenth of the start.
+    gc.disable()
+    from ..telemetry.logs import start_logs
+
+    start_logs()  # first, because some releases of LangGraph warn as they are imported
+    from ..app.process import run_directory
+
+    gc.freeze()
+    gc.enable()
+    run_directory(directory)
 
 
 @click.command()

@@ -1,10 +1,14 @@
-"""Finds the files of a project that have been edited, and those that a process wrote itself."""
+"""The folders in which `dev` works: where they are, and which of a project's files have changed.
+
+Both the chat and the agent's process use this module.
+"""
 
 import os
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +16,7 @@ from ..agent.project import Project, read_project
 from ..errors import SetupError
 from ..settings.storage import STATE_FOLDER
 
-Stamps = dict[str, tuple[int, int, int]]  # by real path
+Stamps = dict[str, tuple[int, int, int]]  # time, size and inode, by real path
 
 _TOOL_FOLDERS = {".git", ".idea", ".langgraph_api", "__pycache__", "node_modules", STATE_FOLDER}
 _TOOL_MARKS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}  # in an environment or a cache
@@ -20,8 +24,20 @@ _EDITOR_FILE = re.compile(r"\..*\.sw.|.*~|\.?#.*|\.DS_Store")
 _SQLITE_ENDINGS = ("", "-wal", "-shm", "-journal")
 
 
+@dataclass
+class Setup:
+    """What `dev` tells each of the agent's processes."""
+
+    directory: Path
+    state_folder: Path
+    broker_url: str
+    namespace: str
+    log_level: int
+    name: str | None = None  # the agent's name at its first start, which keys the chat
+
+
 def own_files(folder: Path) -> Iterator[Path]:
-    """Leaves out what editors and tools keep there. Follows links, but enters a folder once."""
+    """A folder's files, without those of editors and tools. Follows each link once."""
     entered: set[Path] = set()
     for parent, inner, names in os.walk(folder, followlinks=True):
         real = Path(parent).resolve()
@@ -34,13 +50,13 @@ def own_files(folder: Path) -> Iterator[Path]:
 
 
 def stamps(directory: Path) -> Stamps:
-    """Covers the local dependencies and the env file too, which may lie outside the folder."""
+    """The stamps of a project's files, its local dependencies and its env file."""
     project = Project(directory)
-    with suppress(SetupError):  # which loading the agent reports
+    with suppress(SetupError):  # loading the agent reports it
         project = read_project(directory)
     folders = {folder.resolve() for folder in (directory, *project.import_folders)}
     paths = [path for folder in folders for path in own_files(folder)]
-    outputs = os.fstat(1), os.fstat(2)  # as in `dev > chat.txt`
+    outputs = os.fstat(1), os.fstat(2)  # left out, for `dev > chat.txt`
     found = {}
     for path in [*paths, project.env] if isinstance(project.env, Path) else paths:
         with suppress(OSError):
