@@ -54,6 +54,7 @@ class Pause(TypedDict, total=False):
     gates: list[str]  # the ids of the questions whose answer only lets their node act or not
     approved: dict[str, Any]  # what paused nodes have asked before, and had a yes to
     is_repeat: bool  # whether it was asked because the question before it had changed
+    notice: str  # the sentence before the questions that says why they are asked again
     user_message: str | None  # which led a calling model to the question
 
 
@@ -121,6 +122,11 @@ class Outcome:
     pause: Pause = field(default_factory=Pause)
     steps: Steps = field(default_factory=Steps, repr=False)
 
+    @property
+    def asked_at(self) -> float:
+        """Names one asking of `questions`. `engine/answers.py` has the rule."""
+        return self.ended_at
+
 
 class WorkflowNode(TypedDict):
     output_name: str  # of the file that takes the node's output
@@ -132,7 +138,7 @@ class Route(TypedDict, total=False):
 
     streams: bool  # whether the caller wants the text piece by piece
     trace: dict[str, str]  # W3C trace context
-    answers: float  # the `ended_at` of the outcome whose questions the message says it answers
+    answers: float  # the `asked_at` of the outcome whose questions the message says it answers
     clock_lag: float  # the most by which the clock behind `sent_at` can be behind ours
     # Over HTTP:
     message_id: str  # as the caller wrote it

@@ -1,7 +1,14 @@
 """The one rule that ties an answer to its question: it counts only for what its sender saw.
 
-A message that names its question answers that one or none. Any other message answers the open
-question of its thread, unless it was sent before that was asked.
+A message that names its question answers that question or none. Any other message answers the open
+question of its thread, unless it was sent before the question was asked.
+
+A message can name its question in two ways, and both are stored:
+
+- `Question.id` says *which interrupt* asks. A node that asks again keeps the id. Callers see the
+  ids, and send them back in the metadata key `ANSWERS`.
+- `Outcome.asked_at` says *which asking* it was. Only `repeat` carries it over to another outcome.
+  A transport that knows the task which a message continues puts it in the route, in `answer_to`.
 """
 
 import re
@@ -11,7 +18,7 @@ from typing import Any
 from .. import clock
 from ..errors import TaskError
 from ..storage.contract import TaskStorage
-from ..tasks import Outcome, Request, Route, TurnRecord
+from ..tasks import Outcome, Pause, Request, Route, TurnRecord
 from .outcomes import rejected
 
 # In a message's metadata: the ids of the questions that it answers. With none, it is a new request.
@@ -23,7 +30,7 @@ ASK_THE_USER = (
     "Only the user can approve this, so nothing has been done. Put the question to your user, "
     "and send their answer once they have replied."
 )
-_REPEATED = "Your message was sent before this question, so it does not count as the answer.\n\n"
+_TOO_EARLY = "Your message was sent before this question, so it does not count as the answer."
 
 
 def is_answer(request: Request, asked: TurnRecord) -> bool:
@@ -34,24 +41,24 @@ def is_answer(request: Request, asked: TurnRecord) -> bool:
     if ids := _named_ids(request):
         return any(question.id in ids for question in asked.outcome.questions)
     if "answers" in request.route:
-        return request.route["answers"] == asked.outcome.ended_at
+        return request.route["answers"] == asked.outcome.asked_at
     # `sent_at` is by the sender's clock, so allow for the lag that both messages have shown.
     lag = min(each.route.get("clock_lag", 0) for each in (request, asked.request))
-    return request.sent_at + lag >= asked.outcome.ended_at
+    return request.sent_at + lag >= asked.outcome.asked_at
 
 
 def is_new(request: Request) -> bool:
-    """Whether it cannot be an answer. It then replaces its thread's open question."""
+    """Whether the message cannot be an answer. It then replaces its thread's open question."""
     return request.metadata.get(ANSWERS) == [] or nobody_can_answer(request)
 
 
 def nobody_can_answer(request: Request) -> bool:
-    """Whether it comes straight from a scheduler, an event gateway or an evaluation."""
+    """Whether the request comes straight from a scheduler, an event gateway or an evaluation."""
     return request.route.get("unattended", False) and not request.parent_task_id
 
 
 def is_from_a_model(request: Request) -> bool:
-    """A program names the question that it answers. SAM's agents name only their own task."""
+    """Whether a model wrote the message. A delegated one that names no question counts as such."""
     is_delegated = bool(request.parent_task_id) and not names_its_question(request)
     return is_delegated or request.metadata.get(BY_MODEL) is True
 
@@ -74,16 +81,18 @@ def names_its_question(request: Request) -> bool:
 
 
 def answer_to(asked: TurnRecord, route: Route, **message: Any) -> Request:
-    """The next turn of a paused task, which can answer no other question than this one."""
+    """The next turn of a paused task, which can answer only the questions of `asked`."""
     assert asked.outcome
-    route = route | Route(answers=asked.outcome.ended_at)
+    route = route | Route(answers=asked.outcome.asked_at)
     return replace(asked.request, route=route, sent_at=clock.now(), **message)
 
 
-def repeat(question: Outcome) -> Outcome:
-    """The reply to a message that is no answer. It keeps `ended_at`, which names the question."""
-    text = _REPEATED + question.content.text.removeprefix(_REPEATED)
-    return replace(question, content=replace(question.content, text=text), usage={})
+def repeat(asked: Outcome) -> Outcome:
+    """The reply to a message that is no answer. It keeps `asked_at`, so it is the same asking."""
+    content = asked.content
+    if asked.pause.get("notice") != _TOO_EARLY:
+        content = replace(content, text=f"{_TOO_EARLY}\n\n{content.text}")
+    return replace(asked, content=content, pause=asked.pause | Pause(notice=_TOO_EARLY), usage={})
 
 
 def no_longer_open() -> Outcome:
@@ -101,11 +110,11 @@ async def is_open(storage: TaskStorage, asked: TurnRecord) -> bool:
     if asked.outcome is None or asked.ends_task:
         return False
     current = await open_question(storage, asked.request)
-    return bool(current and current.outcome and current.outcome.ended_at == asked.outcome.ended_at)
+    return bool(current and current.outcome and current.outcome.asked_at == asked.outcome.asked_at)
 
 
 async def is_stale(storage: TaskStorage, request: Request) -> bool:
-    """Whether a peer answers one question while another, perhaps another call's, is open."""
+    """Whether a peer names one question while a different question is open on its thread."""
     asked = await open_question(storage, request) if _named_ids(request) else None
     return asked is not None and not is_answer(request, asked)
 

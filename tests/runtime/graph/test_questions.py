@@ -34,6 +34,15 @@ async def test_messages_sent_before_the_question_get_it_in_reply(storage):
     assert not any([await deployment.service.is_open(turn.record) for turn in turns])
 
 
+async def test_an_early_message_is_told_so_after_an_unclear_answer_too():
+    deployment = await Deployment.of(chain(delete))
+    await deployment.ask("tidy up")
+    for _ in range(2):
+        early = await deployment.ask("yes", sent_at=time.time() - 60)
+        assert early.content.text.count("sent before") == 1
+        assert "sent before" not in (await deployment.ask("perhaps")).content.text
+
+
 async def test_a_second_yes_does_not_answer_the_next_question(storage):
     deployment = await Deployment.of(chain(("one", delete), ("two", delete)), storage)
     asked = deployment.send("tidy up")

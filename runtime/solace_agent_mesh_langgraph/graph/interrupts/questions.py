@@ -1,4 +1,4 @@
-"""Puts a paused graph's interrupts to the user, and sorts the reply out among them."""
+"""Words a paused graph's questions, sorts the reply out among them, and tells what approves."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ...jsontext import json_or_text
-from ...tasks import Content, Outcome, Question
+from ...tasks import Content, Outcome, Pause, Question
 from ..inputs import explain
 from .consent import begins_with_no, begins_with_yes, consent, is_bare_no
 from .kinds import UNCLEAR, Breakpoint, Elicitation, InboxRequest, OpenQuestion, ToolApproval
@@ -18,10 +18,45 @@ from .pending import BREAKPOINT
 ONLY_FILES = "(See the attached file.)"  # the answer, if the user has written nothing
 QuestionKind = OpenQuestion | ToolApproval | InboxRequest | Breakpoint | Elicitation
 _ACTING = ("approve", "accept", "edit")  # the decisions on which a tool runs
+# What code raises on a value of the wrong form.
+_MISFITS = (TypeError, AttributeError, LookupError, AssertionError, ValueError, InvalidOperation)
 
 
 def kinds(questions: Sequence[Question]) -> list[QuestionKind]:
     return [each for question in questions for each in _kinds(question)]
+
+
+def _kinds(question: Question) -> list[QuestionKind]:
+    """What one interrupt asks: one thing, or one for each action in a list."""
+    value, schema = question.value, question.schema
+    if question.id == BREAKPOINT:
+        return [Breakpoint(value)]
+    requests = value if isinstance(value, list) else [value]
+    if requests and all(map(_is_inbox_request, requests)):
+        return [InboxRequest(each) for each in requests]
+    match value:
+        case {"action_requests": [_, *_] as actions, "review_configs": [*configs]} if all(
+            isinstance(each, dict) for each in (*actions, *configs)
+        ):
+            allowed = {c.get("action_name"): c.get("allowed_decisions", []) for c in configs}
+            return [ToolApproval(a, allowed.get(a.get("name"), [])) for a in actions]
+        case {"type": "mcp_elicitation", "requests": [{"key": _}, *_] as requests}:
+            return [Elicitation(str(value.get("tool_name")), each) for each in requests]
+        case {"type": "tool_approval", "name": _, "args": _} if schema:
+            kinds = [schema, *schema.get("$defs", {}).values()]
+            types = [kind.get("properties", {}).get("type", {}).get("const") for kind in kinds]
+            return [ToolApproval(value, [each for each in types if each])]
+    return [OpenQuestion(value, schema)]
+
+
+def _is_inbox_request(value: Any) -> bool:
+    match value:
+        case {"action_request": {"action": str()}, "config": dict()}:
+            return True
+    return False
+
+
+# Asking
 
 
 def ask(questions: list[Question], *prefaces: str) -> Outcome:
@@ -40,42 +75,10 @@ def ask(questions: list[Question], *prefaces: str) -> Outcome:
 
 
 def ask_again(asked: Outcome, preface: str) -> Outcome:
-    return replace(ask(asked.questions, preface), pause=asked.pause)
+    return replace(ask(asked.questions, preface), pause=asked.pause | Pause(notice=preface))
 
 
-def approves_any(asked: Outcome, answers: dict[str, Any]) -> bool:
-    gates = asked.pause.get("gates", ())
-    answered = (question for question in asked.questions if question.id in answers)
-    return any(approves(q, answers[q.id], is_gate=q.id in gates) for q in answered)
-
-
-def approves(question: Question, answer: Any, *, is_gate: bool) -> bool:
-    """Whether the answer may let the graph act. At a gate, anything but a refusal may."""
-    kind = _kinds(question)[0]
-    is_gate = is_gate or any(map(begins_with_no, kind.choices))  # such as "refund" or "keep"
-    match kind, answer:
-        case Breakpoint(), _:
-            return answer is not False
-        case (ToolApproval(), {"decisions": each}) | (InboxRequest(), [*each]):
-            return any(decision.get("type") in _ACTING for decision in each)
-        case ToolApproval() | InboxRequest(), {"type": decision}:
-            return decision in _ACTING
-        case Elicitation(), {"responses": responses}:
-            accepted = [each for each in responses.values() if each.get("action") == "accept"]
-            values = (each.get("content") or {"": True} for each in accepted)
-            return any(_lets_act(v, is_gate) for each in values for v in each.values())
-    return _lets_act(answer, is_gate)
-
-
-def _lets_act(answer: Any, is_gate: bool) -> bool:
-    is_refusal = not answer or (isinstance(answer, str) and begins_with_no(answer))
-    return _has_yes(answer) or (is_gate and not is_refusal)
-
-
-def _has_yes(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_has_yes, value.values() if isinstance(value, dict) else value))
-    return value is True or (isinstance(value, str) and begins_with_yes(value))
+# Reading the reply
 
 
 def has_only_files(reply: Content) -> bool:
@@ -121,6 +124,7 @@ def _labelled(reply: Any, counts: dict[str, int]) -> dict[str, Any]:
 
 
 def _resume_value(question: Question, answers: list[Any]) -> Any:
+    """What `interrupt()` is to return. A reply may also give that whole value as JSON."""
     asked = _kinds(question)
     batched = isinstance(asked[0], ToolApproval) and "action_requests" in question.value
     is_inbox = isinstance(asked[0], InboxRequest)
@@ -142,47 +146,56 @@ def _resume_value(question: Question, answers: list[Any]) -> Any:
     return {"decisions": values} if batched else values if is_inbox else values[0]
 
 
-def _kinds(question: Question) -> list[QuestionKind]:
-    """One interrupt asks one thing, or else about each of a list of actions."""
-    value, schema = question.value, question.schema
-    if question.id == BREAKPOINT:
-        return [Breakpoint(value)]
-    requests = value if isinstance(value, list) else [value]
-    if requests and all(map(_is_inbox_request, requests)):
-        return [InboxRequest(each) for each in requests]
-    match value:
-        case {"action_requests": [_, *_] as actions, "review_configs": [*configs]} if all(
-            isinstance(each, dict) for each in (*actions, *configs)
-        ):
-            allowed = {c.get("action_name"): c.get("allowed_decisions", []) for c in configs}
-            return [ToolApproval(a, allowed.get(a.get("name"), [])) for a in actions]
-        case {"type": "mcp_elicitation", "requests": [{"key": _}, *_] as requests}:
-            return [Elicitation(str(value.get("tool_name")), each) for each in requests]
-        case {"type": "tool_approval", "name": _, "args": _} if schema:
-            kinds = [schema, *schema.get("$defs", {}).values()]
-            types = [kind.get("properties", {}).get("type", {}).get("const") for kind in kinds]
-            return [ToolApproval(value, [each for each in types if each])]
-    return [OpenQuestion(value, schema)]
+# Approval
 
 
-def _is_inbox_request(value: Any) -> bool:
-    match value:
-        case {"action_request": {"action": str()}, "config": dict()}:
-            return True
-    return False
+def approves_any(asked: Outcome, answers: dict[str, Any]) -> bool:
+    gates = asked.pause.get("gates", ())
+    answered = (question for question in asked.questions if question.id in answers)
+    return any(approves(q, answers[q.id], is_gate=q.id in gates) for q in answered)
 
 
-# Words an error that a node has raised on an answer, for the user who can give another.
+def approves(question: Question, answer: Any, *, is_gate: bool) -> bool:
+    """Whether the answer may let the graph act.
+
+    A *gate* is a question whose answer only lets its node act or not. There, any answer but a
+    refusal approves. Elsewhere it takes a yes.
+    """
+    kind = _kinds(question)[0]
+    # A choice with a refusal among its options is a gate too, such as "refund" or "keep".
+    is_gate = is_gate or any(map(begins_with_no, kind.choices))
+    match kind, answer:
+        case Breakpoint(), _:
+            return answer is not False
+        case (ToolApproval(), {"decisions": each}) | (InboxRequest(), [*each]):
+            return any(decision.get("type") in _ACTING for decision in each)
+        case ToolApproval() | InboxRequest(), {"type": decision}:
+            return decision in _ACTING
+        case Elicitation(), {"responses": responses}:
+            accepted = [each for each in responses.values() if each.get("action") == "accept"]
+            values = (each.get("content") or {"": True} for each in accepted)
+            return any(_lets_act(v, is_gate) for each in values for v in each.values())
+    return _lets_act(answer, is_gate)
 
 
-# What code raises on a value of the wrong form.
-_MISFITS = (TypeError, AttributeError, LookupError, AssertionError, ValueError, InvalidOperation)
+def _lets_act(answer: Any, is_gate: bool) -> bool:
+    is_refusal = not answer or (isinstance(answer, str) and begins_with_no(answer))
+    return _has_yes(answer) or (is_gate and not is_refusal)
+
+
+def _has_yes(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_yes, value.values() if isinstance(value, dict) else value))
+    return value is True or (isinstance(value, str) and begins_with_yes(value))
+
+
+# A node that raises an error on its answer
 
 
 def may_misfit(question: Question, answer: Any) -> bool:
-    """An offered choice cannot have the wrong form, nor can a yes where no form was asked for."""
+    """Whether the answer can be to blame. An offered choice cannot, nor a yes with no schema."""
     is_plain_yes = isinstance(answer, str) and consent(answer) and not question.schema
-    return not (is_plain_yes or kinds([question])[0].choices)
+    return not (is_plain_yes or _kinds(question)[0].choices)
 
 
 def gives_up(answer: Any) -> bool:
@@ -190,7 +203,10 @@ def gives_up(answer: Any) -> bool:
 
 
 def explain_misfit(error: BaseException) -> str | None:
-    """None for any other kind of error. Only its type is told, since its text may hold a secret."""
+    """Words the error for the user, or gives None if no wrong answer would raise it.
+
+    It names only the error's type, since the error's text may hold a secret.
+    """
     if isinstance(error, ValidationError):
         return f"That answer does not fit. {explain(error)}"
     if isinstance(error, _MISFITS):
