@@ -29,15 +29,18 @@ _HANDS_ON = re.compile(
     r"AIMessage|Command|\w*State|add_messages|cast|content|dict|gather|str|strip|text"
 )
 _IGNORES = re.compile(r"hasattr|id|isinstance|name|\w*(metadata|print|tool_calls)")
+_TEXT_KEYS = ("messages", "content")
 _MAKES_PROMPTS = re.compile(r"(\w*PromptTemplate|trim_messages)[.(][^|]*")
 _SEND = re.compile(r"Send\('(.*?)',")
 _LISTS = ast.List | ast.ListComp
 _HOLDERS = _LISTS | ast.Tuple | ast.Starred | ast.GeneratorExp | ast.BinOp | ast.Await | ast.keyword
 _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_LOGGING = ("print", "debug", "info", "warning", "error")
+_parsing = threading.Lock()  # on Python 3.11, two threads that parse at once can both fail
 
 
 class Source:
-    """Of one function. It is empty if the source cannot be had."""
+    """The source of one function. It is empty if Python cannot find the text."""
 
     def __init__(self, function: Any) -> None:
         while isinstance(function, partial):
@@ -51,7 +54,7 @@ class Source:
         self._parents = _parents(code) if code else {}
 
     def value(self, name: str, unknown: Any = None) -> Any:
-        """Of a variable that the function takes from its closure or its module."""
+        """The value of a variable that the function takes from its closure or its module."""
         function = self._function
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         with suppress(KeyError, ValueError):  # ValueError: the variable was never set
@@ -78,7 +81,7 @@ class Source:
         )
 
     def words(self, text: str) -> bool:
-        """Whether the text is its own fixed wording."""
+        """Whether the function has the text as a constant, and calls no model."""
         return self.mentions(text) and not [*self.replies()]
 
     def may_judge_messages(self) -> bool:
@@ -145,7 +148,7 @@ class Source:
         return node
 
     def _ends_in_a_function(self, chain: ast.expr) -> bool:
-        """As `model | StrOutputParser() | redact` does. A stock parser changes no words."""
+        """Whether a chain ends as `model | parser | redact` does. Stock parsers do not count."""
         while isinstance(chain, ast.BinOp):
             if not name_of(chain.right).endswith("OutputParser"):
                 chain = chain.right
@@ -192,10 +195,7 @@ class Source:
             case ast.Assign([to]) | ast.AugAssign(to) | ast.Call(ast.Attribute(to, "append")):
                 yield name_of(to) == "messages"
             case ast.Dict(keys, values):
-                if node not in values or name_of(keys[values.index(node)]) in (
-                    "messages",
-                    "content",
-                ):
+                if node not in values or name_of(keys[values.index(node)]) in _TEXT_KEYS:
                     yield from self._uses(parent, followed)
             case ast.FormattedValue() | ast.JoinedStr():
                 yield from self._uses(parent, followed)
@@ -230,15 +230,11 @@ def _parents(code: CodeType) -> dict[ast.AST, ast.AST]:
     return parents_in(next((node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)), tree))
 
 
-# Parses the source of a graph's functions.
-
-
-_LOGGING = ("print", "debug", "info", "warning", "error")
-_parsing = threading.Lock()  # on Python 3.11, two threads that parse at once can both fail
+# Syntax trees, which `interrupts/reading.py` works on too
 
 
 def parse(source: str) -> ast.Module:
-    """Empty if it is no valid Python, like a lambda cut out of its line, or a file in mid-edit."""
+    """Gives an empty tree for invalid Python, such as a lambda cut out of its line."""
     try:
         with _parsing:
             return ast.parse(source)
@@ -252,7 +248,7 @@ def parents_in(tree: ast.AST) -> dict[ast.AST, ast.AST]:
 
 
 def around(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> Iterator[ast.AST]:
-    """The nodes that hold it, from the inside out."""
+    """The nodes that hold `node`, from the inside out."""
     while node in parents:
         yield (node := parents[node])
 

@@ -63,7 +63,7 @@ _FIRST_NO = re.compile(
     rf"\W*(({_COURTESY}|sorry|actually|um+|hm+|oh|i|we)\W+)*({_NO}|{_NO_ALONE}|{_DOUBT}){_WORD_END}",
     re.IGNORECASE,
 )
-# Also after a label, as in "1: yes", since the text may be passed on to another agent.
+# A yes also counts after a label, as in "1: yes", since the text may go on to another agent.
 _FIRST_YES = re.compile(rf"(^|: )\W*({_YES}|edit){_WORD_END}", re.IGNORECASE | re.MULTILINE)
 
 
@@ -79,12 +79,12 @@ def is_bare_no(text: str) -> bool:
 
 
 def begins_with_no(text: str) -> bool:
-    """Errs towards a refusal: "no problem" is one."""
+    """Errs towards a refusal: even "no problem" counts."""
     return bool(_FIRST_NO.match(_unquoted(text[:200])))
 
 
 def begins_with_yes(text: str) -> bool:
-    """Errs towards an approval: "yes, but only half" is one."""
+    """Errs towards an approval: even "yes, but only half" counts."""
     return bool(_FIRST_YES.search(_unquoted(text[:200])))
 
 
@@ -108,7 +108,7 @@ class BareNo(StrEnum):
         return member
 
     def __bool__(self) -> bool:
-        # LangChain makes a message's content with `text or ""`, which would lose the words.
+        # True for LangChain alone, whose `text or ""` would drop the words from a message.
         return bool(sys._getframe(1).f_globals.get("__name__", "").startswith("langchain_core."))
 
     def strip(self, chars: str | None = None) -> Self:

@@ -1,7 +1,7 @@
-"""Hands each answer to its `interrupt()`, if that still asks what the user was asked.
+"""Hands each answer to its `interrupt()`, and the answer's files to the graph's history.
 
 LangGraph runs a paused node again from its start, and gives the answer to whichever `interrupt()`
-then stands in the old one's place.
+then stands in the old one's place. So each call is first held against what the user was asked.
 """
 
 import logging
@@ -15,6 +15,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 from langgraph.channels import LastValue
 
+from ...agent.definition import Graph
 from ...jsontext import dump, jsonable
 from ...tasks import Outcome, Pause, Question
 from .. import shape
@@ -26,7 +27,7 @@ from .reading import Reading, reading_in
 
 log = logging.getLogger(__name__)
 
-CHANGED = "The agent now asks something else, so your answer was not used."
+_CHANGED = "The agent now asks something else, so your answer was not used."
 # What a node may make anew on each run: a time of day, a Unix time, or a random id.
 _MINTED = re.compile(
     r"((?<!\d)\d\d:\d\d:\d\d(?:\.\d+)?|\b1\d{9}(?:\d{3}|\.\d+)?\b"
@@ -36,10 +37,10 @@ _MINTED = re.compile(
 
 
 class Handover:
-    """For one run of a graph. Its calls come on the threads of the nodes."""
+    """Takes every `interrupt()` call of one run of a graph, on the thread of the calling node."""
 
     def __init__(
-        self, graph: Any, asked: Outcome | None, due: Collection[str], *, is_new_code: bool
+        self, graph: Graph, asked: Outcome | None, due: Collection[str], *, is_new_code: bool
     ) -> None:
         """`due` has the ids of the questions in `asked` that this run brings an answer to."""
         self._graph, self._pause = graph, asked.pause if asked else Pause()
@@ -74,7 +75,7 @@ class Handover:
     def ask(self, pending: list[Question], preface: str = "") -> Outcome:
         """The outcome of a run that has paused, with what was learnt about its questions."""
         questions = [replace(q, schema=q.schema or self._schema(q)) for q in pending]
-        outcome = ask(questions, CHANGED if self._has_changed else "", preface)
+        outcome = ask(questions, _CHANGED if self._has_changed else "", preface)
         gates = [key for key, reading in self._readings.items() if reading.is_gate]
         pause = Pause(gates=gates, approved=self._approved, is_repeat=self._has_changed)
         return replace(outcome, pause=pause)
@@ -85,7 +86,11 @@ class Handover:
         return reading.schema if reading and is_open else {}
 
     def _is_for(self, question: Question, call: InterruptCall, *, is_yes: bool) -> bool:
-        """Only a yes minds a new wording from the same code, such as a model gives each time."""
+        """Whether the answer was given to what the node asks now.
+
+        The wording has to match only for a yes, or after the code has changed. Otherwise a
+        question that a model words anew on each run could never be answered.
+        """
         if call.is_last_answer and call.id in self._due:
             asked = self._due[call.id] if is_yes or self._is_new_code else question.value
         else:  # an earlier turn's answer, which LangGraph replays
@@ -102,6 +107,7 @@ class Handover:
 
 
 def _fitted(question: Question, reading: Reading, answer: Any) -> Any:
+    """The answer in the form in which the node's code reads it."""
     match kinds([question]), answer:
         case [OpenQuestion()], _:
             return reading.fit(answer)
@@ -112,7 +118,7 @@ def _fitted(question: Question, reading: Reading, answer: Any) -> Any:
 
 
 def _is_same(asked: Any, asking: Any, *, is_repeat: bool) -> bool:
-    """The current time may differ. So may an id, once it has been seen to differ on each run."""
+    """Ignores the current time. In a question that has changed before, it ignores ids too."""
     if asked == asking:
         return True
     old, new = (_MINTED.split(dump(value)) for value in (asked, asking))
@@ -128,17 +134,20 @@ def _is_now(stamp: str) -> bool:
     return stamp.startswith(tuple(time.strftime("%H:%M:", clock) for clock in clocks))
 
 
-# Puts the files that came with an answer into the history, where a model reads them.
-#
-# They stay out of what `interrupt()` returns: a node could take a word in a file for a yes, and not
-# every provider takes a file in a tool's result.
-
-
 class AnswerFiles:
-    """Adds its messages at the end of the first step at which they fit a graph's history."""
+    """Adds the files of an answer to a graph's history, at the first step at which they fit.
+
+    The files stay out of what `interrupt()` returns: a node could take a word in a file for a yes,
+    and not every provider takes a file in a tool's result.
+    """
 
     def __init__(
-        self, graph: Any, messages: list[BaseMessage], askers: Collection[str], *, is_consent: bool
+        self,
+        graph: Graph,
+        messages: list[BaseMessage],
+        askers: Collection[str],
+        *,
+        is_consent: bool,
     ) -> None:
         """`askers` fills with the namespaces of the nodes that have taken an answer."""
         self._messages = list(zip(messages, as_declared(graph, messages), strict=True))
@@ -155,7 +164,8 @@ class AnswerFiles:
         overwrites = isinstance(channel, LastValue)
         after = (written or before) if overwrites else before + written
         history = messages_in({"messages": after})
-        # After a yes or a no, the next node may take the last message for the draft that it was to.
+        # After a yes or a no, wait for a step that writes a message. Until then, a node may expect
+        # the last message to be the draft that the user has judged.
         if open_tool_calls(history) or (self._is_consent and not written):
             return
         self._served.add(place)

@@ -1,4 +1,9 @@
-"""The kinds of question that a paused graph asks, and what counts as an answer to each."""
+"""The kinds of question that a paused graph asks, and what counts as an answer to each.
+
+Every kind has the same five members. `text` is the question, and `hint` says how to reply.
+`choices` are the answers that a form shows as buttons, and `takes_more` says whether the form also
+needs a text field. `read` turns a reply into the value that the graph expects, or into `UNCLEAR`.
+"""
 
 import re
 from dataclasses import dataclass
@@ -10,8 +15,15 @@ from .consent import consent, is_bare_no
 UNCLEAR: Any = object()
 MAX_REVIEWED = 16_000  # characters of each value that a breakpoint shows
 _TEXT_KEYS = ("question", "message", "prompt", "text", "description")
-# Such a graph was written for LangGraph Studio, which reads an answer as JSON.
+# A question that asks for "true" was written for LangGraph Studio, which reads answers as JSON.
 _ASKS_FOR_TRUE = re.compile(r"""['"`]true['"`]""")
+_JSON_TYPES: dict[str, list[type]] = {
+    "array": [list],
+    "boolean": [bool],
+    "integer": [int],
+    "number": [int, float],
+    "string": [str],
+}
 
 
 @dataclass(frozen=True)
@@ -20,7 +32,7 @@ class OpenQuestion:
 
     value: Any
     schema: dict[str, Any]
-    takes_more = False  # whether it has answers beside its choices, which a form has to allow for
+    takes_more = False
 
     @property
     def choices(self) -> list[str]:
@@ -96,16 +108,12 @@ class ToolApproval:
         decision = self._decision(json_or_text(answer) if isinstance(answer, str) else answer)
         if not isinstance(decision, dict) or decision.get("type") not in self.allowed:
             return UNCLEAR
-        edited = decision.get("edited_action")
-        complete = {
-            "edit": isinstance(edited, dict) and isinstance(edited.get("args"), dict),
-            "respond": isinstance(decision.get("message"), str),
-        }
-        if not complete.get(decision["type"], True):
-            return UNCLEAR
-        if decision["type"] == "edit":
-            return decision | {"edited_action": {"name": self.action.get("name"), **edited}}  # type: ignore[dict-item]
-        return decision
+        match decision:
+            case {"type": "edit", "edited_action": {"args": dict()} as edited}:
+                return decision | {"edited_action": {"name": self.action.get("name"), **edited}}
+            case {"type": "respond", "message": str()}:
+                return decision
+        return UNCLEAR if decision["type"] in ("edit", "respond") else decision
 
     def _decision(self, answer: Any) -> Any:
         if isinstance(answer, bool):
@@ -201,7 +209,7 @@ class InboxRequest:
 
 @dataclass(frozen=True)
 class Breakpoint:
-    """Its answer is whether to go on, or else the values with which to go on."""
+    """A static breakpoint. The answer is whether to go on, or the state values to go on with."""
 
     value: dict[str, Any]
 
@@ -216,8 +224,10 @@ class Breakpoint:
     @property
     def text(self) -> str:
         review = [_labelled(key, value) for key, value in self.value.get("review", {}).items()]
-        calls = [json_block({key: self.value[key]}) for key in ("tool_calls",) if key in self.value]
-        return "\n\n".join((*review, self.value["question"], *calls))
+        paragraphs = [*review, self.value["question"]]
+        if calls := self.value.get("tool_calls"):
+            paragraphs.append(json_block({"tool_calls": calls}))
+        return "\n\n".join(paragraphs)
 
     @property
     def hint(self) -> str:
@@ -246,18 +256,6 @@ def _labelled(key: str, value: Any) -> str:
     return f"**{key}**\n\n{shown[:MAX_REVIEWED]}" + ("…" if len(shown) > MAX_REVIEWED else "")
 
 
-# An MCP server's request for input, as a question.
-
-
-_JSON_TYPES: dict[str, list[type]] = {
-    "array": [list],
-    "boolean": [bool],
-    "integer": [int],
-    "number": [int, float],
-    "string": [str],
-}
-
-
 @dataclass(frozen=True)
 class Elicitation:
     """One request of an MCP server, which LangChain's MCP client has passed on."""
@@ -268,8 +266,9 @@ class Elicitation:
 
     @property
     def choices(self) -> list[str]:
-        is_choice = len(self._fields) == 1 and self._only_field.choices
-        return self._only_field.choices if is_choice else [] if self._fields else ["yes", "no"]
+        if len(self._fields) == 1:
+            return self._only_field.choices
+        return [] if self._fields else ["yes", "no"]
 
     @property
     def text(self) -> str:
@@ -291,12 +290,13 @@ class Elicitation:
     def read(self, answer: Any) -> Any:
         data = json_or_text(answer) if isinstance(answer, str) else answer
         if isinstance(data, dict):
-            if "action" in data and "action" not in self._fields:  # MCP's own form of an answer
-                ends = data["action"] in ("decline", "cancel")
-                is_accepted = data["action"] == "accept"
-                content = self._accept(data.get("content") or {}) if is_accepted else UNCLEAR
-                return {"action": data["action"]} if ends else content
-            return self._accept(data)
+            if "action" not in data or "action" in self._fields:
+                return self._accept(data)
+            if data["action"] == "accept":  # MCP's own form of an answer
+                return self._accept(data.get("content") or {})
+            return (
+                {"action": data["action"]} if data["action"] in ("decline", "cancel") else UNCLEAR
+            )
         if isinstance(answer, str) and answer.strip().casefold() == "cancel":
             return {"action": "cancel"}
         is_choice = self._fields and self.choices
@@ -337,7 +337,7 @@ def _described(field: dict[str, Any]) -> str:
 
 
 def _fits(value: Any, field: dict[str, Any] | None) -> bool:
-    """MCP allows only flat forms. The server checks the finer rules, such as a length."""
+    """Checks the type and the choices. The server checks the finer rules, such as a length."""
     if field is None or value is UNCLEAR or value not in field.get("enum", [value]):
         return False
     return type(value) in _JSON_TYPES.get(str(field.get("type")), [type(value)])

@@ -1,4 +1,8 @@
-"""Finds out whether a thread is paused, and on what."""
+"""Finds the questions on which a thread is paused: its interrupts, or a static breakpoint.
+
+A breakpoint asks nothing itself, so this module makes up its question: what is up for review,
+and which state keys take the user's feedback or edits.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,41 +12,42 @@ from typing import Any
 from langchain_core.messages import HumanMessage
 from langgraph.channels import LastValue
 from langgraph.constants import START
+from langgraph.graph.state import CompiledStateGraph
+from langgraph.pregel import Pregel
 from langgraph.types import Interrupt, StateSnapshot
 from pydantic import TypeAdapter, ValidationError
 
 from ...agent import inspection
+from ...agent.definition import Graph
 from ...errors import TaskError
 from ...jsontext import jsonable
 from ...tasks import Question
 from .. import shape
 from ..inputs import explain
 from ..messages import as_declared, messages_in, open_tool_calls
-from ..shape import per_graph
+
+BREAKPOINT = "breakpoint"  # the id of the question
+
+_FEEDBACK_KEY = re.compile(r"feedback|comment|(human|user)_(input|note|reply|response)", re.I)
+_DECISION_KEY = re.compile(r"approv|decision", re.I)
+# Only before a node of such a name does free text count as feedback. Any other node may send or
+# pay, and a reply like "wait" must not let it run.
+_LISTENING_NODE = re.compile(r"human|user|feedback|review|revis|refine|rewrite|^ask", re.I)
 
 
-@per_graph
-def has_breakpoints(graph: Any) -> bool:
-    graphs = (graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True)))
-    return any(
-        getattr(each, "interrupt_before_nodes", ()) or getattr(each, "interrupt_after_nodes", ())
-        for each in graphs
-    )
-
-
-def pending_questions(graph: Any, state: StateSnapshot) -> list[Question]:
+def pending_questions(graph: Graph, state: StateSnapshot) -> list[Question]:
     if interrupts := {each.id: each for each in _interrupts(state)}:
         return [_question(each) for each in interrupts.values()]
     if state.next and START not in state.next and _at_breakpoint(graph, state.next):
         calls = open_tool_calls(messages_in(state.values))
         shown = [{"name": call["name"], "args": jsonable(call["args"])} for call in calls]
         is_inner = any(isinstance(t.state, StateSnapshot) and t.state.next for t in state.tasks)
-        return [breakpoint_question(graph, state.next, shown, is_in_subgraph=is_inner)]
+        return [_breakpoint_question(graph, state.next, shown, is_in_subgraph=is_inner)]
     return []
 
 
 def _interrupts(state: StateSnapshot) -> Iterator[Interrupt]:
-    """A subgraph's own record is the newer one: a crash can come before its parent's is written."""
+    """Prefers a subgraph's interrupts to its parent's copy, which a crash can leave outdated."""
     for task in state.tasks:
         # Before LangGraph 1.3, a task keeps its interrupt after it has finished.
         if task.name in state.next and task.result is None:
@@ -55,8 +60,17 @@ def _question(interrupt: Interrupt) -> Question:
     return Question(interrupt.id, jsonable(interrupt.value), jsonable(schema or {}))
 
 
-def _at_breakpoint(graph: Any, nodes: tuple[str, ...]) -> bool:
-    """After a crash, a step that may have needed approval is asked about rather than run."""
+# Static breakpoints
+
+
+@shape.per_graph
+def has_breakpoints(graph: Graph) -> bool:
+    graphs = shape.with_subgraphs(graph)
+    return any(each.interrupt_before_nodes or each.interrupt_after_nodes for each in graphs)
+
+
+def _at_breakpoint(graph: Graph, nodes: tuple[str, ...]) -> bool:
+    """Errs towards yes, so that a crash never lets a step run without its approval."""
     if not has_breakpoints(graph):
         return False
     before = graph.interrupt_before_nodes
@@ -65,29 +79,18 @@ def _at_breakpoint(graph: Any, nodes: tuple[str, ...]) -> bool:
         before == "*"
         or set(before).intersection(nodes)
         or graph.interrupt_after_nodes
-        or any(map(has_breakpoints, inner))
+        or any(has_breakpoints(each) for each in inner if isinstance(each, Pregel))
     )
 
 
-# A static breakpoint as a question: what is up for review, and where feedback goes.
-
-
-BREAKPOINT = "breakpoint"  # the id of the question
-
-_FEEDBACK_KEY = re.compile(r"feedback|comment|(human|user)_(input|note|reply|response)", re.I)
-_DECISION_KEY = re.compile(r"approv|decision", re.I)
-# Before any other node, such as one that sends or pays, words like "wait" must not let it run.
-_LISTENING_NODE = re.compile(r"human|user|feedback|review|revis|refine|rewrite|^ask", re.I)
-
-
-def breakpoint_question(
-    graph: Any, nodes: Sequence[str], tool_calls: list[Any], *, is_in_subgraph: bool
+def _breakpoint_question(
+    graph: Graph, nodes: Sequence[str], tool_calls: list[Any], *, is_in_subgraph: bool
 ) -> Question:
     steps = ", ".join(f"`{node}`" for node in nodes)
     value: dict[str, Any] = {"question": f"The agent has paused before {steps}. Continue?"}
     if tool_calls:
         value["tool_calls"] = tool_calls
-    elif not is_in_subgraph:  # whose state an update would not reach
+    elif not is_in_subgraph:  # an update would not reach a subgraph's state
         named = [key for key in _plain_keys(graph) if _FEEDBACK_KEY.search(key)]
         listens = all(_LISTENING_NODE.search(node) for node in nodes)
         texts = [key for key in named if shape.takes_text(inspection.channel_type(graph, key))]
@@ -97,7 +100,7 @@ def breakpoint_question(
     return Question(BREAKPOINT, value, {"type": "boolean"})
 
 
-def with_review(graph: Any, question: Question, written: Any) -> Question:
+def with_review(graph: Graph, question: Question, written: Any) -> Question:
     """Adds the values that the last step has `written`. The user may change those too."""
     if question.id != BREAKPOINT or "tool_calls" in question.value:
         return question
@@ -110,8 +113,8 @@ def with_review(graph: Any, question: Question, written: Any) -> Question:
     return replace(question, value=value)
 
 
-def state_update(graph: Any, answer: dict[str, Any], message_id: str) -> dict[str, Any]:
-    """Raises `TaskError` if a value is not of its key's type."""
+def state_update(graph: Graph, answer: dict[str, Any], message_id: str) -> dict[str, Any]:
+    """The update for the user's feedback or edits. Raises `TaskError` for a wrong type."""
     if "messages" in answer:
         return {"messages": as_declared(graph, [HumanMessage(answer["messages"], id=message_id)])}
     update = {}
@@ -124,6 +127,7 @@ def state_update(graph: Any, answer: dict[str, Any], message_id: str) -> dict[st
     return update
 
 
-def _plain_keys(graph: Any) -> list[str]:
-    channels = {} if shape.is_functional(graph) else graph.builder.channels
+def _plain_keys(graph: Graph) -> list[str]:
+    """The state keys that have no reducer, apart from `messages`."""
+    channels = graph.builder.channels if isinstance(graph, CompiledStateGraph) else {}
     return [key for key, kind in channels.items() if type(kind) is LastValue and key != "messages"]

@@ -27,8 +27,10 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module)
 
 
 class Purpose(Enum):
+    """What the node's code does with the answer."""
+
     TRUTH = auto()  # as in `if answer:`
-    TEXT = auto()  # which only a string can serve
+    TEXT = auto()  # as in `answer.split()`
     NUMBER = auto()
     KEY = auto()  # as in `answer["city"]`
     TYPE_CHECK = auto()
@@ -47,11 +49,13 @@ class Use:
 
 @dataclass(frozen=True)
 class Reading:
+    """All the uses of one answer."""
+
     uses: list[Use]
 
     @property
     def schema(self) -> dict[str, Any]:
-        """What the node would have named as its `response_schema`, if that is plain."""
+        """The `response_schema` that the uses imply. Empty if they imply none."""
         if self._purposes == {Purpose.TRUTH}:
             return {"type": "boolean"}
         if self.keys and Purpose.TEXT not in self._purposes:
@@ -104,7 +108,7 @@ class Reading:
         return [use for use in self.uses if use.purpose is Purpose.TRUTH]
 
     def _leads_to_text(self, test: Use) -> bool:
-        """`if feedback: revise(feedback)` asks only whether there is any."""
+        """Whether the test only asks if there is text, as in `if feedback: revise(feedback)`."""
         content = {use.node for use in self.uses}
         steps = (
             each for each in test.if_true if isinstance(each, ast.Expr) and not is_logging(each)
@@ -126,7 +130,7 @@ def _within(code: Iterable[ast.AST]) -> set[ast.AST]:
 
 
 def _uses_of_call(frame: FrameType | None, type_of_key: Callable[[str], Any]) -> Iterator[Use]:
-    # What a node or a tool returns to the framework goes out of sight.
+    # An answer that a node or a tool returns to the framework cannot be followed.
     if frame and not frame.f_globals.get("__name__", "").startswith(_FRAMEWORK):
         code = frame.f_code
         _, line, _, column = next(islice(code.co_positions(), frame.f_lasti // 2, None))
@@ -171,12 +175,10 @@ class _Follower:
                 holder = self._parents[parent]
                 if name_of(holder) in ("all", "any"):
                     yield from self.uses(holder)
+                elif isinstance(holder, ast.Dict):
+                    yield from self.uses(parent)
                 else:
-                    yield from (
-                        self.uses(parent)
-                        if isinstance(holder, ast.Dict)
-                        else [Use(Purpose.OTHER, node)]
-                    )
+                    yield Use(Purpose.OTHER, node)
             case ast.keyword(arg=str(key)):
                 yield from self._stored(node, ast.Constant(key))
             case ast.Await() | ast.IfExp():
@@ -281,7 +283,7 @@ class _Follower:
         return next(each for each in around(node, self._parents) if isinstance(each, _SCOPES))
 
     def _reaches(self, target: ast.AST, use: ast.Name) -> bool:
-        """False if the variable has another value there. In a loop, the order tells nothing."""
+        """Whether the variable may still hold the answer at `use`. In a loop it always may."""
         statement = next(n for n in around(target, self._parents) if isinstance(n, ast.stmt))
         if any(isinstance(n, ast.For | ast.While) for n in around(statement, self._parents)):
             return True
