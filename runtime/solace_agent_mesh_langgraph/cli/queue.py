@@ -10,10 +10,10 @@ import click
 
 from ..agent.card_rules import mesh_name
 from ..errors import SetupError
+from ..mesh.common import Topics
 from ..mesh.directory import Directory
 from ..mesh.lock import AgentLock
 from ..mesh.solace import Connection, Message, QueueMissing, QueueSpec
-from ..mesh.common import Topics
 from ..settings.serving import MeshSettings
 from . import options
 from .calling import read_config
