@@ -4,22 +4,21 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from starlette.responses import PlainTextResponse
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..agent import Agent, build_agent
+from ..agent.definition import Agent
 from ..errors import SetupError
 from ..settings.config import Config
 from ..settings.environment import read_environment
 from ..settings.http import HttpSettings
 from ..settings.serving import ProcessSettings
 from . import signals
-from .embedding import Card, Mapper
+from .embedding import Card, GraphOptions, agent_builder
 from .runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -27,44 +26,22 @@ log = logging.getLogger(__name__)
 START_SECONDS = 30  # that a request waits for the agent to start
 
 
-def create_app(
-    graph: object,
-    card: Card = None,
-    *,
-    input_key: str | None = None,
-    output_key: str | None = None,
-    keep_state: bool = False,
-    input_mapper: Mapper | None = None,
-    output_mapper: Mapper | None = None,
-) -> "AgentApp":
+def create_app(graph: object, card: Card = None, **options: Unpack[GraphOptions]) -> "AgentApp":
     """An ASGI app that speaks A2A, with the settings of the environment and `.env`.
 
     It changes nothing in its host: no variable, signal handler or executor.
     """
     environ = read_environment(Path())
-    config = Config.from_env(
-        environ,
-        process=ProcessSettings.from_env(environ, transports="http"),
-        http=HttpSettings.from_env(
-            environ, host=None, port=None
-        ),  # which are the server's business
-    )
-    mapping: dict[str, Any] = {
-        "input_key": input_key,
-        "output_key": output_key,
-        "keep_state": keep_state,
-        "input_mapper": input_mapper,
-        "output_mapper": output_mapper,
-    }
-    return AgentApp(
-        partial(build_agent, graph, card, config.mesh.namespace, config.context, **mapping), config
-    )
+    process = ProcessSettings.from_env(environ, transports="http")
+    http = HttpSettings.from_env(environ, host=None, port=None)  # the host's server has the address
+    config = Config.from_env(environ, process=process, http=http)
+    return AgentApp(agent_builder(graph, card, options), config)
 
 
 class AgentApp:
     """Starts with the server or, where a mount hides that event, at its first request."""
 
-    def __init__(self, build: Callable[[], Awaitable[Agent]], config: Config) -> None:
+    def __init__(self, build: Callable[[Config], Awaitable[Agent]], config: Config) -> None:
         self._build, self._config = build, config
         self._serving: asyncio.Task[None] | None = None
 
@@ -103,7 +80,7 @@ class AgentApp:
 
     async def _serve(self) -> None:
         try:
-            runtime = Runtime([await self._build()], self._config, hosted=True)
+            runtime = Runtime([await self._build(self._config)], self._config, hosted=True)
             await runtime.start()
         except Exception as error:
             self._serving = None  # the next request tries again
@@ -114,5 +91,5 @@ class AgentApp:
             await signals.wait_as_guest(self._stop)
         finally:
             await runtime.stop()
-            if not self._stop.is_set():  # its loop ended, as a test client's does
+            if not self._stop.is_set():  # the loop ended, as a test client's does: start anew
                 self._serving = None

@@ -1,13 +1,14 @@
-"""Serving a graph from the user's own Python program."""
+"""Serving a graph from the user's own program: `serve`, and the interface of Solace's wrapper."""
 
 import asyncio
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
-from ..agent import Agent, build_agent
+from ..agent.definition import Agent
+from ..agent.loading import build_agent
 from ..concurrency import new_event_loop
 from ..errors import SetupError
 from ..settings.config import Config
@@ -20,7 +21,25 @@ from .process import exit_if_a_node_lingers, run_to_end, serve_until_signalled
 from .runtime import Runtime
 
 Card = Mapping[str, Any] | str | Path | None
-Mapper = Callable[[Any], Any]
+
+
+class GraphOptions(TypedDict, total=False):
+    """The keywords of `serve` and `create_app` that say how messages go in and answers come out."""
+
+    input_key: str | None
+    output_key: str | None
+    keep_state: bool
+    input_mapper: Callable[[Any], Any] | None
+    output_mapper: Callable[[Any], Any] | None
+
+
+def agent_builder(
+    graph: object, card: Card, options: GraphOptions
+) -> Callable[[Config], Awaitable[Agent]]:
+    """Refuses a mistyped keyword at once, though the agent is built only when it starts."""
+    if unknown := options.keys() - GraphOptions.__optional_keys__:
+        raise TypeError(f"Got an unexpected keyword argument {min(unknown)!r}.")
+    return lambda config: build_agent(graph, card, config.mesh.namespace, config.context, **options)
 
 
 def serve(
@@ -30,13 +49,10 @@ def serve(
     transports: str | None = None,
     host: str | None = None,
     port: int | None = None,
-    input_key: str | None = None,
-    output_key: str | None = None,
-    keep_state: bool = False,
-    input_mapper: Mapper | None = None,
-    output_mapper: Mapper | None = None,
+    **options: Unpack[GraphOptions],
 ) -> None:
     """Serves the graph until SIGTERM or SIGINT, with the settings of the environment and `.env`."""
+    build = agent_builder(graph, card, options)
 
     async def load() -> tuple[list[Agent], Config]:
         process = ProcessSettings.from_env(**_given(transports=transports))
@@ -44,18 +60,7 @@ def serve(
         if "http" in process.transports:
             http.check_exposure()
         config = Config.from_env(process=process, http=http)
-        agent = await build_agent(
-            graph,
-            card,
-            config.mesh.namespace,
-            config.context,
-            input_key=input_key,
-            output_key=output_key,
-            keep_state=keep_state,
-            input_mapper=input_mapper,
-            output_mapper=output_mapper,
-        )
-        return [agent], config
+        return [await build(config)], config
 
     if asyncio._get_running_loop() or threading.current_thread() is not threading.main_thread():
         raise RuntimeError(

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from ..engine.turn import ActiveTurn
 from ..graph.compat import break_cycles_of_runs
 
-# By default it runs several times a request, and walks every imported module now and then.
+# Python's default would run the collector several times in each request.
 OBJECTS_BETWEEN_RUNS = 20_000
 BYTES_BETWEEN_RUNS = 8_000_000  # or a twentieth of the process, if that is more
 CHECK_AFTER_SECONDS = 0.05  # so that quick turns share one check
@@ -29,10 +29,10 @@ class Collector:
         break_cycles_of_runs()
         gc.freeze()
         self._statm: int | None = None
-        if platform.system() != "Linux":  # with no size to go by, Python's own pace is the safer
+        if platform.system() != "Linux":  # keep Python's pace, with no size to go by
             return
         gc.set_threshold(OBJECTS_BETWEEN_RUNS)
-        # Otherwise glibc learns to keep large blocks in its heap, and seldom gives them back.
+        # Have glibc map each large block by itself. From its heap it seldom gives them back.
         if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
             mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
@@ -41,6 +41,7 @@ class Collector:
 
     @contextmanager
     def observe(self, _: ActiveTurn) -> Iterator[None]:
+        """Looks at the size of the process shortly after each turn."""
         yield
         if self._statm is not None and not self._is_due:
             self._is_due = True

@@ -1,4 +1,8 @@
-"""The threads in which sync nodes run. Python cannot stop one whose task has ended."""
+"""The threads in which sync nodes run.
+
+Python cannot stop a thread whose task has ended. So each turn gets a bounded number of threads,
+and the agent fails its probes once too many ended turns have left threads stuck.
+"""
 
 import asyncio
 import logging
@@ -23,7 +27,7 @@ T = TypeVar("T")
 NAME = "graph-node"
 SPARE_THREADS = 32
 UNBOUNDED_TURNS = 1024
-# A turn gets many threads at once, or few while the process has so many busy, stuck ones included.
+# A turn gets many threads at once, or few while the process is crowded with busy or stuck threads.
 MANY_THREADS, FEW_THREADS, CROWDED_THREADS = 64, 4, 512
 # The probes fail once so many turns have left threads stuck. Where nothing heeds them, the agent
 # exits at the second number. Turns count, not threads, so that no fan-out can do either.
@@ -41,7 +45,7 @@ class _NodeJob:
 
 @dataclass
 class _NodeJobs:
-    """Those of one attempt at a turn, by their futures."""
+    """The jobs of one attempt at a turn, by their futures."""
 
     turn: ActiveTurn
     fence: Fence
@@ -62,7 +66,7 @@ class _NodeJobs:
                 del self.nested[job.parent]
 
     def next(self, limit: int) -> _NodeJob | None:
-        """A running job may be waiting for its children, so one runs even over the limit."""
+        """The job to start. Each running job gets one child over the limit: it may wait for it."""
         if len(self.running) < limit:
             return next(iter(self.queued.values()), None)
         served = {job.parent for job in self.running.values()}
@@ -77,7 +81,7 @@ class NodeThreads(ThreadPoolExecutor):
     """The loop's default executor. A turn's nodes wait only for that turn's other nodes."""
 
     def __init__(self, slots: int) -> None:
-        # A sync node that waits for a peer lends only its slot, and a stuck one has none.
+        # Allow for turns that hold threads but no slot: they wait for a peer, or are stuck.
         turns = (slots or UNBOUNDED_TURNS) + UNBOUNDED_TURNS + FATAL_STUCK
         super().__init__(turns * FEW_THREADS + CROWDED_THREADS + SPARE_THREADS, NAME)
         self._jobs: dict[Fence, _NodeJobs] = {}
@@ -97,11 +101,10 @@ class NodeThreads(ThreadPoolExecutor):
     def submit(self, work: Callable[..., T], /, *args: Any, **options: Any) -> Future[T]:
         if not ((turn := active_turn.get(None)) and turn.is_running):
             return super().submit(work, *args, **options)
-        fence, job = (
-            active_fence.get(),
-            _NodeJob(partial(work, *args, **options), _parent.get(None)),
-        )
-        # LangChain and `asyncio.to_thread` both hand over `partial(context.run, ...)`.
+        fence = active_fence.get()
+        job = _NodeJob(partial(work, *args, **options), _parent.get(None))
+        # Make this job the parent of what it submits. LangChain and `asyncio.to_thread` both hand
+        # over `partial(context.run, ...)`, so the job's context can be reached.
         if isinstance(context := getattr(getattr(work, "func", None), "__self__", None), Context):
             context.run(_parent.set, job.future)
         # The runtime's own work, such as storing a checkpoint, never waits behind a fan-out.
@@ -118,6 +121,7 @@ class NodeThreads(ThreadPoolExecutor):
 
     @contextmanager
     def observe(self, turn: ActiveTurn) -> Iterator[None]:
+        """Warns of a turn that ends with a thread still running."""
         yield
         has_completed = turn.outcome and turn.outcome.state == "completed"
         if not has_completed and any(jobs.turn is turn for jobs in self._jobs.copy().values()):
@@ -156,11 +160,11 @@ class NodeThreads(ThreadPoolExecutor):
             return self._end(jobs, job)
         try:
             try:
-                if job.has_waited:  # its node was let through before the wait
+                if job.has_waited:  # check again, since the turn may have ended meanwhile
                     jobs.fence.check_step()
                 result = job.work()
             finally:
-                self._end(jobs, job)  # first, or a turn that ends at once would find it stuck
+                self._end(jobs, job)  # before the result, or the turn could count it as stuck
         except BaseException as error:
             job.future.set_exception(error)
         else:

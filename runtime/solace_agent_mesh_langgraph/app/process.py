@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..agent import Agent, load_agents
-from ..agent.loading import check_protections
+from ..agent.definition import Agent
+from ..agent.loading import check_protections, load_agents
 from ..agent.project import load_environment, read_project
 from ..concurrency import new_event_loop
 from ..errors import SetupError
@@ -32,7 +32,7 @@ Loader = Callable[[], Awaitable[tuple[list[Agent], Config]]]
 async def load(
     directory: Path | None, *, for_callers: bool = True, **given: Any
 ) -> tuple[list[Agent], Config]:
-    """Reports the problems of the settings, the graph and the card together.
+    """Loads the settings and the agents, and reports all their problems in one `SetupError`.
 
     Unless the agents are loaded `for_callers`, they need not have the protections they ask for.
     """
@@ -58,12 +58,14 @@ async def load(
 
 
 def _has_own_auth(directory: Path | None) -> bool:
-    with suppress(SetupError):  # which loading the agent reports
+    with suppress(SetupError):  # loading the agent reports it
         return bool(read_project(directory or AgentSettings.from_env().directory).auth_path)
     return False
 
 
 def run_directory(directory: Path | None) -> NoReturn:
+    """The `run` command."""
+
     async def load_directory() -> tuple[list[Agent], Config]:
         load_environment(directory)
         start_logs()
@@ -79,7 +81,7 @@ def run_directory(directory: Path | None) -> NoReturn:
 
 
 def run_to_end(loop: asyncio.AbstractEventLoop, main: Awaitable[object]) -> None:
-    """A node's `sys.exit()` breaks out of the loop. Run again, the loop fails only that task."""
+    """Runs the loop again after a node's `sys.exit()`, which then fails only that node's task."""
     task = asyncio.ensure_future(main, loop=loop)
     while not task.done():
         with suppress(SystemExit, KeyboardInterrupt):
@@ -96,7 +98,7 @@ async def serve_until_signalled(loader: Loader) -> None:
 
 
 def exit_if_a_node_lingers() -> None:
-    """Call it once the loop is closed, which ends every idle worker thread."""
+    """Exits if a sync node still runs. Close the loop first, which ends the idle threads."""
     for thread in threading.enumerate():
         if thread.name.startswith(node_threads.NAME):
             thread.join(0.5)
@@ -105,7 +107,7 @@ def exit_if_a_node_lingers() -> None:
 
 
 def _exit(code: int) -> NoReturn:
-    """A normal exit would wait for sync nodes that outlasted the grace period."""
+    """Flushes and exits at once. A normal exit would wait for sync nodes that still run."""
     if tracers := sys.modules.get("langchain_core.tracers.langchain"):
         tracers.wait_for_all_tracers()
     atexit._run_exitfuncs()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol
@@ -66,9 +66,14 @@ class ServedAgent:
     ) -> None:
         if storage.shared:
             agent.require_name()
+        if config.storage.database_url and own_checkpointer(agent.graph):
+            log.warning(
+                "The graph has its own checkpointer, so only task records go to SAM_DATABASE_URL. "
+                "Unless all replicas share that checkpointer, compile the graph without it."
+            )
         self.agent, self.storage, namespace = agent, storage, config.mesh.namespace
         own = agent.graph.store
-        self.kept_store = KeptStore(own, storage) if type(own) is InMemoryStore else None
+        self._kept_store = KeptStore(own, storage) if type(own) is InMemoryStore else None
         artifacts = make_artifacts(config.files, namespace)
         executor = GraphExecutor(agent, storage, config.engine, namespace, artifacts)
         self.engine = Engine(storage, executor, config.engine, memory)
@@ -80,6 +85,12 @@ class ServedAgent:
         for observer in (logged, *tracing, self.services.provide):
             self.engine.add_observer(observer)
 
+    async def open(self, opened: AsyncExitStack, wait: float | None) -> None:
+        await self.storage.open(wait)
+        opened.push_async_callback(self.storage.close)
+        if self._kept_store:
+            await opened.enter_async_context(self._kept_store.in_place())
+
     @property
     def ready(self) -> bool:
         if self.agent.upkeep and not self.agent.upkeep.ready:
@@ -88,15 +99,20 @@ class ServedAgent:
 
 
 class Runtime:
-    """Make it on the loop that will run it. If `hosted`, another server listens for its `app`."""
+    """Builds the parts when it is made, which has to be on the loop that will run it.
+
+    If it is `hosted`, another server listens for its `app`. Unless it is `durable`, it keeps what
+    it stores only until it stops.
+    """
 
     def __init__(
         self, agents: Sequence[Agent], config: Config, *, hosted: bool = False, durable: bool = True
     ) -> None:
-        """Unless it is `durable`, it keeps what it stores only until it stops."""
         for agent in agents:
             check_protections(agent, config, durable=durable)
         self.config, self._hosted = config, hosted
+        self._uses_mesh = "solace" in config.process.transports
+        self._uses_http = "http" in config.process.transports
         names = [agent.name for agent in agents]
         folder = config.storage.folder(agents[0].project.directory) if durable else None
         storages = make_storages(config.storage, names, config.mesh.namespace, folder)
@@ -116,60 +132,7 @@ class Runtime:
         self._started = self._is_working = False
         self._waiting_since: float | None = None
         self._listener: AppListener | None = None
-
-    @property
-    def ready(self) -> bool:
-        if self._is_waiting:
-            # A rolling update stops the other copy only once this one is ready. But a lasting
-            # standby has to leave the load balancer, since it refuses requests over HTTP.
-            self._waiting_since = self._waiting_since or time.monotonic()
-            is_recent = time.monotonic() - self._waiting_since < READY_WHILE_WAITING_SECONDS
-            return is_recent or "http" not in self.config.process.transports
-        self._waiting_since = None
-        healthy = self._started and not self._failure.done()  # a hosted agent cannot exit
-        serving = healthy and all(served.ready for served in self.served)
-        if "http" in self.config.process.transports:  # which has to go on without the broker
-            return serving
-        return serving and all(transport.ready for transport in self._transports)
-
-    @property
-    def _is_waiting(self) -> bool:
-        """Whether another copy has this one's state folder, or the lock of each of its agents."""
-        has_no_folder = any(served.storage.is_waiting for served in self.served)
-        on_standby = self._started and all(served.engine.standby for served in self.served)
-        return has_no_folder or on_standby
-
-    @cached_property
-    def app(self) -> "ASGIApp":
-        from ..http.paths import AgentPaths
-
-        apps = self._apps
-        return AgentPaths(apps, self._probes) if len(apps) > 1 else next(iter(apps.values()))
-
-    def add_observer(self, observer: Observer) -> None:
-        for served in self.served:
-            served.engine.add_observer(observer)
-
-    @cached_property
-    def _apps(self) -> dict[str, "A2AApp"]:
-        from ..http.app import A2AApp
-        from ..http.transport import HttpTransport
-
-        apps = {}
-        for served in self.served:
-            agent, settings = served.agent, self.config.http
-            if settings.public_url and (path := self._path_of(agent.name)):
-                url = settings.public_url.rstrip("/") + path
-                settings = settings.model_copy(update={"public_url": url})
-            transport = HttpTransport(agent, served.engine, settings)
-            apps[agent.name] = A2AApp(agent, transport, self._probes)
-        return apps
-
-    def _path_of(self, name: str) -> str:
-        return f"/{name}/" if self.served[1:] else ""
-
-    def _task_count(self) -> int:
-        return sum(served.engine.admission.task_count for served in self.served)
+        self._url = "the address of the server that runs it"  # until `_listen` has its own
 
     async def serve(self, stop: asyncio.Event) -> None:
         """Runs until `stop` is set. Raises `SetupError` if it cannot start or go on."""
@@ -190,29 +153,21 @@ class Runtime:
             self._failure.result()
 
     async def start(self) -> None:
-        transports, wait = self.config.process.transports, self.config.process.startup_wait
-        began = time.monotonic()
+        """Opens each part in turn. `stop` closes them in the opposite order."""
+        wait, began = self.config.process.startup_wait, time.monotonic()
 
         def wait_left() -> float | None:
             return wait and began + wait - time.monotonic()
 
-        for served in self.served:
-            self._warn_of_own_checkpointer(served.agent)
-        if not self._hosted:  # a guest's sync nodes share its host's threads
-            self._make_room_for_sync_nodes()
         try:
-            url = await self._listen()  # first in and last out, so that /healthz always answers
+            if not self._hosted:  # a guest's sync nodes share its host's threads
+                self._make_room_for_sync_nodes()
+            await self._listen()  # first in and last out, so that /healthz always answers
             for served in self.served:
-                await served.storage.open(wait_left())
-                self._opened.push_async_callback(served.storage.close)
-                if served.kept_store:
-                    await self._opened.enter_async_context(served.kept_store.in_place())
-            start_work = partial(self._start_work, url)
-            if "solace" in transports:  # first, since another copy may be working
-                await self._join_mesh(
-                    wait_left() or 0, start_work if "http" in transports else None
-                )
-            await start_work()
+                await served.open(self._opened, wait_left())
+            if self._uses_mesh:  # before any work, since the mesh tells of another copy
+                await self._join_mesh(wait_left() or 0)
+            await self._start_work()
         except BaseException:
             await self.stop()
             raise
@@ -241,16 +196,47 @@ class Runtime:
             task.cancel()
         await self._opened.aclose()
 
+    @property
+    def ready(self) -> bool:
+        if self._is_waiting:
+            # Report ready while waiting, since only then does a rolling update stop the other copy.
+            # With HTTP, give that up after a while: a standby refuses the load balancer's requests.
+            self._waiting_since = self._waiting_since or time.monotonic()
+            is_recent = time.monotonic() - self._waiting_since < READY_WHILE_WAITING_SECONDS
+            return is_recent or not self._uses_http
+        self._waiting_since = None
+        healthy = self._started and not self._failure.done()  # a failed guest cannot exit
+        serving = healthy and all(served.ready for served in self.served)
+        if self._uses_http:  # HTTP has to go on while the broker is away
+            return serving
+        return serving and all(transport.ready for transport in self._transports)
+
+    @property
+    def _is_waiting(self) -> bool:
+        """Whether another copy has this one's state folder, or the lock of each of its agents."""
+        has_no_folder = any(served.storage.is_waiting for served in self.served)
+        on_standby = self._started and all(served.engine.standby for served in self.served)
+        return has_no_folder or on_standby
+
+    def add_observer(self, observer: Observer) -> None:
+        for served in self.served:
+            served.engine.add_observer(observer)
+
+    def _task_count(self) -> int:
+        return sum(served.engine.admission.task_count for served in self.served)
+
+    # The steps of `start`.
+
     def _make_room_for_sync_nodes(self) -> None:
         asyncio.get_running_loop().set_default_executor(self._threads)
         self.add_observer(self._threads.observe)
         self._keep_running(self._threads.failed())
 
-    async def _listen(self) -> str | None:
-        """Gives the listener's URL. Probes alone need no web server, and load none."""
+    async def _listen(self) -> None:
+        """Opens the HTTP port. Probes alone need no web server, and load none."""
         if self._hosted:
-            return "the address of the server that runs it"
-        if "http" in self.config.process.transports:
+            return
+        if self._uses_http:
             from ..http.server import AppListener
 
             self._listener = AppListener(self.app, self.served[0].engine.admission.buffer_bytes)
@@ -258,8 +244,89 @@ class Runtime:
         elif self.config.http.asked_for:
             listening = self._probes.listening(*self.config.http.address)
         else:
-            return None
-        return await self._opened.enter_async_context(listening)
+            return
+        self._url = await self._opened.enter_async_context(listening)
+
+    async def _join_mesh(self, wait: float) -> None:
+        from ..mesh.client import MeshClient
+        from ..mesh.common import MeshContext, Topics
+        from ..mesh.server import MeshServer
+        from ..mesh.solace import Connection
+
+        connection = self._connection = Connection(self.config.broker)
+        settings = self.config.mesh
+        for served in self.served:  # first, since a task that came by HTTP may call a peer
+            served.services.mesh = MeshClient(connection, settings.namespace, served.agent.name)
+        # While the broker is away, an agent that has HTTP too starts work without it.
+        await connection.open(wait, self._start_work if self._uses_http else None)
+        self._opened.push_async_callback(connection.close)
+        self._keep_running(connection.failed())
+        for served in self.served:
+            services = served.services
+            if services.mesh and services.peers_in_use:
+                # Listen for cards before the first call. That call reports a failure, if it needs
+                # the mesh at all.
+                with suppress(SetupError):
+                    await services.mesh.started()
+            topics, auth = Topics(settings.namespace), self.config.auth
+            mesh = MeshContext(
+                served.agent, served.engine, connection, settings, topics, services.artifacts, auth
+            )
+            await self._add(MeshServer(mesh, self._keep_running))
+
+    async def _start_work(self) -> None:
+        """Starts the engines' routines and the HTTP transport, unless that has been done."""
+        if self._is_working:
+            return
+        self._is_working = True
+        for served in self.served:
+            for routine in served.engine.routines():
+                self._keep_running(routine)
+        for name, app in self._apps.items() if self._uses_http else ():
+            await self._add(app.transport)
+            path = self._path_of(name)
+            log.info(
+                "%s speaks A2A at %s", name, self._url.rstrip("/") + path if path else self._url
+            )
+
+    async def _add(self, transport: Transport) -> None:
+        self._transports.append(transport)
+        self._opened.push_async_callback(transport.close)
+        await transport.start()
+
+    def _keep_running(self, work: Coroutine[Any, Any, Any]) -> None:
+        """Runs work that the agent cannot do without. If it fails, `serve` ends with its error."""
+
+        def report(task: asyncio.Task[Any]) -> None:
+            if not task.cancelled() and (error := task.exception()) and not self._failure.done():
+                self._failure.set_exception(error)
+
+        self._essential_tasks.append(asyncio.create_task(work))
+        self._essential_tasks[-1].add_done_callback(report)
+
+    # The parts for HTTP, each built and imported only when it is first needed.
+
+    @cached_property
+    def app(self) -> "ASGIApp":
+        from ..http.paths import AgentPaths
+
+        apps = self._apps
+        return AgentPaths(apps, self._probes) if len(apps) > 1 else next(iter(apps.values()))
+
+    @cached_property
+    def _apps(self) -> dict[str, "A2AApp"]:
+        from ..http.app import A2AApp
+        from ..http.transport import HttpTransport
+
+        apps = {}
+        for served in self.served:
+            agent, settings = served.agent, self.config.http
+            if settings.public_url and (path := self._path_of(agent.name)):
+                url = settings.public_url.rstrip("/") + path
+                settings = settings.model_copy(update={"public_url": url})
+            transport = HttpTransport(agent, served.engine, settings)
+            apps[agent.name] = A2AApp(agent, transport, self._probes)
+        return apps
 
     @cached_property
     def _probes(self) -> "Probes":
@@ -271,71 +338,11 @@ class Runtime:
         self._opened.callback(metrics.close)
         for served in self.served:
             metrics.watch_agent(served.agent.name, served.engine, served.storage)
-        if "solace" in self.config.process.transports:
+        if self._uses_mesh:
             metrics.watch_broker(lambda: bool(self._connection and self._connection.connected))
         if self.served[0].storage.shared:
             metrics.watch_database(self.served[0].storage)
         return Probes(lambda: self.ready, lambda: self._threads.healthy, metrics.scrape)
 
-    async def _start_work(self, url: str | None) -> None:
-        """Starts all that can do without the broker, unless it has been started."""
-        if self._is_working:
-            return
-        self._is_working = True
-        for served in self.served:
-            for routine in served.engine.routines():
-                self._keep_running(routine)
-        if "http" in self.config.process.transports:
-            await self._serve_http(url)
-
-    async def _serve_http(self, url: str | None) -> None:
-        for name, app in self._apps.items():
-            await self._add(app.transport)
-            path = self._path_of(name)
-            log.info("%s speaks A2A at %s", name, f"{url}".rstrip("/") + path if path else url)
-
-    async def _join_mesh(self, wait: float, if_away: Callable[[], Awaitable[None]] | None) -> None:
-        from ..mesh.client import MeshClient
-        from ..mesh.common import MeshContext, Topics
-        from ..mesh.server import MeshServer
-        from ..mesh.solace import Connection
-
-        connection = self._connection = Connection(self.config.broker)
-        settings = self.config.mesh
-        for served in self.served:  # first, since a task that came by HTTP may call a peer
-            served.services.mesh = MeshClient(connection, settings.namespace, served.agent.name)
-        await connection.open(wait, if_away)
-        self._opened.push_async_callback(connection.close)
-        self._keep_running(connection.failed())
-        for served in self.served:
-            services = served.services
-            if services.mesh and services.peers_in_use:  # to know the cards by its first call
-                with suppress(SetupError):  # which that call reports; one by URL needs no queue
-                    await services.mesh.started()
-            topics, auth = Topics(settings.namespace), self.config.auth
-            mesh = MeshContext(
-                served.agent, served.engine, connection, settings, topics, services.artifacts, auth
-            )
-            await self._add(MeshServer(mesh, self._keep_running))
-
-    async def _add(self, transport: Transport) -> None:
-        self._transports.append(transport)
-        self._opened.push_async_callback(transport.close)
-        await transport.start()
-
-    def _keep_running(self, work: Coroutine[Any, Any, Any]) -> None:
-        """If this work fails the agent exits, rather than live on without it."""
-
-        def report(task: asyncio.Task[Any]) -> None:
-            if not task.cancelled() and (error := task.exception()) and not self._failure.done():
-                self._failure.set_exception(error)
-
-        self._essential_tasks.append(asyncio.create_task(work))
-        self._essential_tasks[-1].add_done_callback(report)
-
-    def _warn_of_own_checkpointer(self, agent: Agent) -> None:
-        if self.config.storage.database_url and own_checkpointer(agent.graph):
-            log.warning(
-                "The graph has its own checkpointer, so only task records go to SAM_DATABASE_URL. "
-                "Unless all replicas share that checkpointer, compile the graph without it."
-            )
+    def _path_of(self, name: str) -> str:
+        return f"/{name}/" if self.served[1:] else ""

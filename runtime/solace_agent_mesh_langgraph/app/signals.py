@@ -20,7 +20,7 @@ _forking = threading.local()  # `held`: the signals that are blocked while this 
 
 @contextmanager
 def exiting_at_once() -> Iterator[None]:
-    """For a process of our own, while it has nothing to finish."""
+    """A signal ends the process at once. For a process of our own with nothing to finish yet."""
     with _waking_the_loop(), _handling(STOP_SIGNALS, lambda *_: os._exit(0)):
         yield
 
@@ -42,7 +42,7 @@ def draining(stop: asyncio.Event, numbers: Iterable[int] = STOP_SIGNALS) -> Iter
 
 
 def unclaimed() -> list[int]:
-    """In the user's own program: SIGTERM, if it would kill the process in mid task."""
+    """The signals to take in the user's own program: SIGTERM, unless the program handles it."""
     in_main = threading.current_thread() is threading.main_thread()
     return (
         [signal.SIGTERM] if in_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL else []
@@ -63,7 +63,7 @@ async def wait_as_guest(stop: asyncio.Event) -> None:
 
 @contextmanager
 def _waking_the_loop() -> Iterator[None]:
-    """A signal can land on any thread. Any handler on the loop makes all of them wake it."""
+    """Makes a signal on any thread wake the loop, as the loop does once it has any handler."""
     if sys.platform == "win32":  # whose loop is always woken, and takes no handlers
         yield
         return
@@ -77,7 +77,7 @@ def _waking_the_loop() -> Iterator[None]:
 
 @contextmanager
 def _handling(numbers: Iterable[int], handler: Handler) -> Iterator[None]:
-    """Not the loop's own handlers, which never run while an import or a node blocks the loop."""
+    """Sets Python's handlers. The loop's own would not run while an import or a node blocks it."""
     previous = {number: signal.signal(number, handler) for number in numbers}
     _installed.append((handler, previous))
     try:
@@ -94,7 +94,7 @@ def _restore(handler: Handler, previous: dict[int, Any]) -> None:
 
 
 def _hold_signals() -> None:
-    """Python drops a signal that reaches a new child before `_reset_in_child` has run."""
+    """Blocks our signals during a fork. Python drops one that comes before `_reset_in_child`."""
     ours = {number for _, previous in _installed for number in previous}
     _forking.held = ours - signal.pthread_sigmask(signal.SIG_BLOCK, ours)
 
@@ -104,7 +104,7 @@ def _release_signals() -> None:
 
 
 def _reset_in_child() -> None:
-    """With our handlers, a forked child would ignore `terminate()`, and a `Pool` would hang."""
+    """Removes our handlers from a forked child, or `terminate()` fails and a `Pool` hangs."""
     if _installed:
         signal.set_wakeup_fd(-1)  # or the child's signals would be reported to the parent's loop
     for handler, previous in reversed(_installed):

@@ -17,10 +17,10 @@ log = logging.getLogger("solace_agent_mesh_langgraph.task")
 
 _task: ContextVar[Mapping[str, object] | None] = ContextVar("log_fields", default=None)
 _IDS = ("task_id", "context_id")
-# No `extra=` takes these names, even on a line that lacks them.
+# An `extra=` with one of these names is renamed, even on a line that lacks the field.
 _OUR_FIELDS = {"agent", *_IDS, "outcome", "duration_seconds", "exception"}
 _NOT_EXTRA = {*vars(logging.makeLogRecord({})), "message", "asctime"}
-# These log each request's URL at INFO, and a URL can hold a key.
+# Libraries that are held at WARNING: they log each request's URL, which can hold a key.
 _CHATTY = ("httpx", "httpx2", "botocore")
 
 
@@ -53,7 +53,7 @@ class JsonFormatter(logging.Formatter):
 def start_logs() -> None:
     try:
         settings = ProcessSettings.from_env()
-    except SetupError:  # reported with all the others
+    except SetupError:  # loading the agent reports it, with all other problems
         settings = ProcessSettings.model_construct()
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter() if settings.log_format == "json" else TextFormatter())
@@ -65,6 +65,7 @@ def start_logs() -> None:
 
 @contextmanager
 def log_turn(agent_name: str, turn: ActiveTurn) -> Iterator[None]:
+    """Gives the turn's ids to every line that it logs, and logs how it ended."""
     request = turn.request
     fields = {"agent": agent_name, "task_id": request.task_id, "context_id": request.context_id}
     _task.set(fields)
@@ -76,7 +77,7 @@ def log_turn(agent_name: str, turn: ActiveTurn) -> Iterator[None]:
 
 
 def _loggable(value: object) -> object:
-    """As strict JSON if it can be, or else as text. No value may cost the line."""
+    """The value as strict JSON, or else as text. It never raises, so no line is lost."""
     with suppress(Exception):
         return jsontext.parse(json.dumps(value, default=str))
     with suppress(Exception):

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import get_args
 
 from prometheus_client import (
@@ -34,73 +35,53 @@ SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 9
 
 class Metrics:
     def __init__(self, task_count: Callable[[], int], stuck_threads: Callable[[], int]) -> None:
-        registry = self._registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        turns = Counter("sam_turns", "Turns, by how they ended", ["outcome"], registry=registry)
-        again = Counter("sam_redeliveries", "Requests that came again", ["kind"], registry=registry)
-        # Every series exists from the start, so that a rate counts its first event.
-        self._turns = {state: turns.labels(state) for state in (*get_args(State), HANDED_BACK)}
-        self._resumed, self._repeated = again.labels("resumed"), again.labels("repeated")
-        self._duration = Histogram(
-            "sam_turn_duration_seconds", "From request to reply", buckets=SECONDS, registry=registry
-        )
-        self._first_token = Histogram(
-            "sam_first_token_seconds",
-            "From request to the first streamed text",
-            buckets=SECONDS,
-            registry=registry,
-        )
-        self._tokens = Counter("sam_tokens", "Model tokens", ["model", "kind"], registry=registry)
-        self._problems = Counter(
-            "sam_model_problems",
-            "Model calls that ended badly",
-            ["model", "kind"],
-            registry=registry,
-        )
-        self._tool_calls = Counter(
-            "sam_tool_calls",
-            "Tool calls, by how they ended",
-            ["tool", "outcome"],
-            registry=registry,
-        )
-        self._tool_duration = Histogram(
-            "sam_tool_duration_seconds",
-            "Of a tool call",
-            ["tool"],
-            buckets=SECONDS,
-            registry=registry,
-        )
-        self._models: set[str] = set()
+        self._models: set[str] = set()  # the names that have a label of their own
         self._tools: set[str] = set()
-        in_flight = Gauge("sam_tasks_in_flight", "Tasks running or waiting here", registry=registry)
-        in_flight.set_function(task_count)
-        stuck = Gauge("sam_stuck_threads", "Sync nodes that outlive their task", registry=registry)
-        stuck.set_function(stuck_threads)
-        self._queue_wait = Histogram(
-            "sam_queue_wait_seconds",
-            "From the sending of a request to the start of its graph",
-            ["agent"],
-            buckets=SECONDS,
-            registry=registry,
-        )
-        self._paused = Gauge(
-            "sam_tasks_paused", "Tasks that wait for an answer", ["agent"], registry=registry
-        )
-        self._stored = Gauge(
-            "sam_stored_bytes", "What the database takes on disk", ["agent"], registry=registry
-        )
         self._agents: dict[str, tuple[Engine, TaskStorage]] = {}
         self._storage: TaskStorage | None = None
         self._counting: asyncio.Task[None] | None = None
+        registry = self._registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
         registry.register(self)
+        counter, gauge = partial(Counter, registry=registry), partial(Gauge, registry=registry)
+        histogram = partial(Histogram, buckets=SECONDS, registry=registry)
+
+        turns = counter("sam_turns", "Turns, by how they ended", ["outcome"])
+        again = counter("sam_redeliveries", "Requests that came again", ["kind"])
+        # Every series exists from the start, so that a rate counts its first event.
+        self._turns = {state: turns.labels(state) for state in (*get_args(State), HANDED_BACK)}
+        self._resumed, self._repeated = again.labels("resumed"), again.labels("repeated")
+        self._duration = histogram("sam_turn_duration_seconds", "From request to reply")
+        self._first_token = histogram(
+            "sam_first_token_seconds", "From request to the first streamed text"
+        )
+        self._queue_wait = histogram(
+            "sam_queue_wait_seconds",
+            "From the sending of a request to the start of its graph",
+            ["agent"],
+        )
+
+        self._tokens = counter("sam_tokens", "Model tokens", ["model", "kind"])
+        self._problems = counter(
+            "sam_model_problems", "Model calls that ended badly", ["model", "kind"]
+        )
+        self._tool_calls = counter(
+            "sam_tool_calls", "Tool calls, by how they ended", ["tool", "outcome"]
+        )
+        self._tool_duration = histogram("sam_tool_duration_seconds", "Of a tool call", ["tool"])
+
+        self._watch("sam_tasks_in_flight", "Tasks running or waiting here", task_count)
+        self._watch("sam_stuck_threads", "Sync nodes that outlive their task", stuck_threads)
+        self._paused = gauge("sam_tasks_paused", "Tasks that wait for an answer", ["agent"])
+        self._stored = gauge("sam_stored_bytes", "What the database takes on disk", ["agent"])
 
     def watch_broker(self, is_connected: Callable[[], bool]) -> None:
-        self._gauge("sam_broker_connected", "1 while the broker is connected", is_connected)
+        self._watch("sam_broker_connected", "1 while the broker is connected", is_connected)
 
     def watch_database(self, storage: TaskStorage) -> None:
         """The agents of a process share one pool, so any one's storage will do."""
         self._storage = storage
-        self._gauge("sam_database_connected", "1 while the database answers", lambda: storage.ready)
+        self._watch("sam_database_connected", "1 while the database answers", lambda: storage.ready)
 
     def watch_agent(self, name: str, engine: Engine, storage: TaskStorage) -> None:
         self._agents[name], queue_wait = (engine, storage), self._queue_wait.labels(name)
@@ -126,7 +107,7 @@ class Metrics:
             self._record(turn)
 
     async def scrape(self) -> tuple[bytes, str]:
-        """If the database is slow, the paused tasks and stored bytes are as last counted."""
+        """The page. If the database is slow, paused tasks and stored bytes are as last counted."""
         if self._counting is None or self._counting.done():
             self._counting = asyncio.create_task(self._count_stored())
         await asyncio.wait([self._counting], timeout=COUNT_SECONDS)
@@ -157,7 +138,7 @@ class Metrics:
         """The body and content type of an answer to a scrape."""
         return generate_latest(self._registry), CONTENT_TYPE
 
-    def _gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
+    def _watch(self, name: str, description: str, read: Callable[[], float]) -> None:
         Gauge(name, description, registry=self._registry).set_function(read)
 
     async def _count_stored(self) -> None:
@@ -199,7 +180,7 @@ class Metrics:
 
 
 def _label(name: str, known: set[str], limit: int) -> str:
-    """The first names stand for themselves, and all later ones share a label."""
+    """The first `limit` names get labels of their own, and all later names share "other"."""
     label = name[:100].encode(errors="replace").decode()
     if len(known) < limit:
         known.add(label)

@@ -80,7 +80,7 @@ def _span(tracer: "Tracer", agent_name: str, turn: ActiveTurn) -> Iterator[None]
         {
             "gen_ai.operation.name": "invoke_agent",
             "gen_ai.agent.name": agent_name,
-            # A lone surrogate would cost the whole batch of spans.
+            # Replace lone surrogates, which would make the exporter drop the whole batch.
             "gen_ai.conversation.id": request.context_id.encode(errors="replace").decode(),
             "sam.task.id": request.task_id.encode(errors="replace").decode(),
             "sam.transport": request.origin,

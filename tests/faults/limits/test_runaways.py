@@ -10,7 +10,7 @@ from tests.support.exchange import until
 
 
 async def test_stuck_threads_fail_the_probes_and_at_last_end_the_agent(site, mesh, tmp_path):
-    fewer = "from solace_agent_mesh_langgraph import node_threads as n; "
+    fewer = "from solace_agent_mesh_langgraph.app import node_threads as n; "
     fewer += "n.UNHEALTHY_STUCK, n.FATAL_STUCK = 3, 4"
     command = ["-c", f"{fewer}; from solace_agent_mesh_langgraph.cli import main; main()", "run"]
     settings = {"AGENT_DIR": AGENT, "FOLDER": tmp_path, "SAM_HTTP_PORT": 0}

@@ -129,6 +129,11 @@ def test_a_second_worker_says_that_it_waits_and_then_takes_over(monkeypatch):
         assert second.post("/", json=SEND).json() == task
 
 
+def test_a_mistyped_keyword_is_refused_before_the_server_starts():
+    with pytest.raises(TypeError, match="'output_keys'"):
+        create_app(echo, output_keys="answer")
+
+
 def test_a_bad_card_stops_the_server_with_its_reason():
     program = PREAMBLE + "uvicorn.run(create_app(graph, {'name': 'A'}), port=0)"
     agent = AgentProcess(AGENTS, command=["-c", program]).launch()
