@@ -26,8 +26,7 @@ from ..errors import TaskError
 from ..files import Artifacts, is_stored, make_artifacts
 from ..files.names import safe_name
 from ..jsontext import parse
-from ..mesh.client import MeshClient, UnknownAgent
-from ..mesh.pending_call import OutgoingCall
+from ..mesh.client import MeshClient, OutgoingCall, UnknownAgent
 from ..mesh.solace import Connection, PublishError
 from ..protocol.media_types import type_of
 from ..settings.config import Config

@@ -20,8 +20,7 @@ from ..agent.project import read_project
 from ..concurrency import LoopThread
 from ..devbroker import DevBroker
 from ..errors import SetupError, TaskError
-from ..mesh.client import MeshClient
-from ..mesh.pending_call import OutgoingCall
+from ..mesh.client import MeshClient, OutgoingCall
 from ..settings.broker import BrokerSettings
 from ..settings.environment import env_str, read_environment
 from ..settings.serving import MeshSettings

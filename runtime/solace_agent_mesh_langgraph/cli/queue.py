@@ -10,8 +10,8 @@ import click
 
 from ..agent.card_rules import mesh_name
 from ..errors import SetupError
+from ..mesh.client import Directory
 from ..mesh.common import Topics
-from ..mesh.directory import Directory
 from ..mesh.lock import AgentLock
 from ..mesh.solace import Connection, Message, QueueMissing, QueueSpec
 from ..settings.serving import MeshSettings

@@ -5,19 +5,21 @@ import contextlib
 import logging
 import re
 import time
+import uuid
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, get_args
 
-from .. import clock
-from ..engine.channel import Event
+from .. import clock, jsontext
+from ..engine.channel import Delta, Event, SignIn, Status, ToolCall, ToolResult
 from ..errors import SetupError, TaskError
+from ..files.names import format_uri, parse_version
+from ..jsontext import parse
 from ..protocol.jsonrpc import write_call
-from ..protocol.parts import write_parts
-from ..tasks import Outcome
+from ..protocol.media_types import type_of
+from ..protocol.parts import read_parts, read_questions, write_parts
+from ..tasks import Content, File, Outcome, State
 from .common import Topics, publishable
-from .directory import SLOWEST_ROUND_SECONDS, Directory
-from .pending_call import OutgoingCall, PendingCall, new_id
 from .solace import Connection, Message, PublishError, QueueSpec
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,26 @@ class UnknownAgent(TaskError):
     def __init__(self, agent: str, known: list[str]) -> None:
         super().__init__(f"There is no agent named {agent!r} on the mesh.")
         self.known = known
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+@dataclass(frozen=True)
+class OutgoingCall:
+    """One message to one agent. Sent twice, it is a repeat and not a second message."""
+
+    agent: str
+    content: Content
+    context_id: str
+    user_id: str
+    task_id: str = field(default_factory=new_id)
+    message_id: str = field(default_factory=new_id)
+    paused_task_id: str | None = None  # the task whose question this answers
+    streams: bool = False
+    metadata: dict[str, Any] = field(default_factory=dict)
+    properties: dict[str, Any] = field(default_factory=dict, repr=False)
 
 
 class MeshClient:
@@ -183,3 +205,267 @@ def _request(outgoing: OutgoingCall) -> bytes:
             "that the mesh carries."
         )
     return payload
+
+
+class PendingCall:
+    def __init__(self, outgoing: OutgoingCall, on_event: Callable[[Event], None]) -> None:
+        self.heard = asyncio.Event()
+        self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        self._outgoing, self._on_event = outgoing, on_event
+        self._files: list[File] = []
+
+    def receive(self, payload: bytes, *, final: bool) -> None:
+        self.heard.set()
+        if self.outcome.done():  # after a crash, a reply can come twice
+            return
+        try:
+            body = jsontext.parse(payload)
+            if final:
+                self.outcome.set_result(self._ending(body))
+            else:
+                self._update(body)
+        except ValueError as error:
+            if final:
+                self.outcome.set_result(_failed(f"The agent's reply is not valid A2A: {error}."))
+        except Exception as error:  # the listener's, and so the caller's to see
+            self.outcome.set_exception(error)
+
+    def _update(self, body: Any) -> None:
+        match body:
+            case {"result": {"status": {"message": {"parts": parts}}}}:
+                content = read_parts(parts)
+                self._files += content.files
+                if content.text:
+                    self._on_event(Delta(content.text))
+                for event in filter(None, map(_event, content.data)):
+                    self._on_event(event)
+
+    def _ending(self, body: Any) -> Outcome:
+        match body:
+            case {"error": {"message": reason}}:
+                return _failed(f"The agent answered with an error: {reason}")
+            case {"result": {"kind": "message", "parts": parts}}:
+                return Outcome("completed", read_parts(parts))
+            case {"result": {"status": {"state": str(state)} as status} as task}:
+                content = self._content(task, status.get("message"))
+                if state not in get_args(State):
+                    return _failed(f"The agent ended the task as {state!r}. {content.text}")
+                data = [value for value in content.data if not read_questions(value)]
+                questions = [each for value in content.data for each in read_questions(value)]
+                ending: Any = state
+                return Outcome(ending, Content(content.text, data, content.files), questions)
+        raise ValueError("it is neither a task nor an error")
+
+    def _content(self, task: dict[str, Any], message: Any) -> Content:
+        said, *made = (
+            read_parts(holder.get("parts") or [] if isinstance(holder, dict) else [])
+            for holder in (message, *_listed(task, "artifacts"))
+        )
+        text = said.text or "\n\n".join(filter(None, (each.text for each in made)))
+        data = [value for each in (said, *made) for value in each.data]
+        sent = [*self._files, *(file for each in (said, *made) for file in each.files)]
+        names = {file.name for file in sent}
+        stored = [file for file in self._produced(task) if file.name not in names]
+        return Content(text, data, list(dict.fromkeys(sent + stored)))
+
+    def _produced(self, task: dict[str, Any]) -> list[File]:
+        """A native agent names its files only in metadata."""
+        outgoing, files = self._outgoing, []
+        for each in _listed(task.get("metadata"), "produced_artifacts"):
+            match each:
+                case {"filename": str(name)}:
+                    with contextlib.suppress(TaskError):
+                        version = parse_version(each.get("version"))
+                        place = outgoing.agent, outgoing.user_id, outgoing.context_id, name
+                        uri = format_uri(*place, version or 0)
+                        uri = uri.rpartition("?")[0] if version is None else uri
+                        files.append(File(name, type_of(name), uri=uri))
+        return files
+
+
+def _listed(holder: Any, key: str) -> list[Any]:
+    value = holder.get(key) if isinstance(holder, dict) else None
+    return value if isinstance(value, list) else []
+
+
+def _event(signal: Any) -> Event | None:
+    match signal:
+        case {"type": "agent_progress_update", "status_text": str(text)}:
+            return Status(text)
+        case {"type": "authentication_required"}:
+            return SignIn(signal)
+        case {"type": "tool_invocation_start", "tool_name": str(name)}:
+            call_id, args = str(signal.get("function_call_id")), signal.get("tool_args")
+            return ToolCall(call_id, name, args if isinstance(args, dict) else {})
+        case {"type": "tool_result", "tool_name": str(name)}:
+            return ToolResult(str(signal.get("function_call_id")), name, signal.get("result_data"))
+    return None
+
+
+def _failed(text: str) -> Outcome:
+    return Outcome("failed", Content(text.strip()))
+
+
+# The agents on the mesh, as their cards announce them.
+
+
+# SAM 1.28 repeats a card every 10 seconds and SAM 2 every 60.
+USUAL_ROUND_SECONDS = 12.0
+SLOWEST_ROUND_SECONDS = 65.0
+EXPIRY_SECONDS = 125.0
+# Gateways answer a request for cards in several messages, and none is marked as the last.
+REPORT_SECONDS = 0.5
+MAX_CARD_BYTES = 1 << 20
+MAX_REPLICAS = 10_000  # of all agents together
+
+
+@dataclass
+class _Entry:
+    card: dict[str, Any]
+    heard: dict[str, float] = field(default_factory=dict)  # by replica
+
+
+class Directory:
+    def __init__(self) -> None:
+        self._entries: dict[str, _Entry] = {}
+        self._began = self._swept = time.monotonic()
+        self._complete_at = self._began + USUAL_ROUND_SECONDS
+        self._replicas = 0
+        self._news = asyncio.Event()
+
+    @property
+    def age(self) -> float:
+        """For how long it has listened."""
+        return time.monotonic() - self._began
+
+    def cards(self) -> list[dict[str, Any]]:
+        return [card for name in sorted(self._entries) if (card := self.get(name))]
+
+    def get(self, name: str) -> dict[str, Any] | None:
+        entry = self._entries.get(name)
+        fresh = entry and time.monotonic() - max(entry.heard.values()) < EXPIRY_SECONDS
+        return entry.card if entry and fresh else None
+
+    async def find(self, name: str, wait: float) -> dict[str, Any] | None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(wait):
+                while not self.get(name):
+                    await self._news.wait()
+        return self.get(name)
+
+    async def wait_until_complete(self, expecting: str = "") -> None:
+        """Returns when that agent's card is here, or when all cards should be."""
+        while not self.get(expecting) and (left := self._complete_at - time.monotonic()) > 0:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), left)
+
+    def names_for(self, name: str) -> list[str]:
+        """The agent of that name, or else the agents with that display name."""
+        if self.get(name):
+            return [name]
+        visible = (card for card in self.cards() if not is_internal(card))
+        return [card["name"] for card in visible if display_name(card) == name]
+
+    def hear(self, payload: bytes, properties: dict[str, Any]) -> None:
+        """Takes a card that an agent has published."""
+        card = _parsed(payload, MAX_CARD_BYTES)
+        if not (isinstance(card, dict) and isinstance(name := card.get("name"), str)):
+            return
+        replica = str(properties.get("instance_id") or "")
+        self._sweep()
+        self._drop(name, replica)
+        if str(properties.get("removed")).lower() != "true":
+            self._add(card, replica, time.monotonic())
+
+    def hear_report(self, payload: bytes) -> None:
+        """Takes the cards with which a SAM 2 gateway answers a request for them."""
+        match _parsed(payload, 2 * MAX_CARD_BYTES):
+            case {"cards": [*reports]}:
+                self._complete_at = min(self._complete_at, time.monotonic() + REPORT_SECONDS)
+                for report in reports:
+                    self._add_reported(report)
+                self._wake()
+
+    def _add_reported(self, report: Any) -> None:
+        match report:
+            case {"card": {"name": str(name)} as card, "last_seen_ms": int(seen_ms)}:
+                age_ms = max(int(time.time() * 1000) - seen_ms, 0)
+                replica, entry = str(report.get("instance_id") or ""), self._entries.get(name)
+                if age_ms >= EXPIRY_SECONDS * 1000:
+                    return
+                heard = time.monotonic() - age_ms / 1000
+                if not entry or replica not in entry.heard or entry.heard[replica] < heard:
+                    self._drop(name, replica)
+                    self._add(dict(card), replica, heard)
+
+    def _add(self, card: dict[str, Any], replica: str, heard: float) -> None:
+        if self._replicas < MAX_REPLICAS:
+            entry = self._entries.setdefault(card["name"], _Entry(card))
+            entry.heard[replica] = heard
+            if heard >= max(entry.heard.values()):
+                entry.card = card
+            self._replicas += 1
+            self._wake()
+
+    def _wake(self) -> None:
+        self._news.set()
+        self._news.clear()
+
+    def _drop(self, name: str, replica: str) -> None:
+        entry = self._entries.get(name)
+        if entry and replica in entry.heard:
+            del entry.heard[replica]
+            self._replicas -= 1
+            if not entry.heard:
+                del self._entries[name]
+
+    def _sweep(self) -> None:
+        now = time.monotonic()
+        if now - self._swept < USUAL_ROUND_SECONDS:
+            return
+        self._swept = now
+        for name, entry in list(self._entries.items()):
+            for replica, heard in list(entry.heard.items()):
+                if now - heard >= EXPIRY_SECONDS:
+                    self._drop(name, replica)
+
+
+def skill_names(card: dict[str, Any]) -> list[str]:
+    match card:
+        case {"skills": [*skills]}:
+            return [
+                str(each["name"]) for each in skills if isinstance(each, dict) and "name" in each
+            ]
+    return []
+
+
+def display_name(card: dict[str, Any]) -> str:
+    """What people call the agent. SAM 2's platform names the agents that it deploys by UUID."""
+    shown = _extension(card, "display-name").get("display_name")
+    return shown if isinstance(shown, str) and shown else str(card["name"])
+
+
+def is_internal(card: dict[str, Any]) -> bool:
+    """SAM 2's mark on an agent that is hidden from its peers."""
+    return _extension(card, "sam/internal").get("internal") is True
+
+
+def is_workflow(card: dict[str, Any]) -> bool:
+    return _extension(card, "agent-type").get("type") == "workflow"
+
+
+def _extension(card: dict[str, Any], name: str) -> dict[str, Any]:
+    """The parameters of one of SAM's card extensions, if the card has it."""
+    match card:
+        case {"capabilities": {"extensions": [*extensions]}}:
+            for extension in extensions:
+                match extension:
+                    case {"uri": str(uri), "params": dict(params)} if uri.endswith(f"/{name}"):
+                        return params
+    return {}
+
+
+def _parsed(payload: bytes, max_bytes: int) -> Any:
+    with contextlib.suppress(ValueError):
+        return parse(payload) if len(payload) <= max_bytes else None
+    return None

@@ -12,10 +12,16 @@ from ..engine.channel import Event, SignIn, Status
 from ..engine.turn import ActiveTurn, active_turn
 from ..errors import SetupError, TaskError
 from ..files import is_stored
-from ..mesh.client import MeshClient, UnknownAgent
-from ..mesh.directory import display_name, is_internal, is_workflow, skill_names
+from ..mesh.client import (
+    MeshClient,
+    OutgoingCall,
+    UnknownAgent,
+    display_name,
+    is_internal,
+    is_workflow,
+    skill_names,
+)
 from ..mesh.inbound import SUBTASK_PREFIX
-from ..mesh.pending_call import OutgoingCall
 from ..mesh.solace import PublishError
 from ..tasks import File, PeerContext
 from ..user_ids import on_mesh

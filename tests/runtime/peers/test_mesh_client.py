@@ -8,10 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from solace_agent_mesh_langgraph.mesh import directory as directory_module
-from solace_agent_mesh_langgraph.mesh.client import MeshClient, OutgoingCall
-from solace_agent_mesh_langgraph.mesh.directory import Directory, is_internal, skill_names
-from solace_agent_mesh_langgraph.mesh.pending_call import PendingCall
+from solace_agent_mesh_langgraph.mesh import client as directory_module
+from solace_agent_mesh_langgraph.mesh.client import (
+    Directory,
+    MeshClient,
+    OutgoingCall,
+    PendingCall,
+    is_internal,
+    skill_names,
+)
 from solace_agent_mesh_langgraph.tasks import Content, File
 
 CARD = json.dumps({"name": "Weather"}).encode()

@@ -7,9 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from solace_agent_mesh_langgraph.mesh import directory as directory_module
-from solace_agent_mesh_langgraph.mesh.client import MeshClient, OutgoingCall, UnknownAgent
-from solace_agent_mesh_langgraph.mesh.directory import Directory
+from solace_agent_mesh_langgraph.mesh import client as directory_module
+from solace_agent_mesh_langgraph.mesh.client import (
+    Directory,
+    MeshClient,
+    OutgoingCall,
+    UnknownAgent,
+)
 from solace_agent_mesh_langgraph.tasks import Content
 from tests.support.broker import BrokerProcess
 from tests.support.fixtures import Site
