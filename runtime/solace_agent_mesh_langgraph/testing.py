@@ -183,7 +183,7 @@ class AgentClient:
         self._agent = replace(agent, card=self._agent.card) if self._agent else agent
         runtime = Runtime([self._agent], config, hosted=True)
         [served] = runtime.served
-        served.services.stand_ins = self._peers
+        served.calling_agent.stand_ins = self._peers
         served.engine.add_origin(ORIGIN, lambda sent: self._recorders.get(sent.turn_id, Recorder()))
         await runtime.start()
         self._runtime = runtime

@@ -20,7 +20,7 @@ from ..files import make_artifacts
 from ..graph.executor import GraphExecutor
 from ..graph.stores import KeptStore
 from ..graph.thread import own_checkpointer
-from ..peers.services import Services
+from ..peers.calling_agent import CallingAgent
 from ..settings.config import Config
 from ..storage import make_storages
 from ..storage.contract import TaskStorage
@@ -77,12 +77,12 @@ class ServedAgent:
         artifacts = make_artifacts(config.files, namespace)
         executor = GraphExecutor(agent, storage, config.engine, namespace, artifacts)
         self.engine = Engine(storage, executor, config.engine, memory)
-        self.services = Services(
+        self.calling_agent = CallingAgent(
             agent.name, self.engine, storage, config.peers, artifacts, config.auth.trust
         )
         tracing = tracing_observers(agent.name, hosted=hosted) if config.process.transports else []
         logged: Observer = partial(log_turn, agent.name)
-        for observer in (logged, *tracing, self.services.provide):
+        for observer in (logged, *tracing, self.calling_agent.provide):
             self.engine.add_observer(observer)
 
     async def open(self, opened: AsyncExitStack, wait: float | None) -> None:
@@ -256,21 +256,23 @@ class Runtime:
         connection = self._connection = Connection(self.config.broker)
         settings = self.config.mesh
         for served in self.served:  # first, since a task that came by HTTP may call a peer
-            served.services.mesh = MeshClient(connection, settings.namespace, served.agent.name)
+            served.calling_agent.mesh = MeshClient(
+                connection, settings.namespace, served.agent.name
+            )
         # While the broker is away, an agent that has HTTP too starts work without it.
         await connection.open(wait, self._start_work if self._uses_http else None)
         self._opened.push_async_callback(connection.close)
         self._keep_running(connection.failed())
         for served in self.served:
-            services = served.services
-            if services.mesh and services.peers_in_use:
+            calling = served.calling_agent
+            if calling.mesh and calling.peers_in_use:
                 # Listen for cards before the first call. That call reports a failure, if it needs
                 # the mesh at all.
                 with suppress(SetupError):
-                    await services.mesh.started()
+                    await calling.mesh.started()
             topics, auth = Topics(settings.namespace), self.config.auth
             mesh = MeshContext(
-                served.agent, served.engine, connection, settings, topics, services.artifacts, auth
+                served.agent, served.engine, connection, settings, topics, calling.artifacts, auth
             )
             await self._add(MeshServer(mesh, self._keep_running))
 

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ..tasks import File
-from .services import Services
+from .calling_agent import CallingAgent
 
 if TYPE_CHECKING:
     from .ask import ask_agent
@@ -29,5 +29,5 @@ def __getattr__(name: str) -> Any:
     """Loads a name on first use, so that an agent which calls no other pays nothing for it."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    Services.peers_in_use = True
+    CallingAgent.peers_in_use = True
     return getattr(import_module(_HOMES[name], __name__), name)

@@ -17,9 +17,9 @@ from ..jsontext import dump, jsonable
 from ..settings.serving import PeerSettings
 from ..tasks import Content, File
 from .call import PeerCall, Reply
+from .calling_agent import calling_agent
 from .exchange import exchange, transport
 from .one_at_a_time import one_at_a_time
-from .services import current_services
 from .steps import in_graph, own_step, recorded
 
 
@@ -84,8 +84,8 @@ def new_call(
     fixed, renewed = (None, token) if isinstance(token, TokenSource) else (token, None)
     login = {"Authorization": f"Bearer {fixed.strip()}"} if fixed else {}
     if timeout is None:
-        services = current_services.get(None)
-        timeout = (services.settings if services else PeerSettings.from_env()).timeout
+        caller = calling_agent.get(None)
+        timeout = (caller.settings if caller else PeerSettings.from_env()).timeout
     headers = {**(headers or {}), **login}
     return PeerCall(agent, content, remember, timeout, retries, headers, renewed)
 
@@ -130,7 +130,7 @@ def _left_open(call: PeerCall, question: Reply) -> AbstractContextManager[None]:
     withdraw = partial(
         transport(call).withdraw, replace(call, content=Content(), answering=question)
     )
-    return current_services.get().asking_for_peer(turn.request.thread, question.task_id, withdraw)
+    return calling_agent.get().asking_for_peer(turn.request.thread, question.task_id, withdraw)
 
 
 def _question(reply: Reply) -> str:

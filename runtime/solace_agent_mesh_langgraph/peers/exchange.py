@@ -15,7 +15,7 @@ from ..graph.activity import WITHHELD
 from ..tasks import MAX_CALL_DEPTH, Request
 from . import budget
 from .call import PeerCall, PeerError, Reply, digest, tool_name
-from .services import current_services
+from .calling_agent import calling_agent
 from .steps import position
 
 # A task keeps its slot this long, so that quick calls still count against the concurrency limit.
@@ -32,8 +32,8 @@ class PeerTransport(Protocol):
 
 
 def transport(call: PeerCall) -> PeerTransport:
-    if (services := current_services.get(None)) and services.stand_ins:
-        return cast(PeerTransport, services.stand_ins)
+    if (caller := calling_agent.get(None)) and caller.stand_ins:
+        return cast(PeerTransport, caller.stand_ins)
     return cast(PeerTransport, import_module(".by_url" if call.by_url else ".by_name", __package__))
 
 
@@ -55,7 +55,7 @@ async def _as_step(turn: ActiveTurn, call: PeerCall) -> Reply:
         )
     if turn.stop_reason or any(end.done() for end in _ends(turn)):
         raise PeerError(f"{call.agent} was not called: the task has stopped.")
-    limit = current_services.get().settings.max_calls
+    limit = calling_agent.get().settings.max_calls
     if (spent := budget.spend(turn.request, limit)) is None:
         raise PeerError(
             f"{call.agent} was not called: the request has already led to {limit} calls between "
@@ -120,7 +120,7 @@ def _user_message(request: Request) -> str:
 def _with_ids(call: PeerCall, turn: ActiveTurn | None) -> PeerCall:
     here = position()
     if turn:
-        us = current_services.get().agent_name
+        us = calling_agent.get().agent_name
         # A node that runs again after a crash comes to the same id, and the peer sees a repeat.
         said = digest(us, turn.request.thread, here.get("checkpoint_ns"), call.fingerprint)
         sent = _sent.setdefault(turn, Counter())

@@ -23,7 +23,7 @@ Withdraw = Callable[[ActiveTurn], Coroutine[Any, Any, None]]
 
 
 @dataclass
-class Services:
+class CallingAgent:
     peers_in_use: ClassVar[bool] = False  # set once the user's code imports a way to call them
 
     agent_name: str
@@ -41,7 +41,7 @@ class Services:
     @contextmanager
     def provide(self, turn: ActiveTurn) -> Iterator[None]:
         """Observes each turn. No node runs when a paused task is canceled, so this tells peers."""
-        current_services.set(self)
+        calling_agent.set(self)
         yield
         if turn.attempt and turn.record.ends_task:
             for withdraw in self._questions.pop(turn.request.thread, {}).values():
@@ -60,4 +60,4 @@ class Services:
         del questions[task_id]
 
 
-current_services: ContextVar[Services] = ContextVar("current_services")
+calling_agent: ContextVar[CallingAgent] = ContextVar("calling_agent")
