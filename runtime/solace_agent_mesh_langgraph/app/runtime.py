@@ -310,7 +310,7 @@ class Runtime:
 
     @cached_property
     def app(self) -> "ASGIApp":
-        from ..http.paths import AgentPaths
+        from ..http.app import AgentPaths
 
         apps = self._apps
         return AgentPaths(apps, self._probes) if len(apps) > 1 else next(iter(apps.values()))

@@ -1,15 +1,19 @@
 """The ASGI app: the card, the probes, and JSON-RPC at `/`."""
 
+import copy
 import hashlib
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any
 
+from a2a.compat.v0_3.conversions import to_core_agent_card
+from a2a.compat.v0_3.types import AgentCard
 from a2a.utils.error_handlers import build_error_details
 from a2a.utils.errors import JSON_RPC_ERROR_CODE_MAP
+from google.protobuf.json_format import MessageToDict
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .. import jsontext
 from ..agent.definition import Agent
@@ -18,12 +22,12 @@ from ..errors import Busy, Unavailable
 from ..protocol import jsonrpc
 from ..protocol.jsonrpc import Json, RpcCall, RpcError, RpcId, write_result
 from ..protocol.versions import DIALECTS
+from ..settings.http import HttpSettings, discovery_url
 from ..tasks import MAX_ID_LENGTH
-from .access import Access
-from .body import BodyTooLarge, BodyTooSlow, read_body
-from .card import security_of, write_card
+from .callers import Access
 from .handlers import Handler, Stream
 from .probes import Probes
+from .slow_clients import BodyTooLarge, BodyTooSlow, read_body
 from .transport import HttpTransport
 
 log = logging.getLogger(__name__)
@@ -200,3 +204,78 @@ def _url_as_called(request: Request) -> str:
     scheme = "https" if forwarded("proto") == "https" else request.scope["scheme"]
     host = forwarded("host") or request.base_url.netloc
     return f"{scheme}://{host}{request.scope.get('root_path', '').rstrip('/')}/"
+
+
+# The agent's card, as callers over HTTP need it.
+
+
+# The file's claims about addresses, logins and signatures would not be true of this card.
+_REPLACED = (
+    "additionalInterfaces security securitySchemes signatures supportedInterfaces "
+    "supportsAuthenticatedExtendedCard"
+)
+
+
+def security_of(agent: Agent, settings: HttpSettings) -> Json:
+    """The card's fields that say how callers log in, in A2A 0.3, which took them from OpenAPI."""
+    scheme: Json = {"type": "http", "scheme": "bearer"}
+    if settings.issuer:
+        scheme = {"type": "openIdConnect", "openIdConnectUrl": discovery_url(settings.issuer)}
+        return {
+            "securitySchemes": {"oidc": scheme},
+            "security": [{"oidc": [*agent.required_scopes]}],
+        }
+    if agent.auth and (written := (agent.project.auth or {}).get("openapi")):
+        try:
+            schemes = written["securitySchemes"]
+            security = written.get("security") or [{name: []} for name in schemes]
+            declared = {"securitySchemes": schemes, "security": security}
+            write_card(agent.card, declared, settings, "", None)
+            return declared
+        except (ValueError, KeyError, TypeError):
+            log.warning("A2A cannot declare auth.openapi, so the card asks for a bearer token.")
+    declared = {"securitySchemes": {"bearer": scheme}, "security": [{"bearer": []}]}
+    return declared if settings.token or agent.auth else {}
+
+
+def write_card(
+    card: Json, security: Json, settings: HttpSettings, url: str, version: str | None
+) -> Json:
+    """Unless 1.0 is asked for, gives a card that clients of both versions can read."""
+    old = {name: value for name, value in card.items() if name not in _REPLACED.split()}
+    old |= {"url": url, "protocolVersion": "0.3.0", "preferredTransport": "JSONRPC"}
+    able = {"streaming": True, "pushNotifications": bool(settings.push_hosts)}
+    old["capabilities"] = card["capabilities"] | able
+    old |= copy.deepcopy(security)
+    new = MessageToDict(to_core_agent_card(AgentCard.model_validate(old)))
+    new["supportedInterfaces"] = [
+        {"url": url, "protocolBinding": "JSONRPC", "protocolVersion": each} for each in DIALECTS
+    ]
+    # Protobuf leaves out empty lists that the specification requires, and rounds numbers.
+    new["skills"] = [{"tags": [], **skill} for skill in new.get("skills", [])]
+    new["capabilities"]["extensions"] = old["capabilities"]["extensions"]
+    if version == "1.0":
+        return new
+    for name, scheme in old.get("securitySchemes", {}).items():
+        scheme |= new["securitySchemes"][name]
+    return new | old
+
+
+# Several agents behind one listener, each under its name.
+
+
+class AgentPaths:
+    def __init__(self, apps: Mapping[str, ASGIApp], probes: Probes) -> None:
+        self._apps, self._probes = apps, probes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        name = scope["path"].removeprefix("/").partition("/")[0]
+        app: ASGIApp
+        if answer := await self._probes.answer(scope["path"]):
+            app = Response(answer[1], answer[0], media_type=answer[2])
+        elif name in self._apps:
+            app, scope = self._apps[name], {**scope, "root_path": f"/{name}"}
+        else:
+            paths = ", ".join(f"/{each}/" for each in self._apps)
+            app = PlainTextResponse(f"Not found. The agents are at {paths}\n", 404)
+        await app(scope, receive, send)

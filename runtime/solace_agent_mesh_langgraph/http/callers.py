@@ -1,12 +1,16 @@
-"""Finds out who sent an HTTP request."""
+"""Who sent an HTTP request, and what that sender may do."""
 
+import copy
 import hmac
 import logging
 import re
 import traceback
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+from uuid import UUID
 
-from starlette.requests import Request
+from starlette.requests import Request as HttpRequest
 from starlette.types import Message
 
 from .. import jsontext
@@ -14,19 +18,24 @@ from ..agent.definition import Agent
 from ..auth import scopes
 from ..auth.masking import MASK
 from ..auth.user import AccessDenied, User
+from ..engine.service import TaskService
 from ..errors import Unavailable
+from ..jsontext import jsonable
+from ..protocol.methods import ListTasks
 from ..settings.http import NEEDS_TOKEN, HttpSettings, is_loopback
-from ..tasks import Identity
+from ..tasks import Identity, Request
 from ..user_ids import AUTH_PREFIX
-from .access import Access
 
 if TYPE_CHECKING:
+    from ..auth.handlers import AuthHandlers
     from ..auth.oidc import OidcVerifier
 
 log = logging.getLogger(__name__)
 
 _FORWARDING = ("forwarded", "x-forwarded-for", "x-real-ip")
 _WORD = re.compile(r"[\w-]{6,}")
+
+Action = Literal["read", "update"]
 
 
 class Authenticator:
@@ -40,7 +49,7 @@ class Authenticator:
 
             self.oidc = oidc.OidcVerifier(settings.issuer, settings.audiences, settings.allowed)
 
-    async def check_token(self, request: Request) -> Identity | None:
+    async def check_token(self, request: HttpRequest) -> Identity | None:
         """What can be checked before the body is read."""
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         bearer = given.strip() if scheme.lower() == "bearer" else ""
@@ -56,7 +65,9 @@ class Authenticator:
             raise AccessDenied(403, f"The agent takes requests from its own machine. {NEEDS_TOKEN}")
         return None
 
-    async def access_for(self, request: Request, body: bytes, identity: Identity | None) -> Access:
+    async def access_for(
+        self, request: HttpRequest, body: bytes, identity: Identity | None
+    ) -> "Access":
         """`identity` is what `check_token` gave."""
         user_id, user = (identity.user_id, User.of(identity)) if identity else (None, None)
         if self._handlers:
@@ -100,7 +111,7 @@ async def _verified(oidc: "OidcVerifier", bearer: str) -> Identity:
         raise Unavailable("The token's issuer is away. Send the request again.") from None
 
 
-def _arguments(request: Request, body: bytes, user: User | None) -> dict[str, Any]:
+def _arguments(request: HttpRequest, body: bytes, user: User | None) -> dict[str, Any]:
     """All that `@auth.authenticate` can ask for. With OIDC, `user` is the token's."""
 
     async def replay() -> Message:
@@ -115,14 +126,14 @@ def _arguments(request: Request, body: bytes, user: User | None) -> dict[str, An
         "path": request.scope["path"],
         "path_params": request.path_params,
         "query_params": request.query_params,
-        "request": Request(request.scope, replay),
+        "request": HttpRequest(request.scope, replay),
         "scope": request.scope,
         "scopes": user.permissions if user else [],
         "user": user,
     }
 
 
-def _without_credentials(error: Exception, request: Request) -> str:
+def _without_credentials(error: Exception, request: HttpRequest) -> str:
     """A traceback for the log. A `KeyError` would quote the token, in whichever header it came."""
     sent = set(_WORD.findall(" ".join([*request.headers.values(), *request.query_params.values()])))
     report = "".join(traceback.format_exception(error))
@@ -130,10 +141,92 @@ def _without_credentials(error: Exception, request: Request) -> str:
     return f"@auth.authenticate failed:\n{masked}"
 
 
-def _is_local(request: Request) -> bool:
+def _is_local(request: HttpRequest) -> bool:
     """A proxy's requests come from this machine too, as do a web page's whose name points here."""
     if not request.client or any(name in request.headers for name in _FORWARDING):
         return False
     host = request.headers.get("host", "")
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     return is_loopback(request.client.host) and is_loopback(name)
+
+
+@dataclass(frozen=True)
+class Access:
+    """What one sender may do, according to the project's `@auth.on` handlers.
+
+    Every user has tasks of their own whatever the handlers say, so handlers can only allow less.
+    To a handler, a conversation is a thread and a message is a run.
+    """
+
+    user_id: str  # whose tasks these are
+    identity: Identity | None = None
+    user: User | None = None
+    handlers: "AuthHandlers | None" = None
+
+    async def allows(self, action: Action, task: Request) -> bool:
+        """False if the task should seem not to exist. Raises `AccessDenied`, as the others do."""
+        ids = {"thread_id": _uuid(task.context_id), "run_id": _uuid(task.task_id)}
+        passes = await self._filter(action, {**ids, "metadata": {}})
+        return passes(_metadata(task))
+
+    async def listing(self, asked: ListTasks) -> Callable[[Request], bool]:
+        """Gives the test of whether a task is listed."""
+        value = {"metadata": {}, "values": {}, "limit": asked.page_size, "offset": asked.offset}
+        passes = await self._filter("search", value | {"thread_id": _uuid(asked.context_id)})
+        return lambda task: passes(_metadata(task))
+
+    async def admit(self, request: Request, service: TaskService) -> Request:
+        """Gives the request with its sender's identity, and the metadata that handlers add."""
+        if not (self.identity and self.handlers and self.handlers.guards_threads):
+            return replace(request, identity=self.identity)
+        thread_id, where = _uuid(request.context_id), {"context_id": request.context_id}
+        earlier, _ = await service.list_tasks(request.origin, self.user_id, limit=1, **where)
+        thread: dict[str, Any] = {"thread_id": thread_id, "metadata": {}, "if_exists": "do_nothing"}
+        if earlier:
+            thread["metadata"] = _metadata(earlier[0].request)
+        else:
+            await self._filter("create", thread)
+        kwargs = {
+            "input": {"messages": [{"role": "user", "content": request.content.text}]},
+            "config": {"configurable": {}, "metadata": {}},
+            "context": {},
+        }
+        run: dict[str, Any] = {
+            "thread_id": thread_id,
+            "run_id": _uuid(request.task_id),
+            "assistant_id": None,
+            "status": "pending",
+            "multitask_strategy": "enqueue",
+            "metadata": {},
+            "kwargs": copy.deepcopy(kwargs),
+        }
+        passes = await self._filter("create_run", run)
+        if run["kwargs"] != kwargs:  # which may be meant to restrict the run
+            raise NotImplementedError(
+                'An auth handler changed value["kwargs"], which has no effect here. Have the graph '
+                'read value["metadata"] or langgraph_auth_user instead.'
+            )
+        metadata = jsonable(thread["metadata"] | run["metadata"])
+        if not passes(thread["metadata"] if earlier else metadata):
+            raise AccessDenied(403, "Forbidden")
+        return replace(request, identity=replace(self.identity, metadata=metadata))
+
+    async def _filter(self, action: str, value: dict[str, Any]) -> Callable[[dict[str, Any]], bool]:
+        if not (self.handlers and self.user):
+            return lambda _: True
+        from ..auth.handlers import matches
+
+        wanted = jsonable(await self.handlers.authorize(self.user, "threads", action, value))
+        return lambda metadata: matches(metadata, wanted)
+
+
+def _metadata(task: Request) -> dict[str, Any]:
+    return task.identity.metadata if task.identity else {}
+
+
+def _uuid(name: str | None) -> UUID | str | None:
+    """LangGraph's ids are UUIDs, and A2A's can be any text."""
+    try:
+        return UUID(name) if name and str(UUID(name)) == name else name
+    except ValueError:
+        return name

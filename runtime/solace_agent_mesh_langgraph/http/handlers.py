@@ -15,9 +15,8 @@ from ..protocol.dialect import Dialect
 from ..protocol.jsonrpc import Json, RpcError
 from ..protocol.methods import Method, SendMessage
 from ..tasks import Content, Requester, Route, TurnRecord
-from .access import Access, Action
-from .inbound import ORIGIN, first_request, next_request
-from .transport import HttpTransport
+from .callers import Access, Action
+from .transport import ORIGIN, HttpTransport, first_request, next_request
 
 STORAGE_SECONDS = 10
 DATABASE_AWAY = "The database is away. Send the request again, with the same ids."

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .app import BEFORE_DRAIN
 from .probes import listen, url_of
-from .stalls import WRITTEN, Stalls
+from .slow_clients import WRITTEN, Stalls
 
 # Longer than a load balancer's 60 s, or it would send requests down connections that just closed.
 KEEP_ALIVE_SECONDS = 75

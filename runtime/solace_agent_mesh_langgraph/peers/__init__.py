@@ -7,10 +7,8 @@ from ..tasks import File
 from .calling_agent import CallingAgent
 
 if TYPE_CHECKING:
-    from .ask import ask_agent
+    from .ask import ask_agent, handoff, oauth_token
     from .call import PeerError, Reply
-    from .node import handoff
-    from .tokens import oauth_token
     from .tools import agent_tools
 
 __all__ = ["File", "PeerError", "Reply", "agent_tools", "ask_agent", "handoff", "oauth_token"]
@@ -20,8 +18,8 @@ _HOMES = {
     "Reply": ".call",
     "agent_tools": ".tools",
     "ask_agent": ".ask",
-    "handoff": ".node",
-    "oauth_token": ".tokens",
+    "handoff": ".ask",
+    "oauth_token": ".ask",
 }
 
 

@@ -25,10 +25,8 @@ from ..mesh.inbound import SUBTASK_PREFIX
 from ..mesh.solace import PublishError
 from ..tasks import File, PeerContext
 from ..user_ids import on_mesh
-from . import lineage
-from .call import PeerCall, PeerError, Reply, is_url
-from .calling_agent import calling_agent
-from .retrying import attempts
+from .call import PeerCall, PeerError, Reply, attempts, is_url
+from .calling_agent import this_agent, trace_context, user_properties
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +45,7 @@ class _SignInImpossible(Exception):
 
 
 async def send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
-    turn, caller = _on_the_mesh(turn, f"{call.agent} was not called"), calling_agent.get()
+    turn, us = _on_the_mesh(turn, f"{call.agent} was not called"), this_agent.get()
     client = await _client()
     try:
         name = await client.resolve(call.agent)
@@ -58,19 +56,19 @@ async def send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
         raise PeerError(f"{call.agent} was not called: it is not in SAM_PEER_ALLOW_LIST.")
     if scope := _missing_scope(card, turn):
         raise PeerError(f"{call.agent} was not called: the user lacks the scope {scope}.")
-    if caller.checks_scopes and not lineage.properties(turn).get("authToken"):
+    if us.checks_scopes and not user_properties(turn).get("authToken"):
         raise PeerError(
             f"{call.agent} was not called: that needs SAM's token for the user, which a task has "
             "only with its message from the mesh."
         )
     outgoing = replace(_outgoing(call, turn), agent=name)
-    leaving = name == caller.agent_name and caller.engine.draining
+    leaving = name == us.agent_name and us.engine.draining
     # A task that another replica can finish loses nothing by waiting for one.
     if leaving and not (turn.channel.resumable and client.directory.get(name)):
         raise PeerError(f"{call.agent} was not called: it is shutting down.")
 
     # First, so that deleting the chat reaches the peer's copy even after a crash.
-    await caller.storage.add_peer_context(turn.request, PeerContext(name, outgoing.context_id))
+    await us.storage.add_peer_context(turn.request, PeerContext(name, outgoing.context_id))
 
     def on_event(event: Event) -> None:
         if isinstance(event, Status):
@@ -122,8 +120,8 @@ async def withdraw(call: PeerCall, turn: ActiveTurn) -> None:
 
 async def listed_agents(expecting: str | None = None) -> list[dict[str, Any]]:
     """What a model may know of the agents that it may call."""
-    if (caller := calling_agent.get(None)) and caller.stand_ins:
-        return list(caller.stand_ins.listed())
+    if (us := this_agent.get(None)) and us.stand_ins:
+        return list(us.stand_ins.listed())
     turn = _on_the_mesh(active_turn.get(None), "Agents cannot be listed")
 
     async def listen() -> list[dict[str, Any]]:
@@ -142,13 +140,13 @@ async def listed_agents(expecting: str | None = None) -> list[dict[str, Any]]:
         }
         for card in cards
         if _is_allowed(card) and not is_internal(card) and not is_url(card["name"])
-        if card["name"] != calling_agent.get().agent_name and not _missing_scope(card, turn)
+        if card["name"] != this_agent.get().agent_name and not _missing_scope(card, turn)
     ]
 
 
 def is_denied(agent: str, turn: ActiveTurn) -> bool:
     """Whether the user is known to lack the scope. A name with no card may be a display name."""
-    client = calling_agent.get().mesh
+    client = this_agent.get().mesh
     names = client.directory.names_for(agent) if client else []
     card = client.directory.get(names[0]) if client and len(names) == 1 else None
     return bool(card and _missing_scope(card, turn))
@@ -156,7 +154,7 @@ def is_denied(agent: str, turn: ActiveTurn) -> bool:
 
 def _missing_scope(card: dict[str, Any], turn: ActiveTurn) -> str | None:
     """A native peer leaves this check to its caller."""
-    if not calling_agent.get().checks_scopes:
+    if not this_agent.get().checks_scopes:
         return None
     held = turn.request.identity.scopes if turn.request.identity else []
     accepted = scopes.to_call(card["name"], is_workflow=is_workflow(card))
@@ -164,11 +162,11 @@ def _missing_scope(card: dict[str, Any], turn: ActiveTurn) -> str | None:
 
 
 def _is_allowed(card: dict[str, Any]) -> bool:
-    return any(map(calling_agent.get().settings.allows, (card["name"], display_name(card))))
+    return any(map(this_agent.get().settings.allows, (card["name"], display_name(card))))
 
 
 def _on_the_mesh(turn: ActiveTurn | None, failure: str) -> ActiveTurn:
-    if turn is None or calling_agent.get().mesh is None:
+    if turn is None or this_agent.get().mesh is None:
         raise PeerError(
             f"{failure}: a name works only in a task that is served with a broker, as under "
             "`sam-langgraph run` or `dev`. Elsewhere, give the agent's URL."
@@ -177,7 +175,7 @@ def _on_the_mesh(turn: ActiveTurn | None, failure: str) -> ActiveTurn:
 
 
 async def _client() -> MeshClient:
-    client = calling_agent.get().mesh
+    client = this_agent.get().mesh
     assert client
     try:
         return await client.started()
@@ -187,10 +185,10 @@ async def _client() -> MeshClient:
 
 
 def _outgoing(call: PeerCall, turn: ActiveTurn) -> OutgoingCall:
-    given = lineage.properties(turn)
+    given = user_properties(turn)
     properties = {name: given[name] for name in _PASSED_ON if name in given}
-    properties |= lineage.trace_context(turn) | {
-        "delegating_agent_name": calling_agent.get().agent_name,
+    properties |= trace_context(turn) | {
+        "delegating_agent_name": this_agent.get().agent_name,
         "callDepth": str(call.depth) if "traceId" in given else call.depth,
         "gatewayCapabilities": _without_forms(given.get("gatewayCapabilities"), "traceId" in given),
     }
@@ -214,7 +212,7 @@ def _outgoing(call: PeerCall, turn: ActiveTurn) -> OutgoingCall:
 
 
 def _user_of(turn: ActiveTurn) -> str:
-    return on_mesh(turn.request.user_id, calling_agent.get().storage.secret)
+    return on_mesh(turn.request.user_id, this_agent.get().storage.secret)
 
 
 def _without_forms(capabilities: Any, as_text: bool) -> Any:
@@ -229,7 +227,7 @@ def _without_forms(capabilities: Any, as_text: bool) -> Any:
 
 async def _opened(file: File, turn: ActiveTurn) -> File:
     """A file that cannot be read stays a reference, and the reply is not lost over it."""
-    if is_stored(file) and (artifacts := calling_agent.get().artifacts):
+    if is_stored(file) and (artifacts := this_agent.get().artifacts):
         try:
             await turn.ticket.make_room_for(await artifacts.size(str(file.uri), _user_of(turn)))
             stored = await artifacts.read(str(file.uri), _user_of(turn))

@@ -3,21 +3,21 @@
 import asyncio
 import contextlib
 import copy
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 
 import httpx
 from a2a import types as a2a
 from a2a.client.card_resolver import parse_agent_card
 from google.protobuf.json_format import ParseError
 
+from ..auth.oauth import TokenSource
 from ..engine.channel import Status
 from ..engine.turn import ActiveTurn
-from . import lineage
+from ..errors import SetupError
 from .bindings import BINDINGS, Binding, Refused, is_old
-from .call import PeerCall, PeerError, Reply
-from .login import RenewingAuth
+from .call import PeerCall, PeerError, Reply, attempts
+from .calling_agent import trace_context
 from .remote_task import RemoteTask, message_of
-from .retrying import attempts
 
 CANCEL_SECONDS = 2
 _CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
@@ -43,7 +43,7 @@ async def withdraw(call: PeerCall, turn: ActiveTurn) -> None:
 async def _exchange(call: PeerCall, turn: ActiveTurn | None) -> AsyncIterator["_Exchange"]:
     try:
         async with httpx.AsyncClient(
-            headers={**lineage.trace_context(turn), **call.headers},
+            headers={**trace_context(turn), **call.headers},
             auth=RenewingAuth(call.tokens) if call.tokens else None,
             timeout=httpx.Timeout(None, connect=10),
             verify=_SSL_CONTEXT,
@@ -170,3 +170,23 @@ def _explain(error: Exception) -> str:
     if isinstance(error, httpx.InvalidURL):
         return "is not a valid URL."
     return "does not speak A2A 1.0 or 0.3 over JSON-RPC or HTTP+JSON."
+
+
+# Sends a peer at a URL a token that is renewed.
+
+
+class RenewingAuth(httpx.Auth):
+    def __init__(self, tokens: TokenSource) -> None:
+        self._tokens = tokens
+
+    async def async_auth_flow(
+        self, request: httpx.Request
+    ) -> AsyncGenerator[httpx.Request, httpx.Response]:
+        """A token that the peer refuses may have been revoked, so a new one gets one more try."""
+        for get in (self._tokens.current, self._tokens.renew):
+            try:
+                request.headers["Authorization"] = f"Bearer {await get()}"
+            except SetupError as error:
+                raise PeerError(str(error)) from None
+            if (yield request).status_code != 401:
+                return

@@ -3,9 +3,17 @@
 import asyncio
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
+
+from tenacity import (
+    AsyncRetrying,
+    retry_if_exception,
+    stop_after_attempt,
+    wait_exponential,
+    wait_random,
+)
 
 from ..auth.oauth import TokenSource
 from ..engine.answers import ANSWERS, BY_MODEL, USER_MESSAGE
@@ -111,3 +119,15 @@ def tool_name(target: str) -> str:
     if len(plain) > 59 or not name.isascii():
         plain = f"{plain[:50]}_{digest(name)[:8]}"
     return f"peer_{plain}"
+
+
+# Backoff for transient faults.
+
+
+def attempts(retries: int, is_transient: Callable[[BaseException], bool]) -> AsyncRetrying:
+    return AsyncRetrying(
+        retry=retry_if_exception(is_transient),
+        stop=stop_after_attempt(retries + 1),
+        wait=wait_exponential(multiplier=0.25, max=10) + wait_random(0, 0.25),
+        reraise=True,
+    )

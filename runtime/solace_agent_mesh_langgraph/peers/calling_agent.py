@@ -1,7 +1,8 @@
 """What the runtime offers to code inside the graph, for its calls to other agents."""
 
+import sys
 from collections import OrderedDict
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -41,7 +42,7 @@ class CallingAgent:
     @contextmanager
     def provide(self, turn: ActiveTurn) -> Iterator[None]:
         """Observes each turn. No node runs when a paused task is canceled, so this tells peers."""
-        calling_agent.set(self)
+        this_agent.set(self)
         yield
         if turn.attempt and turn.record.ends_task:
             for withdraw in self._questions.pop(turn.request.thread, {}).values():
@@ -60,4 +61,25 @@ class CallingAgent:
         del questions[task_id]
 
 
-calling_agent: ContextVar[CallingAgent] = ContextVar("calling_agent")
+this_agent: ContextVar[CallingAgent] = ContextVar("this_agent")
+
+
+# What a call inherits from the task that makes it.
+
+
+def user_properties(turn: ActiveTurn | None) -> Mapping[str, Any]:
+    """The request's user properties, if it came over the mesh."""
+    if turn is None:
+        return {}
+    # A turn that was taken up from storage has them once the queue delivers its message again.
+    channels = turn.channel, *turn.duplicates
+    return next((each for each in channels if not each.expects_redelivery), channels[0]).properties
+
+
+def trace_context(turn: ActiveTurn | None) -> dict[str, str]:
+    """Our own span if tracing is on, or else the caller's."""
+    given = user_properties(turn)
+    context = {k: given[k] for k in ("traceparent", "tracestate") if isinstance(given.get(k), str)}
+    if tracing := sys.modules.get("opentelemetry.trace.propagation.tracecontext"):
+        tracing.TraceContextTextMapPropagator().inject(context)
+    return {key: text for key, text in context.items() if text.isascii() and text.isprintable()}

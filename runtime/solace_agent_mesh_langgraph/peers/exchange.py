@@ -1,8 +1,9 @@
 """One message and its reply, as a part of the task that is being served, if there is one."""
 
 import asyncio
+import secrets
 import uuid
-from collections import Counter
+from collections import Counter, OrderedDict
 from dataclasses import replace
 from importlib import import_module
 from typing import Any, Protocol, cast
@@ -13,9 +14,8 @@ from ..engine.channel import ModelResult, ToolCall, ToolResult
 from ..engine.turn import ActiveTurn, active_fence, active_turn
 from ..graph.activity import WITHHELD
 from ..tasks import MAX_CALL_DEPTH, Request
-from . import budget
 from .call import PeerCall, PeerError, Reply, digest, tool_name
-from .calling_agent import calling_agent
+from .calling_agent import this_agent
 from .steps import position
 
 # A task keeps its slot this long, so that quick calls still count against the concurrency limit.
@@ -32,8 +32,8 @@ class PeerTransport(Protocol):
 
 
 def transport(call: PeerCall) -> PeerTransport:
-    if (caller := calling_agent.get(None)) and caller.stand_ins:
-        return cast(PeerTransport, caller.stand_ins)
+    if (us := this_agent.get(None)) and us.stand_ins:
+        return cast(PeerTransport, us.stand_ins)
     return cast(PeerTransport, import_module(".by_url" if call.by_url else ".by_name", __package__))
 
 
@@ -55,8 +55,8 @@ async def _as_step(turn: ActiveTurn, call: PeerCall) -> Reply:
         )
     if turn.stop_reason or any(end.done() for end in _ends(turn)):
         raise PeerError(f"{call.agent} was not called: the task has stopped.")
-    limit = calling_agent.get().settings.max_calls
-    if (spent := budget.spend(turn.request, limit)) is None:
+    limit = this_agent.get().settings.max_calls
+    if (spent := spend(turn.request, limit)) is None:
         raise PeerError(
             f"{call.agent} was not called: the request has already led to {limit} calls between "
             "agents. Look for a cycle, or raise SAM_MAX_PEER_CALLS."
@@ -120,7 +120,7 @@ def _user_message(request: Request) -> str:
 def _with_ids(call: PeerCall, turn: ActiveTurn | None) -> PeerCall:
     here = position()
     if turn:
-        us = calling_agent.get().agent_name
+        us = this_agent.get().agent_name
         # A node that runs again after a crash comes to the same id, and the peer sees a repeat.
         said = digest(us, turn.request.thread, here.get("checkpoint_ns"), call.fingerprint)
         sent = _sent.setdefault(turn, Counter())
@@ -145,3 +145,41 @@ def _with_ids(call: PeerCall, turn: ActiveTurn | None) -> PeerCall:
         user_message=_user_message(turn.request) if turn else None,
         depth=(turn.channel.call_depth if turn else 0) + 1,
     )
+
+
+# Bounds the calls that one request leads to, however many agents make them.
+#
+# Each call names the first request, and how many calls each process is known to have made for it.
+# A process keeps the highest counts that it has seen, so agents need no round trip to agree.
+
+
+KEY = "callBudget"  # in a message's metadata
+REMEMBERED_REQUESTS = 2000
+MAX_PROCESSES = 64
+MAX_NAME_LENGTH = 32
+
+_THIS_PROCESS = secrets.token_hex(4)
+_calls: OrderedDict[str, Counter[str]] = OrderedDict()  # by request, then by process
+
+
+def spend(request: Request, limit: int) -> dict[str, Any] | None:
+    """Counts one call. Gives its metadata, or None if the budget is used up. 0 is no limit."""
+    root, known = _inherited(request)
+    calls = _calls[root] = _calls.pop(root, Counter()) | known
+    if len(_calls) > REMEMBERED_REQUESTS:
+        _calls.popitem(last=False)
+    if 0 < limit <= calls.total():
+        return None
+    calls[_THIS_PROCESS] += 1
+    return {KEY: {"root": root, "calls": dict(calls.most_common(MAX_PROCESSES))}}
+
+
+def _inherited(request: Request) -> tuple[str, Counter[str]]:
+    match request.metadata.get(KEY):
+        case {"root": str(root), "calls": dict(calls)} if len(calls) <= MAX_PROCESSES:
+            # The A2A SDK carries every number as a float.
+            counts = {
+                k[:MAX_NAME_LENGTH]: int(n) for k, n in calls.items() if isinstance(n, int | float)
+            }
+            return root[:MAX_NAME_LENGTH], Counter(counts)
+    return request.turn_id, Counter()

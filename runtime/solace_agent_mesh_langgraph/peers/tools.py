@@ -19,7 +19,7 @@ from ..jsontext import dump
 from ..tasks import Content, File
 from .ask import converse, new_call
 from .call import PeerError, Reply, is_url, shown_name, tool_name
-from .calling_agent import calling_agent
+from .calling_agent import this_agent
 
 Result = tuple[str, Any]  # what the model reads, and the ToolMessage's artifact
 Ask = Callable[..., Awaitable[Result]]
@@ -117,7 +117,7 @@ def _arguments(plain: type[BaseModel], model_answers: bool) -> type[BaseModel]:
 
 def _is_offered(agent: str) -> bool:
     turn = active_turn.get(None)
-    if turn is None or is_url(agent) or not calling_agent.get().checks_scopes:
+    if turn is None or is_url(agent) or not this_agent.get().checks_scopes:
         return True
     from .by_name import is_denied
 

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from solace_agent_mesh_langgraph.files.gcs_azure import open_azure, open_gcs
-from solace_agent_mesh_langgraph.peers.tokens import oauth_token
+from solace_agent_mesh_langgraph.peers import oauth_token
 from solace_agent_mesh_langgraph.settings.agent import ContextSettings
 from solace_agent_mesh_langgraph.settings.http import HttpSettings
 from solace_agent_mesh_langgraph.settings.storage import FileSettings

@@ -12,7 +12,7 @@ from starlette.responses import StreamingResponse
 from solace_agent_mesh_langgraph.agent import build_agent
 from solace_agent_mesh_langgraph.auth.handlers import AuthHandlers
 from solace_agent_mesh_langgraph.engine import admission
-from solace_agent_mesh_langgraph.http import body, stalls
+from solace_agent_mesh_langgraph.http import slow_clients
 from solace_agent_mesh_langgraph.http.app import A2AApp
 from solace_agent_mesh_langgraph.http.probes import Probes
 from solace_agent_mesh_langgraph.http.server import AppListener
@@ -66,8 +66,7 @@ async def server(request):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    for module in (body, stalls):
-        monkeypatch.setattr(module, "SILENT_SECONDS", 0.5)
+    monkeypatch.setattr(slow_clients, "SILENT_SECONDS", 0.5)
 
 
 def post(length, sent):
@@ -125,13 +124,13 @@ async def test_a_stranger_is_refused_before_their_upload_takes_any_room(server):
 
 
 async def test_unread_replies_and_silent_connections_are_bounded(server, monkeypatch):
-    monkeypatch.setattr(stalls, "BEHIND_SECONDS", 0.5)
+    monkeypatch.setattr(slow_clients, "BEHIND_SECONDS", 0.5)
     for _ in range(6):
         await server.client(get("/metrics"))
     await asyncio.sleep(0.1)
     await until(lambda: 0 < len(server.connections) <= 3, 10)
-    monkeypatch.setattr(stalls, "MAX_STALLED", 5)
-    monkeypatch.setattr(stalls, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(slow_clients, "MAX_STALLED", 5)
+    monkeypatch.setattr(slow_clients, "SETTLE_SECONDS", 0)
     for _ in range(20):
         await server.client(b"")
     await asyncio.sleep(0.05)
@@ -150,13 +149,13 @@ async def read_steadily(reader, step, steps, enough=lambda: False):
 
 @pytest.mark.parametrize("path", ["/metrics", "/stream"])
 async def test_a_slow_but_steady_reader_gets_all(server, path, monkeypatch):
-    monkeypatch.setattr(stalls, "SILENT_SECONDS", 1)
+    monkeypatch.setattr(slow_clients, "SILENT_SECONDS", 1)
     reader, _ = await server.client(get(path))
     await read_steadily(reader, 25_000, 50)
 
 
 async def test_past_the_budget_stalled_readers_go_and_steady_ones_stay(server, monkeypatch):
-    monkeypatch.setattr(stalls, "BEHIND_SECONDS", 0.5)
+    monkeypatch.setattr(slow_clients, "BEHIND_SECONDS", 0.5)
     readers = [(await server.client(get("/metrics")))[0] for _ in range(6)]
     await until(lambda: len(server.connections) == 6)
 
@@ -168,7 +167,7 @@ async def test_past_the_budget_stalled_readers_go_and_steady_ones_stay(server, m
 
 
 async def test_even_steady_readers_hold_a_bounded_amount(server, monkeypatch):
-    monkeypatch.setattr(stalls, "STEADY_BUDGETS", 1)
+    monkeypatch.setattr(slow_clients, "STEADY_BUDGETS", 1)
     readers = [(await server.client(get("/metrics")))[0] for _ in range(4)]
     stream, _ = await server.client(get("/stream"))
     reading = (read_steadily(reader, 50_000, 20) for reader in readers)
