@@ -166,7 +166,8 @@ def _done(exchange):
 @asynccontextmanager
 async def mesh(broker_url, graph, replicas=1, **env):
     site = Site(broker_url)
-    agents = [site.process(f"graphs.py:{graph}", directory=HERE, **env) for _ in range(replicas)]
+    options = {"directory": HERE, "fresh": True, **env}
+    agents = [site.process(f"graphs.py:{graph}", **options) for _ in range(replicas)]
     async with TimingCaller(broker_url, site.namespace, "Bench") as caller:
         announced = asyncio.Queue()
         await caller.connection.subscribe([f"{caller.base}/discovery/>"], announced.put_nowait)
@@ -198,7 +199,7 @@ async def http(provider=None):
     env = {"SAM_TRANSPORTS": "http", "SAM_HTTP_PORT": port}
     if provider:
         env |= {"SAM_HTTP_OIDC_ISSUER": provider.url, "SAM_HTTP_OIDC_AUDIENCE": "tester"}
-    agent = Site("").process("graphs.py:echo", directory=HERE, **env).launch()
+    agent = Site("").process("graphs.py:echo", directory=HERE, fresh=True, **env).launch()
     try:
         yield await _over_http(agent.process.pid, port, provider and provider.token(exp=3600))
     finally:

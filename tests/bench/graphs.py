@@ -5,6 +5,7 @@ import os
 
 from langchain_core.messages import AIMessage, AIMessageChunk
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Send
 
 TOKEN_SECONDS = 0.005
 WAIT_SECONDS = 0.2
@@ -60,6 +61,29 @@ def tokens():
         return {"messages": [await model.ainvoke(state["messages"])]}
 
     return one_node(speak)
+
+
+def fan_out():
+    """Calls a model as many times as the message says, all in one step."""
+    from langchain_core.language_models.fake_chat_models import ParrotFakeChatModel
+
+    class Model(ParrotFakeChatModel):
+        async def _agenerate(self, messages, *_, **__):
+            return self._generate([AIMessage("noted")])
+
+    model = Model()
+
+    async def work(number):
+        await model.ainvoke(str(number))
+
+    async def finish(state):
+        return {"messages": [AIMessage("done")]}
+
+    def spread(state):
+        return [Send("work", number) for number in range(int(state["messages"][-1].text))]
+
+    builder = StateGraph(MessagesState).add_sequence([work, finish])
+    return builder.add_conditional_edges(START, spread, ["work"])
 
 
 def tool_loop():

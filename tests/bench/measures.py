@@ -9,6 +9,10 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
+from solace_agent_mesh_langgraph.settings.storage import StorageSettings
+from solace_agent_mesh_langgraph.storage import make_storage
+from solace_agent_mesh_langgraph.tasks import Content, Outcome
+from tests.support.deployment import request
 from tests.runtime.storage.tools import query
 from tests.support.signing import oidc_provider
 
@@ -17,6 +21,7 @@ from .contenders import Load, bare, mesh
 from .graphs import LONG_WAIT_SECONDS, TOKEN_SECONDS, WAIT_SECONDS
 
 MEASURES = {}
+DONE = Content("done")
 
 
 @dataclass(frozen=True)
@@ -61,11 +66,15 @@ def with_postgres(lab):
     return {"SAM_DATABASE_URL": lab.postgres.new_database()}
 
 
+def storages(lab):
+    return [("Default", {}), ("Postgres", with_postgres(lab))]
+
+
 @measure
 async def default(lab):
     async with mesh(lab.broker, "echo") as ours, bare("echo") as other:
         costs = await medians(lab, "cpu_ms", (ours, Load(1000)), (other, Load(1000)))
-    yield Row("Default: CPU per echo, against the bare graph", *costs, "ms", 1.0)
+    yield Row("Default: CPU per echo, against the bare graph", *costs, "ms", 0.7)
 
 
 @measure
@@ -95,7 +104,7 @@ async def postgres(lab):
         bare("echo", lab.postgres.new_database()) as other,
     ):
         costs = await medians(lab, "cpu_ms", (ours, Load(400)), (other, Load(400)))
-    yield Row("Postgres: CPU per echo, against the bare graph", *costs, "ms", 1.0)
+    yield Row("Postgres: CPU per echo, against the bare graph", *costs, "ms", 0.9)
 
 
 @measure
@@ -127,11 +136,13 @@ def speech(tokens, count, in_flight):
 
 @measure
 async def first_token(lab):
-    load = speech(200, 3, 1)
-    async with mesh(lab.broker, "tokens") as ours, bare("tokens") as other:
-        times = await medians(lab, "first_token_ms", (ours, load), (other, load))
-    assert min(times) > TOKEN_SECONDS * 1000, "something was timed that came before the token"
-    yield Row("First token over the mesh, against the bare graph", *times, "ms", 1.3)
+    load = speech(10, 20, 1)
+    for name, settings in storages(lab):
+        url = settings and lab.postgres.new_database()
+        async with mesh(lab.broker, "tokens", **settings) as ours, bare("tokens", url) as other:
+            times = await medians(lab, "first_token_ms", (ours, load), (other, load))
+        assert min(times) > TOKEN_SECONDS * 1000, "something was timed that came before the token"
+        yield Row(f"{name}: first token, against the bare graph", *times, "ms", 1.2)
 
 
 @measure
@@ -148,7 +159,7 @@ async def start(lab):
         for _ in range(lab.rounds + 1)
     ]
     seconds, size, bare_seconds, bare_size = map(median, zip(*rounds[1:], strict=True))
-    yield Row("Start to first answer, against the bare graph", seconds, bare_seconds, "s", 1.1)
+    yield Row("Start to first answer, against the bare graph", seconds, bare_seconds, "s", 0.9)
     yield Row("Idle memory, against the bare graph", size, bare_size, "MiB", 1.15)
 
 
@@ -165,6 +176,7 @@ async def growth(lab):
     for name, graph, small, large in [
         ("tokens", "tokens", speech(200, 16, 16), speech(2000, 16, 16)),
         ("file size", "echo", file, replace(file, file_bytes=1_000_000, count=40)),
+        ("fan-out", "fan_out", Load(5, 1, "200", "done"), Load(1, 1, "2000", "done")),
     ]:
         async with mesh(lab.broker, graph) as ours, bare(graph) as other:
             pairs = [(contender, load) for contender in (ours, other) for load in (large, small)]
@@ -184,6 +196,39 @@ async def stored(lab):
             await few.apply(Load(1000))
             costs = await medians(lab, "cpu_ms", (many, Load(200)), (few, Load(200)))
         yield Row(f"CPU with 10,000 conversations in {name}, against 1,000", *costs, "ms", 1.25)
+
+
+@measure
+async def listing(lab):
+    """Straight on the storage, with all tasks in the name of one user."""
+
+    async def fill(storage, count):
+        due = iter(range(count))
+
+        async def settle():
+            for number in due:
+                await storage.settle(request("hi", context=str(number)), Outcome("completed", DONE))
+
+        await asyncio.gather(*(settle() for _ in range(50)))
+
+    async def page_ms(storage, count):
+        began = time.perf_counter()
+        page, total = await storage.tasks("test", "ada")
+        assert (len(page), total) == (50, count)
+        return (time.perf_counter() - began) * 1000
+
+    for name, url in [("SQLite", None), ("Postgres", lab.postgres.new_database)]:
+        async with AsyncExitStack() as stack:
+            sides = []
+            for count in (100_000, 10_000):
+                storage = make_storage(StorageSettings(database_url=url and url()), "A", "ns")
+                await storage.open()
+                stack.push_async_callback(storage.close)
+                await fill(storage, count)
+                sides.append((storage, count))
+            rounds = [[await page_ms(*side) for side in sides] for _ in range(5 * lab.rounds)]
+        times = map(median, zip(*rounds, strict=True))
+        yield Row(f"A page of 100,000 tasks in {name}, against 10,000", *times, "ms", 2)
 
 
 def stored_mb(url):
@@ -248,7 +293,7 @@ async def uploads(lab):
             peaks.append([contender.peak_mib for contender, _ in sides])
     peak, cost = (map(median, zip(*rounds, strict=True)) for rounds in (peaks, costs))
     yield Row("Peak memory under uploads of 5 MB, against the bare graph", *peak, "MiB", 1.3)
-    yield Row("CPU per upload, against the bare graph", *cost, "ms")
+    yield Row("CPU per upload, against the bare graph", *cost, "ms", 2)
 
 
 @measure
