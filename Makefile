@@ -46,7 +46,8 @@ test: .venv/.dev $(if $(CI),test-tools) ## Run the tests that need no container 
 	$(PYTEST) -n $(WORKERS) $(if $(CI),,-m 'not tools') tests/e2e tests/runtime tests/manual tests/support
 
 test-faults: .venv/.dev ## Kill, freeze and flood agents, and cut them off from their servers
-	$(PYTEST) -n $(WORKERS) $(if $(CI),,-m 'not tools') tests/faults
+	$(PYTEST) -n $(WORKERS) -m 'not alone $(if $(CI),,and not tools)' tests/faults
+	$(PYTEST) -m alone tests/faults
 
 coverage: ## Run those tests, and report branch coverage, that of the agents which they start too
 	$(MAKE) test PYTEST_FLAGS='$(PYTEST_FLAGS) --cov'

@@ -9,6 +9,7 @@ pytest_plugins = ["tests.support.fixtures"]
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "tools: needs a program such as node or pgbouncer")
+    config.addinivalue_line("markers", "alone: weighs a process, so no other test runs beside it")
     config.addinivalue_line("markers", "newer_langgraph: needs what LangGraph 1.0.0 lacks")
 
 

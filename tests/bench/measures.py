@@ -12,8 +12,8 @@ from tempfile import TemporaryDirectory
 from solace_agent_mesh_langgraph.settings.storage import StorageSettings
 from solace_agent_mesh_langgraph.storage import make_storage
 from solace_agent_mesh_langgraph.tasks import Content, Outcome
-from tests.support.deployment import request
 from tests.runtime.storage.tools import query
+from tests.support.deployment import request
 from tests.support.signing import oidc_provider
 
 from . import contenders

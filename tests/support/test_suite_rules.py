@@ -1,10 +1,9 @@
 import shutil
-import subprocess
-import sys
 
 import pytest
 
 from tests.support import ROOT
+from tests.support.python import run_python
 
 
 @pytest.mark.parametrize(
@@ -18,7 +17,6 @@ from tests.support import ROOT
 def test_a_skipped_test_fails_the_run(tmp_path, source):
     shutil.copy(ROOT / "tests/conftest.py", tmp_path)
     (tmp_path / "test_skip.py").write_text(f"import pytest\n{source}\n")
-    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", tmp_path]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    run = run_python(["-m", "pytest", "-p", "no:cacheprovider", tmp_path], cwd=ROOT)
     assert run.returncode != 0
     assert "A skipped test counts as a failure" in run.stdout

@@ -8,7 +8,7 @@ import pytest
 from tests.support.fixtures import Site
 from tests.support.http import HttpSite
 
-SETUPS = ["mesh-memory", "mesh-postgres", "http-memory", "http-postgres"]
+SETUPS = ["mesh-sqlite", "mesh-postgres", "http-sqlite", "http-postgres"]
 
 
 class Agents:

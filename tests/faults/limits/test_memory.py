@@ -35,6 +35,7 @@ async def stored(site, user, count):
     return [(file.name, file.mime_type, file.uri)] * count
 
 
+@pytest.mark.alone
 async def test_memory_is_given_back_after_each_upload(site, mesh, postgres_server):
     agent = site.start(None, directory=AGENT, SAM_DATABASE_URL=postgres_server.new_database())
     idle, files = memory_mb(agent), upload(3_000_000)

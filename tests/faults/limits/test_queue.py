@@ -52,6 +52,7 @@ async def test_replicas_leave_a_flood_on_the_queue_until_another_user_is_behind_
     assert len(Counter(pid for pid, _ in journal(tmp_path)[4:])) == 2
 
 
+@pytest.mark.alone
 async def test_large_requests_stay_on_the_broker_and_a_cancel_passes_them(start, mesh, tmp_path):
     agent = await start(SAM_REQUEST_BUDGET_MB=4)
     idle, files = memory_mb(agent), upload(2_000_000)

@@ -34,6 +34,7 @@ def silent_webhook():
 
 
 @pytest.mark.parametrize("waiter", ["subscriber", "retry", "webhook", "form"])
+@pytest.mark.alone
 async def test_memory_does_not_grow_with_each(waiter, site, mesh, silent_webhook):
     async with HttpCaller(site.agent.log.partition("speaks A2A at ")[2].split()[0]) as http:
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.support.exchange import until
 
 AGENT = Path(__file__).parent / "agent"
-LEASE_SECONDS = 2
+LEASE_SECONDS = 4  # long enough that a replica on a busy machine keeps it
 
 Step = namedtuple("Step", "name text replica time")
 

@@ -73,7 +73,7 @@ async def test_a_stop_before_any_write_doubles_no_message_and_misplaces_no_answe
 
 
 async def test_a_request_that_keeps_killing_its_replica_fails_alone(cluster, mesh):
-    cluster.env |= {"SAM_MAX_ATTEMPTS": 2, "SAM_LEASE_SECONDS": 1}
+    cluster.env |= {"SAM_MAX_ATTEMPTS": 2}
     replica = await cluster.start("a")
     bystanders = [await mesh.send("slow") for _ in range(2)]
     await until(lambda: len(cluster.steps("slow")) == 2)

@@ -5,7 +5,7 @@ import asyncio
 import psycopg
 import pytest
 
-from tests.faults.replicas.cluster import Cluster, history
+from tests.faults.replicas.cluster import LEASE_SECONDS, Cluster, history
 from tests.support.broker import Relay
 from tests.support.exchange import until
 from tests.support.postgres import PgBouncer, PostgresServer
@@ -32,7 +32,7 @@ async def test_it_works_through_pgbouncer_in_transaction_mode(cluster, mesh):
         return (await mesh.ask("two", context=context)).text
 
     with PgBouncer(cluster.env["SAM_DATABASE_URL"]) as bouncer:
-        cluster.env |= {"SAM_DATABASE_URL": bouncer.url, "SAM_LEASE_SECONDS": 4}
+        cluster.env |= {"SAM_DATABASE_URL": bouncer.url}
         replicas = dict(zip("ab", await cluster.start("a", "b"), strict=True))
         assert await asyncio.gather(*(converse() for _ in range(50))) == ["one then two"] * 50
         assert not any("WARNING" in each.log or "ERROR" in each.log for each in replicas.values())
@@ -52,7 +52,7 @@ async def test_a_database_restart_delays_work_and_loses_none(site, mesh, tmp_pat
         await asyncio.to_thread(postgres.stop, crash=True)
         cluster.open_gate("a", "b")
         sent["meanwhile"] = await mesh.send("meanwhile")
-        await asyncio.sleep(3)  # longer than a lease
+        await asyncio.sleep(LEASE_SECONDS + 1)  # the outage outlasts every lease
         assert not any(each.replies for each in sent.values())
         await asyncio.to_thread(postgres.start)
         for text, each in sent.items():

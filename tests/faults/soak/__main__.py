@@ -57,7 +57,8 @@ async def soak(name, broker_url, seconds, rate, **env):
     """Prints the figures, and gives the problems."""
     with Site(broker_url) as site:
         command = ["-c", WITH_SMALL_CACHE, "run", str(AGENTS)]
-        agent = await asyncio.to_thread(site.start, command=command, SAM_HTTP_PORT=0, **env)
+        options = {"command": command, "fresh": True, "SAM_HTTP_PORT": 0}
+        agent = await asyncio.to_thread(site.start, **options, **env)
         process, samples = psutil.Process(agent.process.pid), []
         async with site.caller() as mesh:
             first, began = await converse(mesh), time.monotonic()
