@@ -280,9 +280,8 @@ class _Draft:
 # Stops the start of an agent that asks for a protection which it would not get.
 
 
-def check_protections(agent: Agent, config: Config, *, durable: bool = True) -> None:
-    """An agent that is not `durable` writes nothing to a disk."""
-    problems = [*_open_doors(agent, config), *(_plain_storage(agent, config) if durable else ())]
+def check_protections(agent: Agent, config: Config) -> None:
+    problems = [*_open_doors(agent, config), *_plain_storage(agent, config)]
     if problems:
         raise SetupError(*problems)
 

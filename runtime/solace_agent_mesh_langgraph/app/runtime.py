@@ -101,20 +101,17 @@ class ServedAgent:
 class Runtime:
     """Builds the parts when it is made, which has to be on the loop that will run it.
 
-    If it is `hosted`, another server listens for its `app`. Unless it is `durable`, it keeps what
-    it stores only until it stops.
+    If it is `hosted`, another server listens for its `app`.
     """
 
-    def __init__(
-        self, agents: Sequence[Agent], config: Config, *, hosted: bool = False, durable: bool = True
-    ) -> None:
+    def __init__(self, agents: Sequence[Agent], config: Config, *, hosted: bool = False) -> None:
         for agent in agents:
-            check_protections(agent, config, durable=durable)
+            check_protections(agent, config)
         self.config, self._hosted = config, hosted
         self._uses_mesh = "solace" in config.process.transports
         self._uses_http = "http" in config.process.transports
         names = [agent.name for agent in agents]
-        folder = config.storage.folder(agents[0].project.directory) if durable else None
+        folder = config.storage.folder(agents[0].project.directory)
         storages = make_storages(config.storage, names, config.mesh.namespace, folder)
         memory = MemoryBudget(config.engine)
         self.served = [
