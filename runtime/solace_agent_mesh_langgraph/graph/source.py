@@ -12,9 +12,6 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from langchain_core.output_parsers import BaseOutputParser
-from langchain_core.prompts import BasePromptTemplate
-from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import RunnableLambda
 
 _LIBRARIES = (
@@ -155,7 +152,7 @@ class Source:
                 break
             chain = chain.left
         value = self.value(ast.unparse(chain))
-        steps = [s for s in getattr(value, "steps", [value]) if not isinstance(s, BaseOutputParser)]
+        steps = [s for s in getattr(value, "steps", [value]) if not _is_a(s, "BaseOutputParser")]
         is_function = inspect.isfunction(steps[-1]) or isinstance(steps[-1], RunnableLambda)
         return is_function or isinstance(chain, ast.Lambda) or name_of(chain) == "RunnableLambda"
 
@@ -207,7 +204,15 @@ class Source:
 
 def _is_no_model(runnable: Any) -> bool:
     is_trimmer = isinstance(runnable, RunnableLambda) and runnable.name == "trim_messages"
-    return is_trimmer or isinstance(runnable, BasePromptTemplate | BaseRetriever)
+    return is_trimmer or _is_a(runnable, "BasePromptTemplate", "BaseRetriever")
+
+
+def _is_a(value: object, *names: str) -> bool:
+    """`isinstance` for LangChain's classes by name, since importing them slows every start."""
+    return any(
+        base.__name__ in names and base.__module__.startswith("langchain_core.")
+        for base in type(value).__mro__
+    )
 
 
 def _is_several(node: ast.AST) -> bool:
