@@ -78,7 +78,9 @@ def _unserved_run(function: str) -> RunnableConfig:
     config = var_child_runnable_config.get()
     if config is None or unfinished_turns:
         raise RuntimeError(
-            f"{function}() works only inside a node or tool. Start a thread of your own with "
+            f"{function}() works only inside a node or tool. A graph's factory runs before the "
+            "task begins: move the call into a node, or give the factory a `config` parameter, "
+            "which has the user and the thread. Start a thread of your own with "
             "asyncio.to_thread() or contextvars.copy_context().run(), which pass the task on."
         )
     return config

@@ -14,6 +14,7 @@ from langgraph.runtime import get_runtime
 from langgraph.types import Send, interrupt
 from pydantic import BaseModel
 
+from solace_agent_mesh_langgraph import current_task
 from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.settings.agent import ContextSettings
 from solace_agent_mesh_langgraph.settings.storage import StorageSettings
@@ -162,6 +163,14 @@ async def test_a_config_factory_builds_for_each_run_and_no_graph_is_kept(storage
         assert await said(deployment, "yes", user=user) == f"{user} yes"
     gc.collect()
     assert len(built) <= 2  # that of the start-up, and the last turn's
+
+
+async def test_a_factory_that_asks_for_the_task_is_told_what_to_use():
+    def factory():
+        return current_task()
+
+    with pytest.raises(SetupError, match="give the factory a `config` parameter"):
+        await Deployment.of(factory)
 
 
 async def test_a_factory_keeps_the_checkpointer_of_its_first_graph():
