@@ -28,8 +28,8 @@ from ..tasks import Content, File
 from . import options
 from .calling import EXIT_CODES, INTERRUPTED, Talk, joined, read_file
 from .reloading import AgentProcess, ReloadingAgent, temporary_state
-from .screen import Screen
-from .workspace import Setup
+from .screen import Screen, step_lines
+from .workspace import NOTHING_STORED, Setup
 
 HELP = """\
 /attach PATH  send a file with the next message
@@ -201,13 +201,18 @@ class Chat:
         if not self._last_task:
             self._screen.note("This conversation has no message yet.")
             return 0
-        if process := self._process():
-            try:
-                self._screen.note(process.ask(what, self._last_task), dim=False)
-                return 0
-            except SetupError as error:
-                self._screen.error(str(error))
-        return 1
+        try:
+            if what == "steps":
+                text = self._talk.loop.run(_stored_steps(self._agent.setup, self._last_task))
+            elif process := self._process():
+                text = process.ask("state", self._last_task)
+            else:
+                return 1
+        except SetupError as error:
+            self._screen.error(str(error))
+            return 1
+        self._screen.note(text, dim=False)
+        return 0
 
     def _typed(self) -> Iterator[str]:
         with contextlib.suppress(ImportError):
@@ -227,6 +232,16 @@ class Chat:
                 return
             else:
                 yield entry
+
+
+async def _stored_steps(setup: Setup, task_id: str) -> str:
+    """Reads the database itself, so that the steps show even while the project cannot load."""
+    from ..storage import make_administration  # which loads parts of LangGraph
+
+    admin = make_administration(setup.storage, setup.namespace, setup.state_folder)
+    async with admin.connected(writes=False):
+        turns = await admin.storage(str(setup.name)).turns(task_id)
+    return "\n".join(step_lines(turns[-1].steps)) if turns else NOTHING_STORED
 
 
 def _piped() -> Iterator[str]:

@@ -25,12 +25,11 @@ from ..jsontext import dump, jsonable
 from ..settings.broker import BrokerSettings
 from ..settings.config import Config
 from ..settings.serving import AuthSettings
-from ..settings.storage import FileSettings, StorageSettings
+from ..settings.storage import FileSettings
 from ..storage import make_storages
 from ..tasks import Content, Outcome, Request, agent_key
 from . import workspace
-from .screen import step_lines
-from .workspace import Setup
+from .workspace import NOTHING_STORED, Setup
 
 log = logging.getLogger(__name__)
 
@@ -99,9 +98,7 @@ class Sandbox(logging.Handler):
             setup.directory,
             for_callers=False,
             broker=BrokerSettings.model_validate({"url": setup.broker_url}).properties(),
-            storage=StorageSettings.model_construct(
-                state_dir=setup.state_folder, allow_unencrypted=True
-            ),
+            storage=setup.storage,
             files=FileSettings.model_construct(),
             auth=AuthSettings.model_construct(),  # no gateway signs for this chat
         )
@@ -131,22 +128,19 @@ class Sandbox(logging.Handler):
                 elif question == "written":
                     self._send(((), self._written.copy()))
                 else:
-                    asyncio.run_coroutine_threadsafe(self._show(question, task_id), self._loop)
+                    asyncio.run_coroutine_threadsafe(self._send_state(task_id), self._loop)
         shutil.rmtree(self._setup.state_folder, ignore_errors=True)  # the parent was killed
         os._exit(1)
 
-    async def _show(self, question: str, task_id: str) -> None:
+    async def _send_state(self, task_id: str) -> None:
         assert self._served
         try:
-            if not (turns := await self._served.storage.turns(task_id)):
-                text = "Nothing is stored of the last message."
-            elif question == "steps":
-                text = "\n".join(step_lines(turns[-1].steps))
-            else:
+            text = NOTHING_STORED
+            if turns := await self._served.storage.turns(task_id):
                 text = await _state(self._served, self._setup.namespace, turns[-1].request)
             self._send(((), text))
         except Exception as error:  # such as stored values that an edited graph refuses
-            self._send(([f"Cannot read the {question}: {error!r}"], None))
+            self._send(([f"Cannot read the state: {error!r}"], None))
 
 
 async def _state(served: ServedAgent, namespace: str, request: Request) -> str:

@@ -14,9 +14,11 @@ from typing import Any
 
 from ..agent.project import Project, read_project
 from ..errors import SetupError
-from ..settings.storage import STATE_FOLDER
+from ..settings.storage import STATE_FOLDER, StorageSettings
 
 Stamps = dict[str, tuple[int, int, int]]  # time, size and inode, by real path
+
+NOTHING_STORED = "Nothing is stored of the last message."
 
 _TOOL_FOLDERS = {".git", ".idea", ".langgraph_api", "__pycache__", "node_modules", STATE_FOLDER}
 _TOOL_MARKS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}  # in an environment or a cache
@@ -34,6 +36,10 @@ class Setup:
     namespace: str
     log_level: int
     name: str | None = None  # the agent's name at its first start, which keys the chat
+
+    @property
+    def storage(self) -> StorageSettings:
+        return StorageSettings.model_construct(state_dir=self.state_folder, allow_unencrypted=True)
 
 
 def own_files(folder: Path) -> Iterator[Path]:

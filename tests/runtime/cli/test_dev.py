@@ -143,6 +143,7 @@ def test_edits_are_taken_up_and_the_chat_goes_on(project, tmp_path):
 
         (project / "parts/words.py").write_text("WORD = ")
         assert "SyntaxError" in say("yes", "answer> ")
+        assert re.search(r"node +ask", say("/steps", "answer> "))
         (project / "parts/words.py").write_text("WORD = 'new'")
         (project / ".env").write_text("TONE=warm")
         (project / "agent_card.json").write_text('{"name": "Renamed", "description": "Talks."}')
