@@ -12,37 +12,33 @@ def test_piped_input_gives_only_the_answers_on_stdout(tmp_path):
     (tmp_path / "my notes.txt").write_text("milk")
     script = (
         "\ufeffhello\r\n\r\nstream one two three\r\ntool Lyon\n/new\ntwo\\\nlines\n/etc/hosts\n"
-        f"ask\nLyon\n/attach {tmp_path}/my notes.txt\ninspect\ninspect\nfile ../out.txt"
+        f"ask\nLyon\n/attach {tmp_path}/my notes.txt\ninspect\ninspect\nfile ../out.txt\nask"
     )
     done = command("dev", "--save", tmp_path / "saved", "--user", "ada", stdin=script)
 
     assert done.stdout.splitlines() == [
         *("1: hello", "one two three", "sunny", "1: two", "lines", "2: /etc/hosts"),
         *("Which city?", "Off to Lyon"),
-        *('["ada", [], {"my notes.txt": "milk"}]', '["ada", [], {}]', "Here."),
+        *('["ada", [], {"my notes.txt": "milk"}]', '["ada", [], {}]', "Here.", "Which city?"),
     ]
-    assert done.returncode == 0
+    assert done.returncode == 3  # a question is left open
     assert "→ forecast\n" in done.stderr and "← forecast (withheld)\n" in done.stderr
     assert (tmp_path / "saved/out.txt").read_text() == "a,b"
 
 
 def test_a_failure_shows_its_cause_and_sets_the_exit_code():
-    done = command("dev", stdin="fail\nhello\n")
+    done = command("dev", stdin="fail\n日本\n", PYTHONIOENCODING="cp1252")
 
     assert done.returncode == 1
-    assert done.stdout.endswith(": hello\n")
+    assert done.stdout.endswith(": \\u65e5\\u672c\n")  # read as UTF-8 in any code page
     assert "ValueError: out of cheese" in done.stderr
     assert re.findall(r'File ".*/(.*)"', done.stderr) == ["agent.py"]
 
 
-@pytest.mark.parametrize(
-    ("script", "code", "shown"),
-    [("ask\n", 3, "Which city?\n"), ("/attach missing.txt\nhello\n", 1, "")],
-)
-def test_an_unfinished_script_is_no_success(script, code, shown):
-    done = command("dev", stdin=script)
+def test_a_bad_command_ends_a_script():
+    done = command("dev", stdin="/attach missing.txt\nhello\n")
 
-    assert (done.returncode, done.stdout) == (code, shown)
+    assert (done.returncode, done.stdout) == (1, "")
 
 
 def test_the_deployments_settings_are_left_aside(tmp_path):
@@ -171,9 +167,3 @@ def test_a_chat_that_is_ended_from_outside_leaves_nothing(project, tmp_path, end
         _, left = psutil.wait_procs(children, 10)
     assert children and all(child.status() == psutil.STATUS_ZOMBIE for child in left)
     assert not list((tmp_path / "temporary").iterdir())
-
-
-def test_a_character_that_the_code_page_lacks_is_escaped():
-    done = command("dev", stdin="stream 5 → 6\n日本\n", PYTHONIOENCODING="cp1252")
-
-    assert (done.returncode, done.stdout) == (0, "5 \\u2192 6\n2: \\u65e5\\u672c\n")

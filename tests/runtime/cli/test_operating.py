@@ -30,6 +30,11 @@ from tests.support.http import HttpCaller
 # ruff: noqa: F811
 
 HOLDER = ROOT / "tests/runtime/storage/agent"
+HEEDS_ORDERS_AT_ONCE = (
+    "from solace_agent_mesh_langgraph.engine import cancellation;"
+    "cancellation.ORDER_SECONDS = 0.05;"
+    "from solace_agent_mesh_langgraph.cli import main; main()"
+)
 
 
 @pytest.fixture
@@ -81,6 +86,7 @@ async def test_cancel_and_erase_reach_running_waiting_and_paused_tasks(
     cli = partial(cli, SAM_NAMESPACE=site.namespace)
     settings = {"SAM_TRANSPORTS": "solace,http", "SAM_HTTP_PORT": 0, "SAM_HTTP_USER": "ada"}
     settings |= {"SAM_DATABASE_URL": either_url or "", "AGENT_STATE_DIR": tmp_path / "state"}
+    settings |= {"command": ["-c", HEEDS_ORDERS_AT_ONCE, "run"]}
     agent = site.start("agent.py:graph", directory=HOLDER, FOLDER=tmp_path, **settings)
     agent.wait_for_log("speaks A2A at")
     async with HttpCaller(Probe(agent).url) as http:

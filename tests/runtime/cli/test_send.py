@@ -28,6 +28,12 @@ def test_a_streamed_answer_is_shown_once(send):
     assert (done.returncode, done.stdout, done.stderr) == (0, "one two three\n", "")
 
 
+def test_a_character_that_the_code_page_lacks_is_escaped(send):
+    done = send("Puppet", "stream 5 → 日本", PYTHONIOENCODING="cp1252")
+
+    assert (done.returncode, done.stdout) == (0, "5 \\u2192 \\u65e5\\u672c\n")
+
+
 def test_a_question_says_how_to_answer_it(send):
     asked = send("Puppet", "ask")
     answered = send("Puppet", "Lyon", *re.search(r"--context \w+", asked.stderr)[0].split())
@@ -124,8 +130,8 @@ def test_an_unreachable_broker_is_named(send):
 
 def test_agents_are_listed(site, tmp_path):
     (tmp_path / ".env").write_text("".join(f"{k}={v}\n" for k, v in site.settings.items()))
-    table = command("agents", "--wait", 2, "--dir", tmp_path)
-    cards = command("agents", "--wait", 2, "--json", cwd=tmp_path)
+    table = command("agents", "--wait", 1, "--dir", tmp_path)
+    cards = command("agents", "--wait", 1, "--json", cwd=tmp_path)
     nobody = command("agents", "--wait", 0.2, cwd=tmp_path, SAM_NAMESPACE="elsewhere")
 
     assert table.stdout.split(maxsplit=1) == ["Puppet", "Does what the first word says.\n"]

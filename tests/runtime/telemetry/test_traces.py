@@ -1,12 +1,14 @@
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from solace_agent_mesh_langgraph.errors import SetupError
+from solace_agent_mesh_langgraph.telemetry.tracing import tracing_observers
 from tests.support.broker import free_port
+from tests.support.python import environment, run_python
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 TRACEPARENT = f"00-{TRACE}-{PARENT}-01"
@@ -89,33 +91,37 @@ async def test_a_collector_that_is_away_costs_no_request_and_no_clean_exit(site,
     assert agent.stop() == 0
 
 
-def set_up_tracing(env, before=""):
-    """Prints the number of observers, and of the modules that tracing adds to the engine's."""
-    source = (
-        f"import sys, solace_agent_mesh_langgraph.engine.lifecycle; {before}\n"
-        "loaded = set(sys.modules)\n"
-        "from solace_agent_mesh_langgraph.telemetry.tracing import tracing_observers\n"
-        "observers = tracing_observers('A')\n"
-        "print(len(observers), sum('opentelemetry' in m for m in set(sys.modules) - loaded))"
-    )
-    return subprocess.run([sys.executable, "-c", source], env=env, capture_output=True, text=True)
-
-
 ENDPOINT = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4318"}
 
 
 @pytest.mark.parametrize("env", [{}, ENDPOINT | {"OTEL_SDK_DISABLED": "TRUE"}])
 def test_nothing_is_imported_unless_tracing_is_on(env):
-    assert set_up_tracing(env).stdout == "0 0\n"
+    source = (
+        "import sys, solace_agent_mesh_langgraph.engine.lifecycle\n"
+        "loaded = set(sys.modules)\n"
+        "from solace_agent_mesh_langgraph.telemetry.tracing import tracing_observers\n"
+        "observers = tracing_observers('A')\n"
+        "print(len(observers), sum('opentelemetry' in m for m in set(sys.modules) - loaded))"
+    )
+    assert run_python(["-c", source], env=environment(**env), fresh=True).stdout == "0 0\n"
 
 
-def test_a_missing_extra_gives_the_command_that_installs_it():
-    error = set_up_tracing(ENDPOINT, "sys.modules['opentelemetry.sdk'] = None").stderr
-    assert "SetupError: OTEL_EXPORTER_OTLP_ENDPOINT is set" in error
+def refusal(monkeypatch, **env):
+    for name, value in (ENDPOINT | env).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(SetupError) as raised:
+        tracing_observers("A", hosted=True)
+    return str(raised.value)
+
+
+def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "opentelemetry.sdk.trace", None)
+    error = refusal(monkeypatch)
+    assert error.startswith("OTEL_EXPORTER_OTLP_ENDPOINT is set")
     assert 'pip install "opentelemetry-exporter-otlp-proto-http>=' in error
     assert '"opentelemetry-sdk>=' in error
 
 
-def test_grpc_is_refused_rather_than_sent_http():
-    error = set_up_tracing(ENDPOINT | {"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}).stderr
-    assert "SetupError: OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf" in error
+def test_grpc_is_refused_rather_than_sent_http(monkeypatch):
+    error = refusal(monkeypatch, OTEL_EXPORTER_OTLP_PROTOCOL="grpc")
+    assert error.startswith("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf")
