@@ -1,4 +1,7 @@
-"""The ASGI app: the card, the probes, and JSON-RPC at `/`."""
+"""The ASGI app: JSON-RPC at `/`, the card and the probes.
+
+`A2AApp` reads a request and turns every error into a response. `Handler` does what the method asks.
+"""
 
 import copy
 import hashlib
@@ -20,8 +23,9 @@ from ..agent.definition import Agent
 from ..auth.user import AccessDenied
 from ..errors import Busy, Unavailable
 from ..protocol import jsonrpc
+from ..protocol.encoder import ENCODERS
 from ..protocol.jsonrpc import Json, RpcCall, RpcError, RpcId, write_result
-from ..protocol.versions import DIALECTS
+from ..protocol.versions import METHODS
 from ..settings.http import HttpSettings, discovery_url
 from ..tasks import MAX_ID_LENGTH
 from .callers import Access
@@ -33,10 +37,15 @@ from .transport import HttpTransport
 log = logging.getLogger(__name__)
 
 JSON = "application/json"
-BEFORE_DRAIN = "sam.before_drain"  # in the ASGI scope: if the connection was open before any drain
+BEFORE_DRAIN = "sam.before_drain"  # in the ASGI scope: whether the connection predates any drain
 _CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 _STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
-_DIALECT_OF = {name: dialect for dialect in DIALECTS.values() for name in dialect.methods}
+_VERSION_OF = {name: version for version, names in METHODS.items() for name in names}
+# Fields of the card's file that are left out, since they would not be true of the card as served.
+_REPLACED = (
+    "additionalInterfaces security securitySchemes signatures supportedInterfaces "
+    "supportsAuthenticatedExtendedCard"
+)
 _SDK_ERRORS = {code: kind for kind, code in JSON_RPC_ERROR_CODE_MAP.items()}
 
 
@@ -44,7 +53,7 @@ class A2AApp:
     def __init__(self, agent: Agent, transport: HttpTransport, probes: Probes) -> None:
         self.transport = transport
         self._card, self._settings, self._probes = agent.card, transport.settings, probes
-        self._security = security_of(agent, transport.settings)
+        self._security = _security_of(agent, transport.settings)
         self._max_bytes = transport.engine.settings.max_request_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -102,7 +111,7 @@ class A2AApp:
             refusals["invalid"] += 1
             is_unread = not access and error.code == jsonrpc.CONTENT_TYPE_NOT_SUPPORTED
             return _error(rpc_id, error, 415 if is_unread else 200)
-        except Exception as error:  # with no `access`, in the project's `authenticate`
+        except Exception as error:  # with no `access` yet, the project's `authenticate` failed
             return _error(rpc_id, error, 200 if access else 500)
 
     async def _read(self, request: Request) -> tuple[RpcCall, Access]:
@@ -110,7 +119,7 @@ class A2AApp:
         identity, access = await authenticator.check_token(request), None
         if not authenticator.needs_body:  # first, so that a stranger's upload takes no room
             access = await authenticator.access_for(request, b"", identity)
-        # A web page can post any other type to any address without asking the server first.
+        # Take only JSON: a web page can post the other types anywhere without a CORS check.
         if not request.headers.get("content-type", "").partition(";")[0].strip().endswith("json"):
             raise RpcError(jsonrpc.CONTENT_TYPE_NOT_SUPPORTED, f"Send {JSON}.")
         body = await read_body(request, limit, self.transport.engine.admission)
@@ -118,10 +127,10 @@ class A2AApp:
         return jsonrpc.read_call(body, limit), access
 
     async def _dispatch(self, call: RpcCall, request: Request, access: Access) -> Any:
-        if _version(request) not in (None, *DIALECTS):
-            reason = f"This agent speaks A2A {', '.join(DIALECTS)}."
+        if _version(request) not in (None, *METHODS):
+            reason = f"This agent speaks A2A {', '.join(METHODS)}."
             raise RpcError(jsonrpc.VERSION_NOT_SUPPORTED, reason)
-        if not (dialect := _DIALECT_OF.get(call.method)):  # the versions share no method name
+        if not (version := _VERSION_OF.get(call.method)):
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, "Method not found.")
         if len(str(call.id)) > MAX_ID_LENGTH:  # every event of a stream repeats it
             reason = f"The request's id is longer than {MAX_ID_LENGTH} characters."
@@ -129,14 +138,16 @@ class A2AApp:
         headers = request.headers
         trace = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
         before_drain = request.scope.get(BEFORE_DRAIN, False)
-        handler = Handler(self.transport, dialect, access, trace, before_drain=before_drain)
-        method = dialect.methods[call.method](call.params)
-        call.params.clear()  # or an upload's base64 would stay for as long as its task
+        handler = Handler(
+            self.transport, ENCODERS[version], access, trace, before_drain=before_drain
+        )
+        method = METHODS[version][call.method](call.params)
+        call.params.clear()  # frees an upload's base64, which would otherwise last as its task does
         return await handler.answer(method)
 
     def _give_card(self, request: Request) -> Response:
         url = self._settings.public_url or _url_as_called(request)
-        card = write_card(self._card, self._security, self._settings, url, _version(request))
+        card = _write_card(self._card, self._security, self._settings, url, _version(request))
         body = jsontext.encode(card)
         headers = {
             "etag": f'"{hashlib.sha256(body).hexdigest()[:32]}"',
@@ -148,6 +159,25 @@ class A2AApp:
         return Response(body, 200, headers, JSON)
 
 
+class AgentPaths:
+    """Several agents behind one listener, each under its name."""
+
+    def __init__(self, apps: Mapping[str, ASGIApp], probes: Probes) -> None:
+        self._apps, self._probes = apps, probes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        name = scope["path"].removeprefix("/").partition("/")[0]
+        app: ASGIApp
+        if answer := await self._probes.answer(scope["path"]):
+            app = Response(answer[1], answer[0], media_type=answer[2])
+        elif name in self._apps:
+            app, scope = self._apps[name], {**scope, "root_path": f"/{name}"}
+        else:
+            paths = ", ".join(f"/{each}/" for each in self._apps)
+            app = PlainTextResponse(f"Not found. The agents are at {paths}\n", 404)
+        await app(scope, receive, send)
+
+
 class EventStream(StreamingResponse):
     def __init__(self, rpc_id: RpcId, first: Json | None, results: Stream) -> None:
         self.results = results
@@ -155,7 +185,7 @@ class EventStream(StreamingResponse):
 
     async def _events(self, rpc_id: RpcId, first: Json | None) -> AsyncIterator[bytes]:
         yield _event(write_result(rpc_id, first))
-        del first  # whose history can hold an upload
+        del first  # frees the task's history, which can hold an upload
         try:
             async for result in self.results:
                 yield _event(write_result(rpc_id, result)) if result else b": alive\n\n"
@@ -164,7 +194,7 @@ class EventStream(StreamingResponse):
 
 
 def _event(data: bytes) -> bytes:
-    # Some clients split lines wherever Unicode does.
+    # Escape Unicode's other line breaks, since some clients split an event at them.
     for separator in "\x85\u2028\u2029":
         data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
     return b"data: %b\n\n" % data
@@ -209,14 +239,7 @@ def _url_as_called(request: Request) -> str:
 # The agent's card, as callers over HTTP need it.
 
 
-# The file's claims about addresses, logins and signatures would not be true of this card.
-_REPLACED = (
-    "additionalInterfaces security securitySchemes signatures supportedInterfaces "
-    "supportsAuthenticatedExtendedCard"
-)
-
-
-def security_of(agent: Agent, settings: HttpSettings) -> Json:
+def _security_of(agent: Agent, settings: HttpSettings) -> Json:
     """The card's fields that say how callers log in, in A2A 0.3, which took them from OpenAPI."""
     scheme: Json = {"type": "http", "scheme": "bearer"}
     if settings.issuer:
@@ -230,7 +253,7 @@ def security_of(agent: Agent, settings: HttpSettings) -> Json:
             schemes = written["securitySchemes"]
             security = written.get("security") or [{name: []} for name in schemes]
             declared = {"securitySchemes": schemes, "security": security}
-            write_card(agent.card, declared, settings, "", None)
+            _write_card(agent.card, declared, settings, "", None)
             return declared
         except (ValueError, KeyError, TypeError):
             log.warning("A2A cannot declare auth.openapi, so the card asks for a bearer token.")
@@ -238,7 +261,7 @@ def security_of(agent: Agent, settings: HttpSettings) -> Json:
     return declared if settings.token or agent.auth else {}
 
 
-def write_card(
+def _write_card(
     card: Json, security: Json, settings: HttpSettings, url: str, version: str | None
 ) -> Json:
     """Unless 1.0 is asked for, gives a card that clients of both versions can read."""
@@ -249,7 +272,7 @@ def write_card(
     old |= copy.deepcopy(security)
     new = MessageToDict(to_core_agent_card(AgentCard.model_validate(old)))
     new["supportedInterfaces"] = [
-        {"url": url, "protocolBinding": "JSONRPC", "protocolVersion": each} for each in DIALECTS
+        {"url": url, "protocolBinding": "JSONRPC", "protocolVersion": each} for each in METHODS
     ]
     # Protobuf leaves out empty lists that the specification requires, and rounds numbers.
     new["skills"] = [{"tags": [], **skill} for skill in new.get("skills", [])]
@@ -259,23 +282,3 @@ def write_card(
     for name, scheme in old.get("securitySchemes", {}).items():
         scheme |= new["securitySchemes"][name]
     return new | old
-
-
-# Several agents behind one listener, each under its name.
-
-
-class AgentPaths:
-    def __init__(self, apps: Mapping[str, ASGIApp], probes: Probes) -> None:
-        self._apps, self._probes = apps, probes
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        name = scope["path"].removeprefix("/").partition("/")[0]
-        app: ASGIApp
-        if answer := await self._probes.answer(scope["path"]):
-            app = Response(answer[1], answer[0], media_type=answer[2])
-        elif name in self._apps:
-            app, scope = self._apps[name], {**scope, "root_path": f"/{name}"}
-        else:
-            paths = ", ".join(f"/{each}/" for each in self._apps)
-            app = PlainTextResponse(f"Not found. The agents are at {paths}\n", 404)
-        await app(scope, receive, send)

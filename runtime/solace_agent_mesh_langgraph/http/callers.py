@@ -39,7 +39,7 @@ Action = Literal["read", "update"]
 
 
 class Authenticator:
-    """Its methods raise `AccessDenied`."""
+    """Finds out who sent a request. Its methods raise `AccessDenied`."""
 
     def __init__(self, agent: Agent, settings: HttpSettings) -> None:
         self._settings, self._handlers, self._required = settings, agent.auth, agent.required_scopes
@@ -50,7 +50,7 @@ class Authenticator:
             self.oidc = oidc.OidcVerifier(settings.issuer, settings.audiences, settings.allowed)
 
     async def check_token(self, request: HttpRequest) -> Identity | None:
-        """What can be checked before the body is read."""
+        """Makes the checks that need no body. Gives an identity if an OIDC token proves one."""
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         bearer = given.strip() if scheme.lower() == "bearer" else ""
         if self.oidc:
@@ -68,7 +68,7 @@ class Authenticator:
     async def access_for(
         self, request: HttpRequest, body: bytes, identity: Identity | None
     ) -> "Access":
-        """`identity` is what `check_token` gave."""
+        """Runs the project's `authenticate`, and checks the scopes. `check_token` comes first."""
         user_id, user = (identity.user_id, User.of(identity)) if identity else (None, None)
         if self._handlers:
             arguments = _arguments(request, body, user)
@@ -134,7 +134,7 @@ def _arguments(request: HttpRequest, body: bytes, user: User | None) -> dict[str
 
 
 def _without_credentials(error: Exception, request: HttpRequest) -> str:
-    """A traceback for the log. A `KeyError` would quote the token, in whichever header it came."""
+    """A traceback with the request's headers masked, since a `KeyError` could quote the token."""
     sent = set(_WORD.findall(" ".join([*request.headers.values(), *request.query_params.values()])))
     report = "".join(traceback.format_exception(error))
     masked = _WORD.sub(lambda word: MASK if word[0] in sent else word[0], report)
@@ -142,7 +142,7 @@ def _without_credentials(error: Exception, request: HttpRequest) -> str:
 
 
 def _is_local(request: HttpRequest) -> bool:
-    """A proxy's requests come from this machine too, as do a web page's whose name points here."""
+    """Checks the headers, since a proxy, or a web page whose name points here, is local too."""
     if not request.client or any(name in request.headers for name in _FORWARDING):
         return False
     host = request.headers.get("host", "")
@@ -164,7 +164,7 @@ class Access:
     handlers: "AuthHandlers | None" = None
 
     async def allows(self, action: Action, task: Request) -> bool:
-        """False if the task should seem not to exist. Raises `AccessDenied`, as the others do."""
+        """False if the task should seem not to exist. Every method can raise `AccessDenied`."""
         ids = {"thread_id": _uuid(task.context_id), "run_id": _uuid(task.task_id)}
         passes = await self._filter(action, {**ids, "metadata": {}})
         return passes(_metadata(task))
@@ -201,7 +201,7 @@ class Access:
             "kwargs": copy.deepcopy(kwargs),
         }
         passes = await self._filter("create_run", run)
-        if run["kwargs"] != kwargs:  # which may be meant to restrict the run
+        if run["kwargs"] != kwargs:  # refuse, since the change may be meant to restrict the run
             raise NotImplementedError(
                 'An auth handler changed value["kwargs"], which has no effect here. Have the graph '
                 'read value["metadata"] or langgraph_auth_user instead.'

@@ -1,4 +1,7 @@
-"""Push notifications: where a task's outcomes go, and sending them there."""
+"""Push notifications: checks a task's `PushConfig`s, and posts its outcomes as they say.
+
+A webhook is the server at a config's URL.
+"""
 
 import asyncio
 import logging
@@ -17,24 +20,24 @@ from .. import jsontext
 from ..concurrency import BackgroundTasks
 from ..engine.lifecycle import Engine
 from ..engine.quota import Quota
+from ..protocol.encoder import ENCODERS
 from ..protocol.jsonrpc import PUSH_NOT_SUPPORTED, RpcError, require
-from ..protocol.versions import DIALECTS
 from ..tasks import MAX_ID_LENGTH, PushConfig, Request, Requester
 
 log = logging.getLogger(__name__)
 
-MAX_WEBHOOKS = 10  # for one task
+MAX_CONFIGS = 10  # for one task
 MAX_FIELD_LENGTH = 8000
 CLOSE_SECONDS = 2
 SETTLE_SECONDS = 2  # a healthy webhook has taken its notification by then
 POST_SECONDS = 10
-MAX_POSTS = 200  # so many first tries are open at once, and as many slow or repeated ones
+MAX_POSTS = 200  # first tries that are open at once; slow and repeated tries get as many again
 _BYTES_PER_POST = 20_000  # beside its body
 
 
 @dataclass(eq=False)
 class _Post:
-    """A holder of connections, which are shared out among servers as slots are among users."""
+    """A holder for `Quota`, which shares connections among webhooks like slots among users."""
 
     user_id: str  # the webhook's host and port
     call_depth: int = 0
@@ -42,7 +45,7 @@ class _Post:
     is_retry: bool = False
 
 
-class Webhooks:
+class PushNotifier:
     def __init__(self, engine: Engine, hosts: tuple[str, ...]) -> None:
         self._engine, self._hosts = engine, hosts
         self._posting = BackgroundTasks()
@@ -54,32 +57,32 @@ class Webhooks:
             reason = "Push notifications are off. The agent's SAM_PUSH_ALLOW_LIST turns them on."
             raise RpcError(PUSH_NOT_SUPPORTED, reason)
 
-    def check(self, webhook: PushConfig) -> None:
+    def check(self, config: PushConfig) -> None:
         self.check_enabled()
-        require(self._allows(webhook.url), "the webhook's host is not in SAM_PUSH_ALLOW_LIST")
-        require(len(webhook.id) <= MAX_ID_LENGTH, "the webhook's id is too long")
-        for text in (webhook.token, webhook.scheme, webhook.credentials):
+        require(self._allows(config.url), "the webhook's host is not in SAM_PUSH_ALLOW_LIST")
+        require(len(config.id) <= MAX_ID_LENGTH, "the webhook's id is too long")
+        for text in (config.token, config.scheme, config.credentials):
             fits = text.isascii() and text.isprintable() and text == text.strip()
             problem = "the webhook's token and credentials must fit in an HTTP header"
             require(fits and len(text) <= MAX_FIELD_LENGTH, problem)
 
-    async def admit(self, task: Request, webhook: PushConfig) -> PushConfig:
-        """Gives the setting as it is to be stored, if the task has room for it."""
-        webhook = replace(webhook, id=webhook.id or task.task_id)
-        ids = {webhook.id, *await self._engine.push.push_configs(task)}
-        require(len(ids) <= MAX_WEBHOOKS, f"a task takes {MAX_WEBHOOKS} webhooks")
-        return webhook
+    async def admit(self, task: Request, config: PushConfig) -> PushConfig:
+        """Gives the config as it is to be stored, if the task has room for it."""
+        config = replace(config, id=config.id or task.task_id)
+        ids = {config.id, *await self._engine.push.push_configs(task)}
+        require(len(ids) <= MAX_CONFIGS, f"a task takes {MAX_CONFIGS} webhooks")
+        return config
 
     def notify(self, ended: Request) -> None:
         if self._hosts:
             self._posting.start(self._notify(ended.without_message()))
 
     async def _notify(self, ended: Request) -> None:
-        configs = await self._engine.push.push_configs(ended)
-        if webhooks := [each for each in configs.values() if self._allows(each.url)]:
-            bodies = await self._bodies(ended, {each.version for each in webhooks})
-            self._make_room(sum(map(len, bodies.values())) + _BYTES_PER_POST * len(webhooks))
-            await asyncio.gather(*(self._post(each, bodies[each.version]) for each in webhooks))
+        stored = await self._engine.push.push_configs(ended)
+        if configs := [each for each in stored.values() if self._allows(each.url)]:
+            bodies = await self._bodies(ended, {each.version for each in configs})
+            self._make_room(sum(map(len, bodies.values())) + _BYTES_PER_POST * len(configs))
+            await asyncio.gather(*(self._post(each, bodies[each.version]) for each in configs))
 
     async def _bodies(self, ended: Request, versions: set[str]) -> dict[str, bytes]:
         turns = await self._engine.service.get(
@@ -87,11 +90,7 @@ class Webhooks:
         )
         ids = [turn.request.turn_id for turn in turns]
         del turns[ids.index(ended.turn_id) + 1 :]  # the next turn may have begun by now
-        return {
-            version: jsontext.encode(dialect.event("task", dialect.task(turns, 0)))
-            for version, dialect in DIALECTS.items()
-            if version in versions
-        }
+        return {each: jsontext.encode(ENCODERS[each].task_event(turns)) for each in versions}
 
     def _make_room(self, size: int) -> None:
         """Counts the calling task's bytes, and gives up the oldest notifications past a budget."""
@@ -116,18 +115,18 @@ class Webhooks:
 
     @cached_property
     def _client(self) -> httpx.AsyncClient:
-        """It follows no redirect, which could lead away from the allowed hosts."""
+        """Follows no redirect, since a redirect could lead away from the allowed hosts."""
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)
         return httpx.AsyncClient(timeout=None, limits=limits, follow_redirects=False)
 
-    async def _post(self, webhook: PushConfig, body: bytes) -> None:
+    async def _post(self, config: PushConfig, body: bytes) -> None:
         headers = {"Content-Type": "application/json"}
-        if webhook.token:
-            headers["X-A2A-Notification-Token"] = webhook.token
-        if webhook.scheme and webhook.credentials:
-            headers["Authorization"] = f"{webhook.scheme} {webhook.credentials}"
+        if config.token:
+            headers["X-A2A-Notification-Token"] = config.token
+        if config.scheme and config.credentials:
+            headers["Authorization"] = f"{config.scheme} {config.credentials}"
 
-        url = httpx.URL(webhook.url)
+        url = httpx.URL(config.url)
         post = _Post(f"{url.host}:{url.port}")
 
         async def attempt() -> None:
@@ -145,9 +144,9 @@ class Webhooks:
 
     @asynccontextmanager
     async def _connection_for(self, post: _Post) -> AsyncIterator[None]:
-        """Keeps hung webhooks from using up the connections that healthy ones need.
+        """Keeps hung webhooks from using up the connections that healthy webhooks need.
 
-        A first try that takes long moves in with the slow ones, or times out if they are too many.
+        A first try that takes long moves to the quota of slow tries, or times out if that is full.
         """
 
         def move() -> None:

@@ -88,7 +88,7 @@ class AppListener(uvicorn.Server):
     @asynccontextmanager
     async def listening(self, host: str, port: int) -> AsyncIterator[str]:
         listener = listen(host, port)
-        # Or the kernel would take megabytes at a time, and a steady reader would look stalled.
+        # Keep the kernel's buffer small. With megabytes in it, a steady reader would look stalled.
         if option := getattr(socket, "TCP_NOTSENT_LOWAT", None):
             with suppress(OSError):  # a sandbox's kernel may lack it
                 listener.setsockopt(socket.IPPROTO_TCP, option, KERNEL_UNSENT_BYTES)
@@ -101,4 +101,5 @@ class AppListener(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
+        """Keeps uvicorn from installing signal handlers, since the runtime has its own."""
         yield

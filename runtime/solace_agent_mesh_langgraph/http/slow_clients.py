@@ -1,4 +1,8 @@
-"""Reads a request's body, within a limit on its size, its time and the memory of all bodies."""
+"""Bounds the time and memory that slow clients can take.
+
+`read_body` limits a request's body. `Stalls` closes connections that never finish a request's
+head or do not read their reply, since uvicorn times only the silence between two requests.
+"""
 
 import asyncio
 import time
@@ -14,6 +18,13 @@ from ..engine.admission import SMALL_BYTES, Admission
 # A client may be silent for this long, and must otherwise keep up this rate.
 SILENT_SECONDS = 20
 SLOWEST_BYTES_PER_SECOND = 10_000
+
+MAX_STALLED = 1000
+SETTLE_SECONDS = 2  # a burst of healthy connections is through by then
+BEHIND_SECONDS = 5  # TCP shows a steady reader's progress in steps, some seconds apart
+STEADY_BUDGETS = 4  # replies that are being read may hold this many times the budget
+STREAM_BYTES = 128_000  # a stream waits before it holds more, so closing it would free little
+WRITTEN = "sam.written"  # in a request's scope: the bytes of its reply that uvicorn has been given
 
 
 class BodyTooLarge(Exception):
@@ -43,6 +54,7 @@ async def read_body(request: Request, max_bytes: int, admission: Admission) -> b
                     if size > max_bytes:
                         raise BodyTooLarge
                     if size - len(chunk) <= SMALL_BYTES < size:
+                        # A large body waits for memory, and that wait is not the client's fault.
                         deadline.reschedule(None)
                         await counted.enter_async_context(admission.arriving(expected))
                         due = clock() + SILENT_SECONDS
@@ -53,22 +65,9 @@ async def read_body(request: Request, max_bytes: int, admission: Admission) -> b
     return b"".join(chunks)
 
 
-# Closes connections that never finish a request's head, or do not read their reply.
-#
-# Uvicorn itself times only the silence between a reply and the next request.
-
-
-MAX_STALLED = 1000
-SETTLE_SECONDS = 2  # a burst of healthy connections is through by then
-BEHIND_SECONDS = 5  # TCP shows a steady reader's progress in steps, some seconds apart
-STEADY_BUDGETS = 4  # replies that are being read may hold this many times the budget
-STREAM_BYTES = 128_000  # a stream waits before it holds more, so closing it would free little
-WRITTEN = "sam.written"  # in a request's scope: the bytes of its reply that uvicorn has been given
-
-
 @dataclass
 class _Wait:
-    """For a client to finish the head of one request, or to read its reply."""
+    """A wait for a client to finish the head of one request, or to read its reply."""
 
     request: int  # which of the connection's requests it is at
     since: float

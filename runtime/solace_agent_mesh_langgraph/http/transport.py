@@ -1,4 +1,4 @@
-"""Starts and stops the HTTP transport, and passes outcomes to subscribers and webhooks."""
+"""HTTP as the engine sees it: a transport to start and stop, its requests, and their channel."""
 
 import hmac
 import json
@@ -13,16 +13,17 @@ from ..engine.answers import answer_to
 from ..engine.lifecycle import Engine
 from ..engine.subscriptions import SubscriberChannel
 from ..errors import Busy, SetupError
-from ..protocol.dialect import message_id_of
+from ..protocol.encoder import message_id_of
 from ..protocol.jsonrpc import UNSUPPORTED_OPERATION, RpcError, require
 from ..protocol.methods import SendMessage
 from ..settings.http import HttpSettings
 from ..tasks import Outcome, Request, Route, TurnRecord
 from .callers import Authenticator
-from .push import Webhooks
+from .push import PushNotifier
 
 log = logging.getLogger(__name__)
 
+ORIGIN = "http"
 EXTRA_OPEN_CALLS = 2000  # for each user, beyond one for each slot
 
 
@@ -34,7 +35,7 @@ class HttpTransport:
             log.warning("SAM_HTTP_TOKEN is not accepted, since each caller proves who they are.")
         self.authenticator = Authenticator(agent, settings)
         self.engine, self.settings = engine, settings
-        self.webhooks = Webhooks(engine, settings.push_hosts)
+        self.notifier = PushNotifier(engine, settings.push_hosts)
         self._open = False
         self._open_calls = Counter[str]()
 
@@ -63,40 +64,37 @@ class HttpTransport:
         self._open = True
 
     async def stop_taking(self) -> None:
-        """The service refuses sends on new connections while it drains; all else goes on."""
+        """Does nothing: during a drain, the service itself refuses sends on new connections."""
 
     async def close(self) -> None:
         self._open = False
         if oidc := self.authenticator.oidc:
             oidc.close()
         self.engine.subscriptions.close()
-        await self.webhooks.close()
+        await self.notifier.close()
 
 
 class HttpChannel(SubscriberChannel):
+    """Passes a turn's events to its subscribers, and its outcome to the webhooks too."""
+
     def __init__(self, transport: HttpTransport, request: Request) -> None:
         super().__init__(request, transport.engine.subscriptions)
         self.streams, self.resumable = request.route["streams"], transport.engine.durable
         self.properties = request.route.get("trace", {})
         depth = request.metadata.get("callDepth")  # HTTP has no header for it
         self.call_depth = max(int(depth), 0) if isinstance(depth, int | float) else 0
-        self._webhooks = transport.webhooks
+        self._notifier = transport.notifier
 
     async def deliver(self, outcome: Outcome, *, repeated: bool) -> None:
         await super().deliver(outcome, repeated=repeated)
-        self._webhooks.notify(self._request)  # even if repeated: a retry may have missed the first
-
-
-# Turns a message into the engine's request: a task's first turn, or its next.
-
-
-ORIGIN = "http"
+        self._notifier.notify(self._request)  # even if repeated: a retry may have missed the first
 
 
 def first_request(send: SendMessage, route: Route, user: str, secret: bytes) -> Request:
-    """The ids follow from the message, so that a retry is the same task on any replica.
+    """The request that begins a task.
 
-    Without the `secret`, nobody can work them out from a guess at the message.
+    Its ids are a digest of the message, so that a retry is the same task on any replica. The
+    `secret` keeps others from working the ids out from a guess at the message.
     """
     content = send.content
     files = [(file.name, file.uri, len(file.content or b"")) for file in content.files]
@@ -122,7 +120,7 @@ def first_request(send: SendMessage, route: Route, user: str, secret: bytes) -> 
 
 
 def next_request(send: SendMessage, route: Route, turns: list[TurnRecord]) -> Request | None:
-    """None if the task has had this message before."""
+    """The request that answers a task's question. None if the task has had the message before."""
     last = turns[-1]
     require(send.context_id in ("", last.request.context_id), "the task is in another context")
     used = [t.request for t in turns if message_id_of(t.request) == send.message_id]

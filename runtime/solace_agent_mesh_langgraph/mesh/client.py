@@ -1,4 +1,8 @@
-"""Calls any agent on the mesh."""
+"""Calls any agent on the mesh.
+
+`MeshClient` sends a call, `PendingCall` reads what comes back, and `Directory` keeps the cards by
+which the agents announce themselves.
+"""
 
 import asyncio
 import contextlib
@@ -8,13 +12,13 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, get_args
+from typing import Any, Self, cast, get_args
 
 from .. import clock, jsontext
 from ..engine.channel import Delta, Event, SignIn, Status, ToolCall, ToolResult
 from ..errors import SetupError, TaskError
 from ..files.names import format_uri, parse_version
-from ..jsontext import parse
+from ..protocol.decoder import Refused, RemoteTask, listed, read_reply
 from ..protocol.jsonrpc import write_call
 from ..protocol.media_types import type_of
 from ..protocol.parts import read_parts, read_questions, write_parts
@@ -26,6 +30,15 @@ log = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 10_000_000  # SAM's own limit
 GRACE_SECONDS = 3.0  # for an agent that is restarting, or whose card we have not heard yet
+
+# SAM 1.28 repeats a card every 10 seconds and SAM 2 every 60.
+USUAL_ROUND_SECONDS = 12.0
+SLOWEST_ROUND_SECONDS = 65.0
+EXPIRY_SECONDS = 125.0
+# Gateways answer a request for cards in several messages, and none is marked as the last.
+REPORT_SECONDS = 0.5
+MAX_CARD_BYTES = 1 << 20
+MAX_REPLICAS = 10_000  # of all agents together
 
 
 class UnknownAgent(TaskError):
@@ -89,7 +102,7 @@ class MeshClient:
             self._connection.broadcast(self._topics.card_requests, b"", {"reply-to": reply_to})
 
     async def resolve(self, name: str, wait: float | None = None) -> str:
-        """The agent's name, given that or its display name. Raises `TaskError` if it is ambiguous.
+        """Gives the agent's name for a name or display name. Raises `TaskError` if several match.
 
         A name outranks a display name, so this waits, at most `wait`, for all cards to be here.
         """
@@ -135,7 +148,7 @@ class MeshClient:
                 del self._pending[outgoing.task_id]
 
     def cancel(self, outgoing: OutgoingCall) -> None:
-        """Gets no answer of its own: the call ends as canceled."""
+        """A cancel gets no reply of its own. The call that it names ends as canceled."""
         if len(names := self.directory.names_for(outgoing.agent)) == 1:
             outgoing = replace(outgoing, agent=names[0])
         if self._is_callable(outgoing.agent):
@@ -144,7 +157,7 @@ class MeshClient:
             self._connection.publish(self._topics.request(outgoing.agent), body, properties)
 
     async def _find(self, outgoing: OutgoingCall, wait: float) -> bool:
-        """False if there is no card, but SAM 2 sends them too seldom to be sure."""
+        """Gives False if the agent has no card yet but may exist: SAM 2 sends cards seldom."""
         if not self._is_callable(outgoing.agent):
             raise TaskError(f"{outgoing.agent[:200]!r} cannot be the name of an agent on the mesh.")
         if await self.directory.find(outgoing.agent, wait):
@@ -208,6 +221,8 @@ def _request(outgoing: OutgoingCall) -> bytes:
 
 
 class PendingCall:
+    """Passes on the updates of one call, and makes an outcome of its reply."""
+
     def __init__(self, outgoing: OutgoingCall, on_event: Callable[[Event], None]) -> None:
         self.heard = asyncio.Event()
         self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
@@ -219,20 +234,23 @@ class PendingCall:
         if self.outcome.done():  # after a crash, a reply can come twice
             return
         try:
-            body = jsontext.parse(payload)
+            result = read_reply(payload).get("result")
             if final:
-                self.outcome.set_result(self._ending(body))
+                self.outcome.set_result(self._ending(result))
             else:
-                self._update(body)
+                self._update(result)
+        except Refused as error:
+            if final:
+                self.outcome.set_result(_failed(f"The agent answered with an error: {error}"))
         except ValueError as error:
             if final:
                 self.outcome.set_result(_failed(f"The agent's reply is not valid A2A: {error}."))
-        except Exception as error:  # the listener's, and so the caller's to see
+        except Exception as error:  # raised by `on_event`, so the caller gets it
             self.outcome.set_exception(error)
 
-    def _update(self, body: Any) -> None:
-        match body:
-            case {"result": {"status": {"message": {"parts": parts}}}}:
+    def _update(self, result: Any) -> None:
+        match result:
+            case {"status": {"message": {"parts": parts}}}:
                 content = read_parts(parts)
                 self._files += content.files
                 if content.text:
@@ -240,38 +258,30 @@ class PendingCall:
                 for event in filter(None, map(_event, content.data)):
                     self._on_event(event)
 
-    def _ending(self, body: Any) -> Outcome:
-        match body:
-            case {"error": {"message": reason}}:
-                return _failed(f"The agent answered with an error: {reason}")
-            case {"result": {"kind": "message", "parts": parts}}:
-                return Outcome("completed", read_parts(parts))
-            case {"result": {"status": {"state": str(state)} as status} as task}:
-                content = self._content(task, status.get("message"))
-                if state not in get_args(State):
-                    return _failed(f"The agent ended the task as {state!r}. {content.text}")
-                data = [value for value in content.data if not read_questions(value)]
-                questions = [each for value in content.data for each in read_questions(value)]
-                ending: Any = state
-                return Outcome(ending, Content(content.text, data, content.files), questions)
-        raise ValueError("it is neither a task nor an error")
-
-    def _content(self, task: dict[str, Any], message: Any) -> Content:
-        said, *made = (
-            read_parts(holder.get("parts") or [] if isinstance(holder, dict) else [])
-            for holder in (message, *_listed(task, "artifacts"))
-        )
+    def _ending(self, result: Any) -> Outcome:
+        """SAM's answer is the status's message. Its files may also have come in the updates."""
+        task = RemoteTask()
+        if isinstance(result, dict):
+            task.update(result)
+        if not task.state:
+            raise ValueError("it is neither a task nor an error")
+        said, *made = map(read_parts, (task.parts, *task.artifacts.values()))
         text = said.text or "\n\n".join(filter(None, (each.text for each in made)))
-        data = [value for each in (said, *made) for value in each.data]
-        sent = [*self._files, *(file for each in (said, *made) for file in each.files)]
-        names = {file.name for file in sent}
-        stored = [file for file in self._produced(task) if file.name not in names]
-        return Content(text, data, list(dict.fromkeys(sent + stored)))
+        if task.state not in get_args(State):
+            return _failed(f"The agent ended the task as {task.state!r}. {text}")
+        values = [value for each in (said, *made) for value in each.data]
+        data = [value for value in values if not read_questions(value)]
+        questions = [question for value in values for question in read_questions(value)]
+        files = [*self._files, *(file for each in (said, *made) for file in each.files)]
+        names = {file.name for file in files}
+        files += [file for file in self._produced(result) if file.name not in names]
+        content = Content(text, data, list(dict.fromkeys(files)))
+        return Outcome(cast(State, task.state), content, questions)
 
     def _produced(self, task: dict[str, Any]) -> list[File]:
         """A native agent names its files only in metadata."""
         outgoing, files = self._outgoing, []
-        for each in _listed(task.get("metadata"), "produced_artifacts"):
+        for each in listed(task.get("metadata"), "produced_artifacts"):
             match each:
                 case {"filename": str(name)}:
                     with contextlib.suppress(TaskError):
@@ -281,11 +291,6 @@ class PendingCall:
                         uri = uri.rpartition("?")[0] if version is None else uri
                         files.append(File(name, type_of(name), uri=uri))
         return files
-
-
-def _listed(holder: Any, key: str) -> list[Any]:
-    value = holder.get(key) if isinstance(holder, dict) else None
-    return value if isinstance(value, list) else []
 
 
 def _event(signal: Any) -> Event | None:
@@ -306,19 +311,6 @@ def _failed(text: str) -> Outcome:
     return Outcome("failed", Content(text.strip()))
 
 
-# The agents on the mesh, as their cards announce them.
-
-
-# SAM 1.28 repeats a card every 10 seconds and SAM 2 every 60.
-USUAL_ROUND_SECONDS = 12.0
-SLOWEST_ROUND_SECONDS = 65.0
-EXPIRY_SECONDS = 125.0
-# Gateways answer a request for cards in several messages, and none is marked as the last.
-REPORT_SECONDS = 0.5
-MAX_CARD_BYTES = 1 << 20
-MAX_REPLICAS = 10_000  # of all agents together
-
-
 @dataclass
 class _Entry:
     card: dict[str, Any]
@@ -326,6 +318,8 @@ class _Entry:
 
 
 class Directory:
+    """The agents on the mesh, as their cards announce them."""
+
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
         self._began = self._swept = time.monotonic()
@@ -335,7 +329,7 @@ class Directory:
 
     @property
     def age(self) -> float:
-        """For how long it has listened."""
+        """The seconds for which the directory has listened."""
         return time.monotonic() - self._began
 
     def cards(self) -> list[dict[str, Any]]:
@@ -354,7 +348,7 @@ class Directory:
         return self.get(name)
 
     async def wait_until_complete(self, expecting: str = "") -> None:
-        """Returns when that agent's card is here, or when all cards should be."""
+        """Returns when the expected agent's card is here, or when all cards should be."""
         while not self.get(expecting) and (left := self._complete_at - time.monotonic()) > 0:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), left)
@@ -431,12 +425,8 @@ class Directory:
 
 
 def skill_names(card: dict[str, Any]) -> list[str]:
-    match card:
-        case {"skills": [*skills]}:
-            return [
-                str(each["name"]) for each in skills if isinstance(each, dict) and "name" in each
-            ]
-    return []
+    skills = listed(card, "skills")
+    return [str(each["name"]) for each in skills if isinstance(each, dict) and "name" in each]
 
 
 def display_name(card: dict[str, Any]) -> str:
@@ -456,16 +446,14 @@ def is_workflow(card: dict[str, Any]) -> bool:
 
 def _extension(card: dict[str, Any], name: str) -> dict[str, Any]:
     """The parameters of one of SAM's card extensions, if the card has it."""
-    match card:
-        case {"capabilities": {"extensions": [*extensions]}}:
-            for extension in extensions:
-                match extension:
-                    case {"uri": str(uri), "params": dict(params)} if uri.endswith(f"/{name}"):
-                        return params
+    for extension in listed(card.get("capabilities"), "extensions"):
+        match extension:
+            case {"uri": str(uri), "params": dict(params)} if uri.endswith(f"/{name}"):
+                return params
     return {}
 
 
 def _parsed(payload: bytes, max_bytes: int) -> Any:
     with contextlib.suppress(ValueError):
-        return parse(payload) if len(payload) <= max_bytes else None
+        return jsontext.parse(payload) if len(payload) <= max_bytes else None
     return None

@@ -1,18 +1,24 @@
-"""The Tasks and status updates that SAM expects."""
+"""The Tasks and status updates that SAM expects.
 
+SAM differs from standard A2A in three ways. The whole answer is the status's message, and not an
+artifact. The metadata names the agent, its token usage and its files. A Task has no history.
+"""
+
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from typing import Any
 
 from ..errors import TaskError
 from ..files import is_stored, version_of
+from ..protocol.encoder import TaskEncoder
 from ..protocol.jsonrpc import Json
 from ..protocol.parts import data_part, file_part, text_part, write_questions
 from ..tasks import File, Outcome, Request, TurnRecord
 from . import inbound
 from .display import defuse, token_usage
+
+_A2A = TaskEncoder("sam")
 
 
 @dataclass(frozen=True)
@@ -28,19 +34,11 @@ class SamEncoder:
         metadata: Json | None = None,
     ) -> Json:
         """With no parts it is only a keep-alive, which puts nothing in the chat."""
-        status: Json = {"state": state, "timestamp": datetime.now(UTC).isoformat()}
-        if parts:
-            status["message"] = self._message(parts, message_id)
-        if metadata:
-            status["message"]["metadata"] = metadata
-        return {
-            "kind": "status-update",
-            "taskId": self.request.task_id,
-            "contextId": self.request.context_id,
-            "final": False,
-            "status": status,
-            "metadata": {"agent_name": self.agent_name},
-        }
+        message = _A2A.message(self.request, message_id, parts) if parts else None
+        if message and metadata:
+            message["metadata"] = metadata
+        update = _A2A.status_update(self.request, _A2A.status(state, time.time(), message))
+        return update | {"metadata": {"agent_name": self.agent_name}}
 
     def task(self, outcome: Outcome, *, with_files: bool = True) -> Json:
         """Depends on the outcome alone, so that a repeated reply is the same to the byte."""
@@ -53,11 +51,8 @@ class SamEncoder:
             artifacts = {"artifacts": [{"artifactId": self.request.turn_id, "parts": files}]}
         else:
             parts += files
-        status = {
-            "state": outcome.state,
-            "timestamp": datetime.fromtimestamp(outcome.ended_at, UTC).isoformat(),
-            "message": self._message(parts, f"{self.request.turn_id}-reply"),
-        }
+        message = _A2A.message(self.request, f"{self.request.turn_id}-reply", parts)
+        status = _A2A.status(outcome.state, outcome.ended_at, message)
         metadata: Json = {}
         if outcome.usage:
             metadata["token_usage"] = token_usage(outcome.usage)
@@ -72,32 +67,17 @@ class SamEncoder:
 
     def refusal(self, text: str) -> Json:
         """A failed Task for a request that was never taken in."""
-        message = self._message([text_part(text)], f"{self.request.turn_id}-refusal")
-        return self._task({"state": "failed", "message": message}, {})
+        message = _A2A.message(self.request, f"{self.request.turn_id}-refusal", [text_part(text)])
+        return self._task(_A2A.status("failed", None, message), {})
 
     def snapshot(self, turn: TurnRecord) -> Json:
         if turn.outcome:
             return self.task(turn.outcome)
-        return self._task({"state": turn.state}, {})
+        return self._task(_A2A.status(turn.state, None), {})
 
     def _task(self, status: Json, metadata: Json) -> Json:
-        return {
-            "kind": "task",
-            "id": self.request.task_id,
-            "contextId": self.request.context_id,
-            "status": status,
-            "metadata": {"agent_name": self.agent_name, **metadata},
-        }
-
-    def _message(self, parts: list[Any], message_id: str) -> Json:
-        return {
-            "kind": "message",
-            "role": "agent",
-            "messageId": message_id,
-            "taskId": self.request.task_id,
-            "contextId": self.request.context_id,
-            "parts": parts,
-        }
+        task = _A2A.bare_task(self.request, status)
+        return task | {"metadata": {"agent_name": self.agent_name, **metadata}}
 
 
 def _produced(files: list[File]) -> Iterator[Json]:

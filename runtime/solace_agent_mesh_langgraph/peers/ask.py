@@ -1,4 +1,4 @@
-"""`ask_agent()`."""
+"""`ask_agent()` calls another agent, `handoff()` is a node for it, and `oauth_token()` logs in."""
 
 import asyncio
 import base64
@@ -99,6 +99,7 @@ def new_call(
 
 
 async def converse(call: PeerCall, ask_user: bool) -> Reply:
+    """Makes the call. With `ask_user`, the peer's questions go to our user until it is done."""
     if ask_user and in_graph():
         return await own_step(call, lambda: _until_answered(call))
     async with one_at_a_time(call) as call:
@@ -126,13 +127,14 @@ async def _until_answered(call: PeerCall) -> Reply:
 async def _answer_with_files(call: PeerCall) -> Reply:
     """Adds the files of the user's answer only now: a later turn finds the call by its words."""
     chat, content = running_files.get(None), call.content
-    # The peer must see for itself that the user wrote nothing, or it could take that for a yes.
+    # Send no text for an answer of files alone: the peer could take our placeholder for a yes.
     text = "" if content.text == ONLY_FILES else content.text
     files = chat.of_this_message if chat else []
     return await exchange(replace(call, content=Content(text, content.data, files)))
 
 
 def _left_open(call: PeerCall, question: Reply) -> AbstractContextManager[None]:
+    """Notes how to cancel the peer's task, in case our own ends with the question unanswered."""
     if (turn := active_turn.get(None)) is None:
         return nullcontext()
     withdraw = partial(
@@ -147,9 +149,6 @@ def _question(reply: Reply) -> str:
     if names := ", ".join(file.name for file in reply.files):
         return f"{question}\n\nIt attached files that are not shown here: {names}"
     return question
-
-
-# `handoff()`: another agent as a node.
 
 
 def handoff(
@@ -192,7 +191,7 @@ def handoff(
             reply = Reply(call.agent, "failed", str(error))
         update: dict[str, Any] = {reply_key: reply.as_dict()} if reply_key else {}
         if reply.state in ("completed", "input-required"):
-            return update | {"messages": [as_message(reply)]}
+            return update | {"messages": [_as_message(reply)]}
         if not reply_key:
             raise PeerError(f"{shown_name(agent)} ended as {reply.state}: {reply.text}")
         return update
@@ -200,7 +199,7 @@ def handoff(
     return RunnableLambda(lambda state: asyncio.run(ask(state)), ask, name=tool_name(agent))
 
 
-def as_message(reply: Reply) -> AIMessage:
+def _as_message(reply: Reply) -> AIMessage:
     text = reply.text or "\n".join(map(dump, reply.data))
     if not reply.files:
         return AIMessage(text)
@@ -224,20 +223,17 @@ def _last_request(state: Any) -> Content:
             "Say what to send: handoff(agent, text=lambda state: ...)."
         )
     last, task = requests[-1], running_task.get(None)
-    # The message has the task's data and text files written out; the task has them as they came.
+    # The message has the task's data and files written out as text. Send them as they came.
     if task and (task.data or task.files) and last.content == user_message(task, "").content:
         return Content(task.text, task.data, task.files)
     text, files = str(last.text), []
-    for file in task.files if task else ():  # as after an approval, or if the graph has edited it
-        assert task
-        shown = text_for(file, by_reference=task.files_by_reference)
-        if shown and shown in text:
-            text = text.replace(shown, "", 1).strip()
-            files.append(file)
+    if task:  # the message differs after an approval or an edit, but may still show some files
+        for file in task.files:
+            shown = text_for(file, by_reference=task.files_by_reference)
+            if shown and shown in text:
+                text = text.replace(shown, "", 1).strip()
+                files.append(file)
     return Content(text, files=[*files, *files_in(AIMessage(last.content))])
-
-
-# `oauth_token()`: the agent's own login to a peer at a URL.
 
 
 def oauth_token(name: str) -> TokenSource:

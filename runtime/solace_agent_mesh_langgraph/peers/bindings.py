@@ -1,4 +1,4 @@
-"""Send, get and cancel, in each version and binding of A2A over HTTP.
+"""Sends messages, and gets and cancels tasks, in each version and binding of A2A over HTTP.
 
 The SDK's own client would carry data as protobuf, which turns 42 into 42.0 and rounds a 64-bit id.
 """
@@ -16,6 +16,7 @@ from a2a.client.transports.http_helpers import parse_sse_stream
 from a2a.types import AgentInterface
 
 from .. import jsontext
+from ..protocol.decoder import read_reply
 from ..protocol.jsonrpc import Json, write_call
 from ..protocol.parts import Form
 
@@ -27,10 +28,6 @@ _METHODS = {  # in JSON-RPC 1.0 and 0.3
     "get": ("GetTask", "tasks/get"),
     "cancel": ("CancelTask", "tasks/cancel"),
 }
-
-
-class Refused(Exception):
-    """The agent answered with an error, whose message this is."""
 
 
 class Binding(ABC):
@@ -68,19 +65,11 @@ class Binding(ABC):
         async with self._http.stream(method, url, content=body, headers=headers) as response:
             response.raise_for_status()
             if not response.headers.get("content-type", "").startswith("text/event-stream"):
-                yield self._result(await response.aread())
+                yield self._unwrap(read_reply(await response.aread()))
                 return
             async for _, data in parse_sse_stream(response):
                 if data:
-                    yield self._result(data)
-
-    def _result(self, text: str | bytes) -> Json:
-        match jsontext.parse(text):
-            case {"error": error} if error:
-                raise Refused(error.get("message", error) if isinstance(error, dict) else error)
-            case dict(body):
-                return self._unwrap(body)
-        raise ValueError("the reply is not an object")
+                    yield self._unwrap(read_reply(data))
 
     @abstractmethod
     def _unwrap(self, body: Json) -> Json: ...

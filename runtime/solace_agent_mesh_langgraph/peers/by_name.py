@@ -30,7 +30,7 @@ from .calling_agent import this_agent, trace_context, user_properties
 
 log = logging.getLogger(__name__)
 
-# Who the user is and where the request began, in SAM 1.28 and SAM 2.
+# Properties that say who the user is and where the request began, in SAM 1.28 and SAM 2.
 _PASSED_ON = (
     *("a2aUserConfig", "authToken", "traceId", "trigger", "channel", "userUuid"),
     *("entrypointName", "entrypointUuid", "rootKind", "rootId", "rootNodeId"),
@@ -63,11 +63,11 @@ async def send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
         )
     outgoing = replace(_outgoing(call, turn), agent=name)
     leaving = name == us.agent_name and us.engine.draining
-    # A task that another replica can finish loses nothing by waiting for one.
+    # A call to ourselves during a drain may wait only if another replica can finish the task.
     if leaving and not (turn.channel.resumable and client.directory.get(name)):
         raise PeerError(f"{call.agent} was not called: it is shutting down.")
 
-    # First, so that deleting the chat reaches the peer's copy even after a crash.
+    # Record the context first, so deleting the chat reaches the peer's copy even after a crash.
     await us.storage.add_peer_context(turn.request, PeerContext(name, outgoing.context_id))
 
     def on_event(event: Event) -> None:
@@ -104,7 +104,7 @@ async def send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
 
 
 def _forward(sign_in: SignIn, call: PeerCall, peer: str, turn: ActiveTurn) -> None:
-    """The gateway takes the result straight to the peer, so after this we only wait."""
+    """Shows the peer's sign-in link, and waits longer. The gateway gives the peer the result."""
     if not turn.channel.shows_sign_in:
         raise _SignInImpossible
     turn.emit(replace(sign_in, peer=peer, tool_call_id=call.tool_call_id))
@@ -153,7 +153,7 @@ def is_denied(agent: str, turn: ActiveTurn) -> bool:
 
 
 def _missing_scope(card: dict[str, Any], turn: ActiveTurn) -> str | None:
-    """A native peer leaves this check to its caller."""
+    """The scope that the user lacks to call the agent. SAM's agents leave this to their caller."""
     if not this_agent.get().checks_scopes:
         return None
     held = turn.request.identity.scopes if turn.request.identity else []

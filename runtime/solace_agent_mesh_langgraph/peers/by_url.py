@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import copy
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from typing import Any
 
 import httpx
 from a2a import types as a2a
@@ -14,12 +15,17 @@ from ..auth.oauth import TokenSource
 from ..engine.channel import Status
 from ..engine.turn import ActiveTurn
 from ..errors import SetupError
-from .bindings import BINDINGS, Binding, Refused, is_old
+from ..graph.interrupts.consent import consent
+from ..protocol.decoder import Refused, RemoteTask
+from ..protocol.jsonrpc import Json
+from ..protocol.parts import Form, data_part, write_parts
+from ..tasks import Content
+from .bindings import BINDINGS, Binding, is_old
 from .call import PeerCall, PeerError, Reply, attempts
 from .calling_agent import trace_context
-from .remote_task import RemoteTask, message_of
 
 CANCEL_SECONDS = 2
+FIRST_POLL_SECONDS, SLOWEST_POLL_SECONDS = 0.03, 2.0
 _CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 _TRANSIENT_STATUSES = (408, 429, 502, 503, 504)
 _WRONG_PATH_STATUSES = (301, 307, 308, 404, 405)
@@ -54,24 +60,28 @@ async def _exchange(call: PeerCall, turn: ActiveTurn | None) -> AsyncIterator["_
 
 
 class _Exchange:
+    """One call: finds the agent by its card, sends the message and follows the task."""
+
     def __init__(self, call: PeerCall, turn: ActiveTurn | None, http: httpx.AsyncClient) -> None:
         self._call, self._turn, self._http = call, turn, http
         self._bindings: list[Binding] = []  # one for each path at which the agent may be
         self._streaming = False
         self._task = RemoteTask()
+        self._pause = FIRST_POLL_SECONDS
 
     async def reply(self) -> Reply:
         try:
             while not self._task.settled:
                 # Each poll has its own retries, so that a long task survives many small faults.
                 await attempts(self._call.retries, _is_transient)(self._reach, self._advance)
-            return self._task.reply(self._call.agent)
+            return _reply(self._call.agent, self._task)
         except BaseException:
             if not (self._turn and self._turn.goes_on_elsewhere):
                 await self.cancel()
             raise
 
     async def _reach(self, act: Callable[[Binding], Awaitable[object]]) -> object:
+        """Tries `act` at each possible path, and forgets the paths at which no agent answers."""
         self._bindings = self._bindings or await self._connect()
         while len(self._bindings) > 1 and not self._task.id:
             try:
@@ -84,14 +94,15 @@ class _Exchange:
 
     async def _advance(self, binding: Binding) -> None:
         if self._task.id:  # the message has arrived, and is never sent again
-            await asyncio.sleep(self._task.next_pause())
+            await asyncio.sleep(self._pause)
+            self._pause = min(self._pause * 1.5, SLOWEST_POLL_SECONDS)
             self._task.update(await binding.get(self._task.id))
             return
         events = binding.send(
-            message_of(self._call, binding.version),
+            _message(self._call, binding.version),
             streaming=self._streaming,
-            # Cancelling needs the task's id early. But an answer has it, and a poll would find the
-            # old question.
+            # A new task is polled, so that its id is known early enough to cancel it. An answer
+            # blocks: its task's id is known, and a poll could still find the old question.
             blocking=self._streaming or bool(self._call.answering),
         )
         async with contextlib.aclosing(events):
@@ -129,10 +140,52 @@ class _Exchange:
                     await self._reach(lambda binding: binding.cancel(task_id))
 
 
+def _message(call: PeerCall, form: Form) -> Json:
+    asked = call.answering
+    responses = asked and _adk_responses(asked, call.content, form)
+    message = {
+        "messageId": call.message_id,
+        "contextId": call.context_id,
+        "taskId": asked and asked.task_id,
+        "parts": responses or write_parts(call.content, form),
+        "metadata": {"callDepth": call.depth, **call.intent, **call.budget},
+    }
+    return {name: value for name, value in message.items() if value}
+
+
+def _adk_responses(question: Reply, answer: Content, form: Form) -> list[Json]:
+    """An agent of Google's ADK asks by a tool call, and takes only that call's result."""
+    calls = [
+        value
+        for value in question.data
+        if isinstance(value, dict) and value.get("id") in question.question_ids and "name" in value
+    ]
+    results = (
+        {"id": call["id"], "name": call["name"], "response": _adk_result(call["name"], answer)}
+        for call in calls
+    )
+    return [data_part(r, form) | {"metadata": {"adk_type": "function_response"}} for r in results]
+
+
+def _adk_result(tool: str, answer: Content) -> Json:
+    value: Any = answer.data[0] if answer.data else answer.text
+    if isinstance(value, dict):
+        return value
+    if tool == "adk_request_confirmation":
+        return {"confirmed": (consent(value) if isinstance(value, str) else value) is True}
+    return {"result": value}
+
+
+def _reply(agent: str, task: RemoteTask) -> Reply:
+    answer, question_ids = task.answer(), [str(call["id"]) for call in task.open_calls()]
+    ids = task.id or None, task.context_id or None, question_ids
+    return Reply(agent, task.state, answer.text, answer.data, answer.files, *ids)
+
+
 def _readdressed(interface: a2a.AgentInterface, given: httpx.URL) -> list[a2a.AgentInterface]:
     """The interface at each address to try. All are on the given host, which alone gets our token.
 
-    A card that names another host has the path of a proxy, or else the agent's true one.
+    If the card names another host, its path may be a proxy's, so the given path is tried first.
     """
     base = given.path.partition("/.well-known/")[0].rstrip("/")
     named = httpx.URL(interface.url)
@@ -172,17 +225,16 @@ def _explain(error: Exception) -> str:
     return "does not speak A2A 1.0 or 0.3 over JSON-RPC or HTTP+JSON."
 
 
-# Sends a peer at a URL a token that is renewed.
-
-
 class RenewingAuth(httpx.Auth):
+    """Logs in with a token that is renewed."""
+
     def __init__(self, tokens: TokenSource) -> None:
         self._tokens = tokens
 
     async def async_auth_flow(
         self, request: httpx.Request
     ) -> AsyncGenerator[httpx.Request, httpx.Response]:
-        """A token that the peer refuses may have been revoked, so a new one gets one more try."""
+        """A token that the peer refuses may have been revoked, so a new token gets one try."""
         for get in (self._tokens.current, self._tokens.renew):
             try:
                 request.headers["Authorization"] = f"Bearer {await get()}"

@@ -64,7 +64,7 @@ class PeerCall:
     context_id: str | None = None
     user_message: str | None = None
     depth: int = 1
-    budget: Mapping[str, Any] = field(default_factory=dict)  # metadata; see budget.py
+    budget: Mapping[str, Any] = field(default_factory=dict)  # metadata; see exchange.py
     deadline: asyncio.Timeout | None = None
 
     @property
@@ -112,7 +112,7 @@ def shown_name(target: str) -> str:
 
 
 def tool_name(target: str) -> str:
-    """SAM's Activity view draws a tool named peer_* as a delegation."""
+    """Begins with `peer_`, since SAM's Activity view draws such a tool as a delegation."""
     name = shown_name(target).split("://")[-1].strip("/")
     plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
     # Model providers take up to 64 such characters.
@@ -121,10 +121,8 @@ def tool_name(target: str) -> str:
     return f"peer_{plain}"
 
 
-# Backoff for transient faults.
-
-
 def attempts(retries: int, is_transient: Callable[[BaseException], bool]) -> AsyncRetrying:
+    """Tries again after a transient fault, with a growing pause."""
     return AsyncRetrying(
         retry=retry_if_exception(is_transient),
         stop=stop_after_attempt(retries + 1),

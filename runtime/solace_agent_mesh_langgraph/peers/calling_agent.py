@@ -1,4 +1,4 @@
-"""What the runtime offers to code inside the graph, for its calls to other agents."""
+"""The served agent as a caller of others: what it has for its calls, and what they inherit."""
 
 import sys
 from collections import OrderedDict
@@ -25,6 +25,8 @@ Withdraw = Callable[[ActiveTurn], Coroutine[Any, Any, None]]
 
 @dataclass
 class CallingAgent:
+    """Code inside the graph finds this in `this_agent`."""
+
     peers_in_use: ClassVar[bool] = False  # set once the user's code imports a way to call them
 
     agent_name: str
@@ -41,7 +43,10 @@ class CallingAgent:
 
     @contextmanager
     def provide(self, turn: ActiveTurn) -> Iterator[None]:
-        """Observes each turn. No node runs when a paused task is canceled, so this tells peers."""
+        """Wraps each turn. When a task ends, cancels the peers' tasks whose questions are open.
+
+        The graph cannot do so itself, since no node runs when a paused task is canceled.
+        """
         this_agent.set(self)
         yield
         if turn.attempt and turn.record.ends_task:
@@ -64,14 +69,11 @@ class CallingAgent:
 this_agent: ContextVar[CallingAgent] = ContextVar("this_agent")
 
 
-# What a call inherits from the task that makes it.
-
-
 def user_properties(turn: ActiveTurn | None) -> Mapping[str, Any]:
     """The request's user properties, if it came over the mesh."""
     if turn is None:
         return {}
-    # A turn that was taken up from storage has them once the queue delivers its message again.
+    # A turn from storage has no properties until the queue delivers its message again.
     channels = turn.channel, *turn.duplicates
     return next((each for each in channels if not each.expects_redelivery), channels[0]).properties
 

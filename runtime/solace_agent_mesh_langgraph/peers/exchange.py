@@ -1,4 +1,8 @@
-"""One message and its reply, as a part of the task that is being served, if there is one."""
+"""Sends one message and waits for its reply.
+
+Within a served task, a call also gets ids that survive a crash, counts against the limits on depth
+and number, shows in SAM's Activity view, and ends when the task does.
+"""
 
 import asyncio
 import secrets
@@ -23,6 +27,14 @@ LEND_SLOT_AFTER_SECONDS = 0.5
 
 _sent: WeakKeyDictionary[ActiveTurn, Counter[str]] = WeakKeyDictionary()
 
+BUDGET_KEY = "callBudget"  # in a message's metadata
+REMEMBERED_REQUESTS = 2000
+MAX_PROCESSES = 64
+MAX_NAME_LENGTH = 32
+
+_THIS_PROCESS = secrets.token_hex(4)
+_calls: OrderedDict[str, Counter[str]] = OrderedDict()  # by request, then by process
+
 
 class PeerTransport(Protocol):
     async def send(self, call: PeerCall, turn: ActiveTurn | None) -> Reply: ...
@@ -32,6 +44,7 @@ class PeerTransport(Protocol):
 
 
 def transport(call: PeerCall) -> PeerTransport:
+    """The module `by_url` or `by_name`, loaded on first use, or a test's stand-ins."""
     if (us := this_agent.get(None)) and us.stand_ins:
         return cast(PeerTransport, us.stand_ins)
     return cast(PeerTransport, import_module(".by_url" if call.by_url else ".by_name", __package__))
@@ -56,7 +69,7 @@ async def _as_step(turn: ActiveTurn, call: PeerCall) -> Reply:
     if turn.stop_reason or any(end.done() for end in _ends(turn)):
         raise PeerError(f"{call.agent} was not called: the task has stopped.")
     limit = this_agent.get().settings.max_calls
-    if (spent := spend(turn.request, limit)) is None:
+    if (spent := _spend(turn.request, limit)) is None:
         raise PeerError(
             f"{call.agent} was not called: the request has already led to {limit} calls between "
             "agents. Look for a cycle, or raise SAM_MAX_PEER_CALLS."
@@ -64,9 +77,9 @@ async def _as_step(turn: ActiveTurn, call: PeerCall) -> Reply:
     call = replace(call, budget=spent)
     if call.tool_call_id:
         return await _wait_for_reply(turn, call)
-    # What a node says to a peer, and hears from it, may yet be censored.
+    # Show neither the message nor the reply, since a guard may yet censor them.
     step = ToolCall(f"call_{call.message_id}", tool_name(call.target), {})
-    # SAM's Activity view draws a sub-task only under a model's tool call, so we report one.
+    # SAM's Activity view draws a sub-task only under a model's tool call, so report such a call.
     turn.emit(ModelResult("graph", "", [step], None))
     turn.emit(step)
     result: object = {"error": "no reply"}
@@ -102,7 +115,7 @@ def _ends(turn: ActiveTurn) -> list[asyncio.Future[Any]]:
 
 
 async def _send(call: PeerCall, turn: ActiveTurn | None) -> Reply:
-    # The first import of the A2A SDK would hold up the loop.
+    # Load `by_url` on a thread, since the first import of the A2A SDK would hold up the loop.
     way = await asyncio.to_thread(transport, call) if call.by_url else transport(call)
     try:
         async with asyncio.timeout(call.timeout) as deadline:
@@ -130,7 +143,7 @@ def _with_ids(call: PeerCall, turn: ActiveTurn | None) -> PeerCall:
     else:
         message_id = uuid.uuid4().hex
         conversation = here.get("thread_id")  # type: ignore[assignment]
-    # Never our own context: a call that comes back to this agent would wait for its caller's turn.
+    # Never use our own context: a call back to this agent would wait for its caller's turn.
     remembered, one_off = (
         str(uuid.UUID(digest(str(source), call.agent))) for source in (conversation, message_id)
     )
@@ -147,23 +160,13 @@ def _with_ids(call: PeerCall, turn: ActiveTurn | None) -> PeerCall:
     )
 
 
-# Bounds the calls that one request leads to, however many agents make them.
-#
-# Each call names the first request, and how many calls each process is known to have made for it.
-# A process keeps the highest counts that it has seen, so agents need no round trip to agree.
+def _spend(request: Request, limit: int) -> dict[str, Any] | None:
+    """Counts one call. Gives its metadata, or None if the budget is used up. 0 is no limit.
 
-
-KEY = "callBudget"  # in a message's metadata
-REMEMBERED_REQUESTS = 2000
-MAX_PROCESSES = 64
-MAX_NAME_LENGTH = 32
-
-_THIS_PROCESS = secrets.token_hex(4)
-_calls: OrderedDict[str, Counter[str]] = OrderedDict()  # by request, then by process
-
-
-def spend(request: Request, limit: int) -> dict[str, Any] | None:
-    """Counts one call. Gives its metadata, or None if the budget is used up. 0 is no limit."""
+    The budget covers all calls that one request leads to, however many agents make them. Each call
+    names the first request, and how many calls each process is known to have made for it. A
+    process keeps the highest counts that it has seen, so agents need no round trip to agree.
+    """
     root, known = _inherited(request)
     calls = _calls[root] = _calls.pop(root, Counter()) | known
     if len(_calls) > REMEMBERED_REQUESTS:
@@ -171,11 +174,11 @@ def spend(request: Request, limit: int) -> dict[str, Any] | None:
     if 0 < limit <= calls.total():
         return None
     calls[_THIS_PROCESS] += 1
-    return {KEY: {"root": root, "calls": dict(calls.most_common(MAX_PROCESSES))}}
+    return {BUDGET_KEY: {"root": root, "calls": dict(calls.most_common(MAX_PROCESSES))}}
 
 
 def _inherited(request: Request) -> tuple[str, Counter[str]]:
-    match request.metadata.get(KEY):
+    match request.metadata.get(BUDGET_KEY):
         case {"root": str(root), "calls": dict(calls)} if len(calls) <= MAX_PROCESSES:
             # The A2A SDK carries every number as a float.
             counts = {

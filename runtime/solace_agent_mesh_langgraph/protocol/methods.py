@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..tasks import MAX_ID_LENGTH, Content, PushConfig
-from . import sam
 from .jsonrpc import Json, invalid_params, require
 from .parts import read_parts
 
@@ -21,8 +20,8 @@ class SendMessage:
     streaming: bool
     blocking: bool
     history_length: int | None
-    webhook: PushConfig | None
-    from_sam: bool
+    push_config: PushConfig | None
+    from_sam: bool  # whether it came through SAM's proxy
 
     def __post_init__(self) -> None:
         require(self.message_id, "message.messageId is missing")
@@ -52,27 +51,27 @@ class CancelTask(AboutTask):
     pass
 
 
-class SubscribeToTask(AboutTask):
+class Subscribe(AboutTask):
     pass
 
 
 @dataclass(frozen=True)
-class SetWebhook(AboutTask):
-    webhook: PushConfig
+class SetPushConfig(AboutTask):
+    config: PushConfig
 
 
 @dataclass(frozen=True)
-class GetWebhook(AboutTask):
-    webhook_id: str
+class GetPushConfig(AboutTask):
+    config_id: str
 
 
-class ListWebhooks(AboutTask):
+class ListPushConfigs(AboutTask):
     pass
 
 
 @dataclass(frozen=True)
-class DeleteWebhook(AboutTask):
-    webhook_id: str
+class DeletePushConfig(AboutTask):
+    config_id: str
 
 
 @dataclass(frozen=True)
@@ -93,24 +92,13 @@ class ListTasks:
 Method = SendMessage | ListTasks | AboutTask
 
 
-def without_parts(params: Json) -> tuple[Json, Any]:
-    """The params of a send for the SDK's types to check, and the parts, which we read ourselves."""
-    message: Any = params.get("message")
-    require(isinstance(message, dict), "message must be an object")
-    return params | {"message": message | {"parts": []}}, message.get("parts")
-
-
 def read_content(parts: Any) -> Content:
+    """Reads the parts of a caller's message. Raises `RpcError`."""
     require(parts, "message.parts needs at least one part")
     try:
         return read_parts(parts)
     except ValueError as error:
         raise invalid_params(f"message.{error}") from None
-
-
-def read_words(parts: Any) -> Content:
-    """The caller's own content, also if it came through SAM's proxy."""
-    return sam.without_preamble(read_content(sam.without_timestamp(parts)))
 
 
 def _check_history(length: int | None) -> None:

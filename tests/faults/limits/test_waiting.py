@@ -61,7 +61,7 @@ async def test_the_oldest_notifications_are_given_up(silent_webhook, monkeypatch
     monkeypatch.setattr(push, "SETTLE_SECONDS", 0)
     monkeypatch.setattr(push, "CLOSE_SECONDS", 0)
     deployment = await Deployment.of(echo.compile(), request_budget_mb=1)
-    webhooks = push.Webhooks(deployment.engine, ("127.0.0.1",))
+    webhooks = push.PushNotifier(deployment.engine, ("127.0.0.1",))
     for context in "abcd":
         await deployment.ask(task := request("x" * 400_000, context))
         config = PushConfig("hook", silent_webhook, "", "", "", "1.0")

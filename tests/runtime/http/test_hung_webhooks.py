@@ -20,7 +20,7 @@ async def hooks(monkeypatch):
     for name, value in settings.items():
         monkeypatch.setattr(push, name, value)
     deployment = await Deployment.of(echo.compile())
-    webhooks, seen = push.Webhooks(deployment.engine, ("127.0.0.1",)), []
+    webhooks, seen = push.PushNotifier(deployment.engine, ("127.0.0.1",)), []
 
     async def answer(reader, writer):
         with suppress(OSError, EOFError):

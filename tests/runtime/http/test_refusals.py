@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.protocol.jsonrpc import RpcError
-from solace_agent_mesh_langgraph.protocol.versions import DIALECTS
+from solace_agent_mesh_langgraph.protocol.versions import METHODS
 from solace_agent_mesh_langgraph.settings.config import Config
 from tests.support.http import HttpCaller
 from tests.support.mesh import new_id
@@ -124,12 +124,12 @@ VALUES = st.recursive(
 )
 @given(st.sampled_from(KEYS.split()), VALUES, st.integers(0, 2))
 def test_any_params_are_read_or_refused_by_name(key, value, level):
-    for dialect in DIALECTS.values():
+    for version, role in (("1.0", "ROLE_USER"), ("0.3", "user")):
         part = {"text": "a"} if level < 2 else {key: value}
-        message = {"messageId": "m", "role": dialect.enum("ROLE", "user"), "parts": [part]}
+        message = {"messageId": "m", "role": role, "parts": [part]}
         message |= {key: value} if level == 1 else {}
         params = {"id": "t", "message": message} | ({key: value} if level == 0 else {})
-        for read in dialect.methods.values():
+        for read in METHODS[version].values():
             try:
                 assert read(params)
             except RpcError as error:

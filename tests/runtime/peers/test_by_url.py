@@ -14,7 +14,7 @@ from langgraph.types import Command, interrupt
 
 from solace_agent_mesh_langgraph import agent_tools, ask_agent, handoff
 from solace_agent_mesh_langgraph.peers import File, PeerError
-from solace_agent_mesh_langgraph.peers.remote_task import RemoteTask
+from solace_agent_mesh_langgraph.protocol.decoder import RemoteTask
 from tests.runtime.peers.stock import StockAgent
 from tests.support.broker import free_port
 from tests.support.exchange import until
@@ -80,7 +80,7 @@ async def test_numbers_keep_their_type_and_digits_where_the_peer_does():
     assert repr(json.loads(seen.text)["data"]) == repr([data])
     task = RemoteTask()
     task.update({"message": {"parts": [{"data": data}]}})
-    assert repr(task.reply("peer").data) == repr([data])
+    assert repr(task.answer().data) == repr([data])
 
 
 async def test_a_question_that_has_only_data_is_shown(any_stock):

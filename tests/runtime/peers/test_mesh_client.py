@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from solace_agent_mesh_langgraph.mesh import client as directory_module
+from solace_agent_mesh_langgraph.mesh import client as client_module
 from solace_agent_mesh_langgraph.mesh.client import (
     Directory,
     MeshClient,
@@ -42,7 +42,7 @@ async def outcome_of(body):
 
 def test_a_card_expires_unless_it_is_repeated(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr(directory_module, "time", clock)
+    monkeypatch.setattr(client_module, "time", clock)
     now = 0
     directory = Directory()
     directory.hear(CARD, {})
@@ -81,6 +81,8 @@ def test_what_is_no_card_is_ignored_and_an_odd_card_is_read():
         ({"error": {"code": -32603, "message": "boom"}}, "failed", "an error: boom"),
         (task("working", {"text": "soon"}), "failed", "as 'working'. soon"),
         (task("completed", {"kind": "video"}), "failed", "not valid A2A"),
+        (task("completed", artifacts=[{"parts": "made"}]), "failed", "not valid A2A"),
+        ({"result": {"status": "completed"}}, "failed", "not valid A2A"),
         (task("completed", artifacts=[{"parts": [{"text": "made"}]}]), "completed", "made"),
         ({"result": {"kind": "message", "parts": [{"text": "bare"}]}}, "completed", "bare"),
     ],

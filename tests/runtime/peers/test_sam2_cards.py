@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from solace_agent_mesh_langgraph.mesh import client as directory_module
+from solace_agent_mesh_langgraph.mesh import client as client_module
 from solace_agent_mesh_langgraph.mesh.client import (
     Directory,
     MeshClient,
@@ -95,7 +95,7 @@ async def test_a_graph_and_a_model_call_peers_by_display_name(site):
 
 
 async def test_a_report_ends_the_wait_for_a_round_of_cards(site, monkeypatch):
-    monkeypatch.setattr(directory_module, "USUAL_ROUND_SECONDS", 3600)
+    monkeypatch.setattr(client_module, "USUAL_ROUND_SECONDS", 3600)
     async with site.caller() as gateway, site.caller() as other:
         await play_sam2(site, gateway.connection)
         client = await MeshClient(other.connection, site.namespace, "Asker").started()
