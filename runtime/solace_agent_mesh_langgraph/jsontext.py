@@ -12,13 +12,14 @@ from pydantic_core import PydanticSerializationError, to_json, to_jsonable_pytho
 
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
+_LONG_TEXT, _FEW_MARKS = 100_000, 200
 
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 class BeyondLimit(ValueError):
-    """Valid JSON that is not taken."""
+    """The JSON is valid, but too large or too deep."""
 
 
 class TooDeep(BeyondLimit):
@@ -36,7 +37,7 @@ def parse(text: str | bytes, max_values: int = MAX_VALUES) -> Any:
         value = _decode(text)
     except RecursionError:
         raise TooDeep from None
-    may_be_deep = text.count("[") + text.count("{") > MAX_DEPTH
+    may_be_deep = _count(text, "[{") > MAX_DEPTH
     if may_be_deep and _nested(next(islice(_levels(value), MAX_DEPTH, None), [])):
         raise TooDeep
     return value
@@ -65,7 +66,7 @@ def dump(value: Any, indent: int | None = None) -> str:
 
 
 def json_block(value: Any) -> str:
-    """As Markdown."""
+    """The value as a Markdown code block."""
     return f"```json\n{dump(value, indent=2)}\n```"
 
 
@@ -73,7 +74,7 @@ def encode(value: Any, errors: str = "replace") -> bytes:
     """`errors` says what becomes of a lone surrogate, as for `str.encode`."""
     try:
         return to_json(value)
-    except PydanticSerializationError:  # it is several times faster, but takes only valid UTF-8
+    except PydanticSerializationError:  # `to_json` is faster, but takes only valid UTF-8
         return _compact(value).encode(errors=errors)
 
 
@@ -100,12 +101,28 @@ def _nested(level: list[Any]) -> list[Any]:
 
 
 def _has_more_values(text: str, limit: int) -> bool:
-    """Counts them unparsed. A comma or an opening bracket comes before each."""
-    if sum(map(text.count, ",[{")) <= limit:
+    """Counts without parsing: a comma or an opening bracket comes before each value."""
+    if _count(text, ",[{") <= limit:
         return False
     bare, strings = _STRING.subn("s", text, 2 * limit + 1)  # a value may have a key
     empty = bare.count("[]") + bare.count("{}")  # which have no value after them
-    return strings > 2 * limit or sum(map(bare.count, ",[{")) - empty > limit
+    return strings > 2 * limit or _count(bare, ",[{") - empty > limit
+
+
+def _count(text: str, marks: str) -> int:
+    """Counts some characters. In a long text it jumps from one to the next while they are few.
+
+    A long text is mostly an upload's base64, which `find` crosses ten times as fast as `count`.
+    """
+    if len(text) < _LONG_TEXT:
+        return sum(map(text.count, marks))
+    total = 0
+    for mark in marks:
+        found, after = 0, 0
+        while found < _FEW_MARKS and (after := text.find(mark, after) + 1):
+            found += 1
+        total += found + (text.count(mark, after) if after else 0)
+    return total
 
 
 def _finite(digits: str) -> float:

@@ -6,6 +6,7 @@ import pytest
 
 from solace_agent_mesh_langgraph import jsontext
 from solace_agent_mesh_langgraph.protocol.jsonrpc import RpcError, read_call
+from solace_agent_mesh_langgraph.protocol.parts import read_parts
 
 
 def drawn(draw, depth=0):
@@ -40,6 +41,27 @@ def test_millions_of_values_are_refused_before_they_are_built(item):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert refusal.value.rpc_id == "a" and peak < 7 * len(payload)
+
+
+@pytest.mark.parametrize("count", [1, 199, 200, 201, 1000])
+def test_values_beside_an_upload_are_counted_exactly(count):
+    text = json.dumps(["A" * 200_000, *range(count)])
+    assert len(jsontext.parse(text, count + 1)) == count + 1
+    with pytest.raises(jsontext.BeyondLimit):
+        jsontext.parse(text, count)
+    with pytest.raises(jsontext.TooDeep):
+        jsontext.parse("[" * jsontext.MAX_DEPTH + text + "]" * jsontext.MAX_DEPTH)
+
+
+@pytest.mark.parametrize("encoded", ["+/+/YQ==", "-_-_YQ", "+/-_YQ==", "+/+/\nYQ==\n", "+/+/YR=="])
+def test_every_spelling_of_base64_is_read(encoded):
+    assert read_parts([{"raw": encoded}]).files[0].content == b"\xfb\xff\xbfa"
+
+
+@pytest.mark.parametrize("encoded", ["Y", "YW!j", "é", "\ud800"])
+def test_what_is_not_base64_is_refused(encoded):
+    with pytest.raises(ValueError, match="raw is not base64"):
+        read_parts([{"raw": encoded}])
 
 
 def test_a_long_csv_in_one_string_is_one_value():

@@ -7,6 +7,7 @@ import copy
 import hashlib
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 from a2a.compat.v0_3.conversions import to_core_agent_card
@@ -54,6 +55,7 @@ class A2AApp:
         self.transport = transport
         self._card, self._settings, self._probes = agent.card, transport.settings, probes
         self._security = _security_of(agent, transport.settings)
+        self._card_at = lru_cache(maxsize=8)(self._encode_card)  # peers fetch it for every call
         self._max_bytes = transport.engine.settings.max_request_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -147,8 +149,7 @@ class A2AApp:
 
     def _give_card(self, request: Request) -> Response:
         url = self._settings.public_url or _url_as_called(request)
-        card = _write_card(self._card, self._security, self._settings, url, _version(request))
-        body = jsontext.encode(card)
+        body = self._card_at(url, _version(request))
         headers = {
             "etag": f'"{hashlib.sha256(body).hexdigest()[:32]}"',
             "cache-control": "private, max-age=60",
@@ -157,6 +158,10 @@ class A2AApp:
         if request.headers.get("if-none-match") == headers["etag"]:
             return Response(None, 304, headers)
         return Response(body, 200, headers, JSON)
+
+    def _encode_card(self, url: str, version: str | None) -> bytes:
+        card = _write_card(self._card, self._security, self._settings, url, version)
+        return jsontext.encode(card)
 
 
 class AgentPaths:
@@ -195,7 +200,7 @@ class EventStream(StreamingResponse):
 
 def _event(data: bytes) -> bytes:
     # Escape Unicode's other line breaks, since some clients split an event at them.
-    for separator in "\x85\u2028\u2029":
+    for separator in "" if data.isascii() else "\x85\u2028\u2029":
         data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
     return b"data: %b\n\n" % data
 

@@ -72,6 +72,9 @@ class Authenticator:
         user_id, user = (identity.user_id, User.of(identity)) if identity else (None, None)
         if self._handlers:
             arguments = _arguments(request, body, user)
+            if "body" in self._handlers.parameters:  # parsed only if asked for: it may be large
+                parsed = jsontext.json_or_text(body.decode(errors="replace"))
+                arguments["body"] = parsed if isinstance(parsed, dict) else {}
             try:
                 user = await self._handlers.authenticate(arguments)
             except AccessDenied:
@@ -112,15 +115,13 @@ async def _verified(oidc: "OidcVerifier", bearer: str) -> Identity:
 
 
 def _arguments(request: HttpRequest, body: bytes, user: User | None) -> dict[str, Any]:
-    """All that `@auth.authenticate` can ask for. With OIDC, `user` is the token's."""
+    """What `@auth.authenticate` can ask for, except `body`. With OIDC, `user` is the token's."""
 
     async def replay() -> Message:
         return {"type": "http.request", "body": body}
 
-    parsed = jsontext.json_or_text(body.decode(errors="replace")) if body else None
     return {
         "authorization": request.headers.get("authorization"),
-        "body": parsed if isinstance(parsed, dict) else {},
         "headers": dict(request.headers.raw),
         "method": request.method,
         "path": request.scope["path"],

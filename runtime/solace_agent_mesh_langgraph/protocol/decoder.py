@@ -75,8 +75,7 @@ class RemoteTask:
     def _take_task(self, task: Json) -> None:
         if artifacts := listed(task, "artifacts"):
             self.artifacts = {
-                _id_of(each, str(number)): _parts(each)
-                for number, each in enumerate(artifacts)
+                _id_of(each, str(number)): _parts(each) for number, each in enumerate(artifacts)
             }
         # A caller that polls finds the earlier statuses in the history, after its own message.
         history = list(takewhile(_is_the_agents, reversed(listed(task, "history"))))

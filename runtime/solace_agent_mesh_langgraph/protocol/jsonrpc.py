@@ -35,7 +35,7 @@ class RpcError(Exception):
 
 
 class NotARequest(RpcError):
-    """A response. On the mesh, refusing one could set two agents refusing each other for ever."""
+    """The message is a response. On the mesh it gets no refusal, which could go back and forth."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def is_from_sam(message: dict[str, Any]) -> bool:
 
 
 def scheduled_run(request: Request) -> list[tuple[str, str]]:
-    """The roles and texts of the run that a chat goes on from, which come with its every message.
+    """The roles and texts of the scheduled run that a chat continues. Each message has them.
 
     Only the mesh is believed, or any HTTP caller could put words in the agent's mouth.
     """
@@ -35,7 +35,7 @@ def scheduled_run(request: Request) -> list[tuple[str, str]]:
 
 
 def _has_timestamp(parts: Any) -> bool:
-    """A gateway puts the time before the user's parts."""
+    """Whether the first part is the time that a gateway puts before the user's parts."""
     match parts:
         case [{"text": str(first)}, _, *_]:
             return bool(_TIMESTAMP.fullmatch(first))
@@ -47,6 +47,6 @@ def without_timestamp(parts: Any) -> Any:
 
 
 def without_preamble(content: Content) -> Content:
-    """An agent that delegates explains the platform first."""
+    """Removes the words about the platform with which a delegating agent begins."""
     preamble = _PEER_PREAMBLE.match(content.text)
     return replace(content, text=content.text[preamble.end() :]) if preamble else content
