@@ -1,21 +1,12 @@
-"""Signals, replicas and a database that goes away."""
+"""Signals and replicas. Kills and outages are in tests/faults/outages/test_http.py."""
 
 import asyncio
 import json
 import time
 from http.client import HTTPConnection
 
-import pytest
-
 from tests.support.exchange import message_parts, until
 from tests.support.mesh import new_id
-from tests.support.postgres import PostgresServer
-
-
-@pytest.fixture
-def shared(postgres_server):
-    url = postgres_server.new_database()
-    return {"SAM_DATABASE_URL": url, "SAM_LEASE_SECONDS": 3, "SAM_PUSH_ALLOW_LIST": "127.0.0.1"}
 
 
 async def test_sigterm_lets_streams_finish_and_idle_ones_do_not_hold_the_exit(start):
@@ -83,8 +74,8 @@ async def test_a_task_that_outlasts_the_grace_period_goes_on_at_the_next_start(
     assert (tmp_path / "trace").read_text().split() == ["first", "second", "second"]
 
 
-async def test_any_replica_gets_answers_cancels_and_follows(start, shared):
-    one, two = start(2, **shared)
+async def test_any_replica_gets_answers_cancels_and_follows(start, postgres_server):
+    one, two = start(2, SAM_DATABASE_URL=postgres_server.new_database())
     async with one.caller() as a, two.caller() as b:
         task_id = (await a.ask("twice")).task_id
         await b.ask("first", task_id=task_id)
@@ -100,32 +91,3 @@ async def test_any_replica_gets_answers_cancels_and_follows(start, shared):
         retried = await asyncio.gather(*(each.ask("sleep 1", message_id="m") for each in (a, b)))
         history = await b.ask("history", context=retried[0].context_id)
         assert (retried[1].text, history.text) == ("awake", '["sleep 1", "awake"]')
-
-
-@pytest.mark.parametrize("ending", ["kill", "terminate"])
-async def test_another_replica_resumes_the_task_and_pushes_it(
-    start, shared, webhook, tmp_path, ending
-):
-    trace = tmp_path / "trace"
-    one, two = start(2, **shared, TRACE_FILE=trace, SAM_SHUTDOWN_GRACE_SECONDS=0)
-    async with one.caller() as a, two.caller() as b:
-        running = await a.send("steps 3", pushNotificationConfig={"url": webhook.url, "token": "t"})
-        await running.reached("second")
-        getattr(one.process, ending)()
-        assert (await (await b.resubscribe(running.task_id)).ended()).text == "second done"
-        [(_, headers, task)] = await until(lambda: webhook.received)
-    assert (task["status"]["state"], headers["x-a2a-notification-token"]) == ("completed", "t")
-    assert trace.read_text().split() == ["first", "second", "second"]
-    assert not running.replies and one.wait() == (0 if ending == "terminate" else -9)
-
-
-async def test_while_the_database_is_away_a_send_is_refused_and_its_retry_runs_once(start):
-    with PostgresServer() as server:
-        async with start(SAM_DATABASE_URL=server.new_database()).caller() as caller:
-            server.stop()
-            assert (await caller.ask("hello", message_id="m")).response.status_code == 503
-            server.start()
-            while (asked := await caller.ask("hello", message_id="m")).response.is_error:
-                await asyncio.sleep(0.1)
-            history = await caller.ask("history", context=asked.context_id)
-            assert history.text == '["hello", "echo: hello"]'

@@ -92,6 +92,12 @@ class StockAgent:
         )
         self._server = uvicorn.Server(config)
 
+    def reset(self):
+        """Forgets what an earlier test has sent or arranged."""
+        self.executor.heard, self.executor.canceled, self.posts, self.faults = [], [], [], []
+        self.cut_next_stream = False
+        return self
+
     async def _front(self, scope, receive, send):
         if scope["method"] != "POST" or not scope["path"].startswith("/rpc"):
             await self._app(scope, receive, send)

@@ -2,8 +2,7 @@
 
 import asyncio
 import json
-import subprocess
-import sys
+from contextlib import ExitStack
 
 import pytest
 from langchain_core.messages import AIMessage
@@ -19,6 +18,7 @@ from tests.runtime.peers.stock import StockAgent
 from tests.support.broker import free_port
 from tests.support.exchange import until
 from tests.support.http import HttpAgent
+from tests.support.python import run_python
 
 KINDS = {
     "1.0": {},
@@ -30,16 +30,20 @@ KINDS = {
 }
 
 
-@pytest.fixture(params=KINDS.values(), ids=KINDS)
-def any_stock(request):
-    with StockAgent(**request.param) as agent:
-        yield agent
+@pytest.fixture(scope="module")
+def stocks():
+    with ExitStack() as stack:
+        yield {kind: stack.enter_context(StockAgent(**options)) for kind, options in KINDS.items()}
+
+
+@pytest.fixture(params=KINDS)
+def any_stock(request, stocks):
+    return stocks[request.param].reset()
 
 
 @pytest.fixture
-def stock():
-    with StockAgent() as agent:
-        yield agent
+def stock(stocks):
+    return stocks["1.0"].reset()
 
 
 class State(MessagesState):
@@ -110,17 +114,20 @@ async def test_each_ending_is_reported_as_it_is(any_stock):
     assert (answered.text, answered.task_id) == ("resumed with yes", asked.task_id)
 
 
-async def test_a_timeout_names_the_agent_and_cancels_its_task(any_stock):
-    await ask_agent(any_stock.url, "warm up")
-    with pytest.raises(PeerError, match=f"{any_stock.url} did not answer within 2 seconds"):
-        await ask_agent(any_stock.url, "sleep 60", timeout=2)
+async def test_a_timeout_names_the_agent_and_cancels_its_task(stocks):
+    async def time_out(stock):
+        with pytest.raises(PeerError, match=f"{stock.url} did not answer within 2 seconds"):
+            await ask_agent(stock.url, "sleep 60", timeout=2)
+        await until(lambda: stock.executor.canceled)
 
-    await until(lambda: any_stock.executor.canceled)
+    for each in stocks.values():
+        await ask_agent(each.reset().url, "warm up")
+    await asyncio.gather(*map(time_out, stocks.values()))
 
 
-async def test_the_version_is_the_one_on_the_card():
-    with StockAgent("0.3") as old:
-        await ask_agent(f"{old.url}/.well-known/agent-card.json", "hello")
+async def test_the_version_is_the_one_on_the_card(stocks):
+    old = stocks["0.3"].reset()
+    await ask_agent(f"{old.url}/.well-known/agent-card.json", "hello")
 
     assert [body["method"] for _, body in old.posts] == ["message/stream"]
 
@@ -278,4 +285,4 @@ def test_neither_client_loads_until_it_is_used():
     code = (
         "import sys, solace_agent_mesh_langgraph.peers; print({'a2a', 'solace'} & {*sys.modules})"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+    assert run_python(["-c", code], fresh=True).stdout == "set()\n"

@@ -20,6 +20,17 @@ from tests.support.mesh import new_id
 CALLER = Path(__file__).parent / "agents"
 EXAMPLES = ROOT / "examples"
 QUICK = {"SAM_DISCOVERY_INTERVAL_SECONDS": 0.1}
+# An agent that misses a card waits for one round of cards. Ours come ten times a second.
+SHORT_ROUND = "mesh.client.USUAL_ROUND_SECONDS", 1
+EARLY_LENDING = "peers.exchange.LEND_SLOT_AFTER_SECONDS", 0.05
+
+
+def run_with(directory, constant, value):
+    """The options that start an agent with one of the runtime's waits shortened."""
+    module, _, name = f"solace_agent_mesh_langgraph.{constant}".rpartition(".")
+    code = f"import {module} as m; assert m.{name}; m.{name} = {value}"
+    code += "; from solace_agent_mesh_langgraph.cli import main; main()"
+    return {"directory": directory, "command": ["-c", code, "run", directory]}
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +41,7 @@ def served(broker_url, tmp_path_factory):
         site.start(**settings)
         site.start(
             None,
-            directory=CALLER,
+            **run_with(CALLER, *EARLY_LENDING),
             SAM_MAX_CONCURRENT_REQUESTS=1,
             SAM_PEER_ALLOW_LIST="Test*, Caller",
             **settings,
@@ -235,7 +246,7 @@ async def test_files_are_passed_on_now_later_and_with_an_answer(site, tmp_path, 
 
 
 async def test_a_late_import_withdraws_too_and_a_self_call_in_a_drain_fails_at_once(site):
-    lazy = site.start("lazy.py:graph", directory=CALLER)
+    lazy = site.start("lazy.py:graph", **run_with(CALLER, *SHORT_ROUND))
     with StockAgent() as stock:
         async with site.caller("Caller") as caller:
             await caller.cancel((await caller.ask(f"{stock.url} ask")).task_id)
@@ -382,8 +393,8 @@ async def test_the_supervisor_example():
         # On a temporary queue it takes its card back as it stops, since no call could wait for it.
         settings = QUICK | {"SAM_QUEUE_TYPE": "temporary"}
         calculator = site.start(None, directory=EXAMPLES / "calculator", **settings)
-        for name in ("approval", "supervisor"):
-            site.start(None, directory=EXAMPLES / name, **QUICK)
+        site.start(None, directory=EXAMPLES / "approval", **QUICK)
+        site.start(None, **run_with(EXAMPLES / "supervisor", *SHORT_ROUND), **QUICK)
         async with site.caller("Supervisor") as caller:
 
             async def say(text):
