@@ -1,4 +1,8 @@
-"""Makes a thread ready for a new request, and gives the graph's input for it."""
+"""Makes a thread ready for a new request, and gives the graph's input for it.
+
+On the way it keeps the history fit for a model, so that one bad turn does not fail all later ones.
+Whatever is taken out of the history leaves a note in its place.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,13 +11,12 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 from langgraph.channels import BinaryOperatorAggregate
 
-from ..agent.definition import Agent
+from ..agent.definition import Agent, Graph
 from ..agent.importing import awaited
 from ..engine.current import running_task
 from ..protocol.sam import scheduled_run
 from ..tasks import Request
 from . import inputs, shape
-from .changes import state_keys
 from .checkpointer import ThreadSaver
 from .compat import empty_deltas
 from .messages import (
@@ -28,11 +31,20 @@ from .messages import (
 from .models.replies import ending_of
 from .thread import ENDED_AS, LAST_EARLIER_MESSAGE, REPAIR, TURN, GraphThread
 
+KEPT = 200  # characters of a text that was too long
+_TEXT_FILE = re.compile(r'<file name=".*</file>', re.DOTALL)  # as `messages.text_for` writes it
+_REMOVED = "\n\n[An attached file was removed, since the agent failed on the message that had it.]"
+_TOO_LONG = "… [The rest was left out, since it was too long for the model.]"
+_NOT_TAKEN = "[This was left out, since the model's provider did not accept it.]"
+_NO_REPLY = "[The model gave no reply.]"
+
+Edits = Iterator[tuple[int, str]]  # the position of a message, and the text to put there
+
 
 async def first_input(
     agent: Agent, thread: GraphThread, request: Request
 ) -> tuple[Any, list[BaseMessage]]:
-    """Also gives the history before this turn."""
+    """Gives the input, and the history before this turn."""
     values, marks = thread.state and thread.state.values, thread.marks
     is_copy = bool(request.branch) and thread.state is None
     if is_copy:
@@ -49,7 +61,7 @@ async def first_input(
     if isinstance(given, list) and has_messages(given):
         given = [*run, *given]
     elif isinstance(given, dict) and isinstance(new := given.get("messages"), list):
-        messages = with_history(agent.graph, thread.saver, values, marks, new, is_copy=is_copy)
+        messages = _with_history(agent.graph, thread.saver, values, marks, new, is_copy=is_copy)
         given = given | {"messages": [*run, *messages]}
     return given, messages_in({"messages": run} if run else values)
 
@@ -78,33 +90,18 @@ def _forget(agent: Agent, thread: GraphThread, request: Request) -> None:
         kept = {
             k: v for k, v in values.items() if shape.is_chat(graph, k) or shape.is_history(k, v)
         }
-        stale |= state_keys(graph) - kept.keys()
+        stale |= shape.state_keys(graph) - kept.keys()
         for key in kept if thread.ended_as == "failed" else ():
             if key not in empty_deltas(graph, {key}):  # whose value is not in the checkpoint
-                kept[key] = repaired(kept[key], thread.marks)
+                kept[key] = _repaired(kept[key], thread.marks)
                 thread.saver.amend(key, kept[key])
         thread.state = thread.state._replace(values=kept)
     thread.saver.omit(stale)
     thread.saver.begin(request.turn_id if is_fresh else None, empty_deltas(graph, stale))
 
 
-# Keeps a chat's history fit for a model, so that one bad turn does not fail all later ones.
-#
-# Whatever is taken out leaves a note in its place.
-
-
-KEPT = 200  # characters of a text that was too long
-_TEXT_FILE = re.compile(r'<file name=".*</file>', re.DOTALL)  # as `blocks` writes one
-_REMOVED = "\n\n[An attached file was removed, since the agent failed on the message that had it.]"
-_TOO_LONG = "… [The rest was left out, since it was too long for the model.]"
-_NOT_TAKEN = "[This was left out, since the model's provider did not accept it.]"
-_NO_REPLY = "[The model gave no reply.]"
-
-Edits = Iterator[tuple[int, str]]  # the position of a message, and the text to put there
-
-
-def with_history(
-    graph: Any,
+def _with_history(
+    graph: Graph,
     saver: ThreadSaver,
     state: Any,
     marks: Mapping[str, Any],
@@ -130,8 +127,8 @@ def with_history(
     return [*(history[index] for index in edits if messages[index].id), *closing, *new]
 
 
-def repaired(history: list[Any], marks: Mapping[str, Any]) -> list[Any]:
-    """A history that a graph keeps under a key of its own."""
+def _repaired(history: list[Any], marks: Mapping[str, Any]) -> list[Any]:
+    """Repairs a history that a graph keeps under a key of its own, after a turn has failed."""
     messages = list(map(as_message, history))
     edits = dict(_of_failed_turn(messages, marks))
     return [
@@ -140,7 +137,7 @@ def repaired(history: list[Any], marks: Mapping[str, Any]) -> list[Any]:
 
 
 def _of_replies(messages: list[BaseMessage]) -> Edits:
-    """Providers refuse a reply that is empty, has a broken tool call, or has a file not theirs."""
+    """Rewords the replies that providers refuse: empty, with a broken call, or with our file."""
     for index, reply in enumerate(messages):
         if not isinstance(reply, AIMessage) or reply.tool_calls:
             continue
@@ -224,7 +221,7 @@ def _with_text(stored: Any, message: BaseMessage, text: str) -> Any:
 
 
 def _closing_results(messages: list[BaseMessage]) -> list[BaseMessage]:
-    """Model providers refuse a history in which a tool call has no result."""
+    """A result for each tool call that has none, since providers refuse such a history."""
     text = "This call was interrupted, and may or may not have taken effect."
     return [
         ToolMessage(text, tool_call_id=call["id"], name=call["name"], status="error")

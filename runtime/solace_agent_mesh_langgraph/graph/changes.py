@@ -1,7 +1,7 @@
-"""Finds the stored work and values that do not fit the graph after a new deployment.
+"""Tells one deployment of a graph from the next, and finds stored work that no longer fits.
 
-LangGraph passes over both in silence: it skips a node that is gone, and loads an object whose
-class is gone as a dict.
+LangGraph passes over such work in silence: it skips a node that is gone, and loads an object whose
+class is gone as a dict. The checks run only on a checkpoint that has another fingerprint.
 """
 
 import dataclasses
@@ -21,11 +21,11 @@ import ormsgpack
 from langgraph.channels import BinaryOperatorAggregate, LastValue
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from langgraph.constants import START
 from langgraph.types import Send, StateSnapshot
 from pydantic import BaseModel, ValidationError
 
 from ..agent import inspection
+from ..agent.definition import Graph
 from . import shape
 from .checkpointer import ThreadSaver
 from .compat import EDGE_PREFIX, JOIN_PREFIX, STAND_INS, TASKS
@@ -34,13 +34,50 @@ from .compat import EDGE_PREFIX, JOIN_PREFIX, STAND_INS, TASKS
 STATE_KEYS = "sam_keys"
 
 
+def fingerprint(graph: Graph) -> str:
+    """A digest of the graph's names and of the user's source files."""
+    graphs = shape.with_subgraphs(graph)
+    digests = []
+    for file in {*_own_modules(), *(file for each in graphs for file in _node_files(each))}:
+        with suppress(OSError):  # code that was typed in has no file
+            digests.append(hashlib.sha256(Path(file).read_bytes()).digest())
+    return _digest(graphs, sorted(digests))
+
+
+def variant(original: str, graph: Graph) -> str:
+    """The fingerprint of another graph from the same code. It reads no file."""
+    return _digest(shape.with_subgraphs(graph), original)
+
+
+def _digest(graphs: list[Graph], code: object) -> str:
+    names = [(sorted(each.nodes), sorted(each.channels)) for each in graphs]
+    return hashlib.sha256(ascii((names, code)).encode()).hexdigest()[:12]
+
+
+def _own_modules() -> Iterator[str]:
+    installed = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")]
+    others = (*installed, str(Path(__file__).parents[1]))
+    for module in list(sys.modules.values()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and not file.startswith(others):
+            yield file
+
+
+def _node_files(graph: Graph) -> Iterator[str]:
+    """The files of the nodes and tools, which count even if the project is an installed package."""
+    for owner in (*(node.bound for node in graph.nodes.values()), *inspection.tools_in(graph)):
+        for name in ("func", "afunc", "coroutine"):
+            if inspect.isfunction(function := inspect.unwrap(vars(owner).get(name) or print)):
+                yield function.__code__.co_filename
+
+
 @dataclasses.dataclass(frozen=True)
 class Misfit:
     what: str  # as the user is told
     channel: str = ""  # which has to be dropped, or it would fail every later turn
 
 
-async def unfit_values(graph: Any, saver: ThreadSaver, latest: CheckpointTuple) -> list[Misfit]:
+async def unfit_values(graph: Graph, saver: ThreadSaver, latest: CheckpointTuple) -> list[Misfit]:
     """The stored values that would fail any turn, not only one that resumes."""
     return await _unfit_classes(saver, latest) or [
         *invalid_fields(graph, latest),
@@ -48,9 +85,10 @@ async def unfit_values(graph: Any, saver: ThreadSaver, latest: CheckpointTuple) 
     ]
 
 
-def invalid_fields(graph: Any, saved: CheckpointTuple) -> list[Misfit]:
+def invalid_fields(graph: Graph, saved: CheckpointTuple) -> list[Misfit]:
     """The stored values that a Pydantic state refuses."""
-    schema = graph.builder.state_schema if hasattr(graph, "builder") else None
+    builder = shape.builder_of(graph)
+    schema: Any = builder and builder.state_schema
     if not (isinstance(schema, type) and issubclass(schema, BaseModel)):
         return []
     stored = {
@@ -69,12 +107,12 @@ def invalid_fields(graph: Any, saved: CheckpointTuple) -> list[Misfit]:
 
 
 async def unfit_steps(
-    graph: Any, saver: ThreadSaver, saved: CheckpointTuple, state: StateSnapshot
+    graph: Graph, saver: ThreadSaver, saved: CheckpointTuple, state: StateSnapshot
 ) -> AsyncIterator[Misfit]:
     """What an unfinished run needs and the graph lacks, in its subgraphs too."""
     for misfit in (*_missing_nodes(graph, saved), *_renamed_keys(graph, saved)):
         yield misfit
-    subgraphs = dict(graph.get_subgraphs())
+    subgraphs: dict[str, Any] = dict(graph.get_subgraphs())
     for task in state.tasks:
         if isinstance(task.state, StateSnapshot) and (
             inner := await saver.aget_tuple(task.state.config)
@@ -91,19 +129,15 @@ def triggers(saved: CheckpointTuple) -> set[str]:
     return {name for name in written if name.startswith((EDGE_PREFIX, JOIN_PREFIX, TASKS))}
 
 
-def state_keys(graph: Any) -> set[str]:
-    return set(graph.builder.channels) - {START} if hasattr(graph, "builder") else set()
-
-
 def _written(saved: CheckpointTuple) -> list[tuple[str, Any]]:
     """Each channel with its value, and then the writes of the unfinished step."""
     pending = (write[1:] for write in saved.pending_writes or ())
     return [*saved.checkpoint["channel_values"].items(), *pending]
 
 
-def _unfit_channels(graph: Any, saved: CheckpointTuple) -> Iterator[Misfit]:
+def _unfit_channels(graph: Graph, saved: CheckpointTuple) -> Iterator[Misfit]:
     for name, value in saved.checkpoint["channel_values"].items():
-        channel = graph.channels.get(name)
+        channel: Any = graph.channels.get(name)
         try:
             if channel and name.startswith((EDGE_PREFIX, JOIN_PREFIX)):
                 channel.from_checkpoint(value)  # `defer=True` changes how these are stored
@@ -112,11 +146,11 @@ def _unfit_channels(graph: Any, saved: CheckpointTuple) -> Iterator[Misfit]:
                 if not isinstance(value, (type(empty), *STAND_INS)):
                     channel.operator(value, empty)
         except Exception:
-            kind = "type" if name in state_keys(graph) else "`defer` setting"
+            kind = "type" if name in shape.state_keys(graph) else "`defer` setting"
             yield Misfit(f"the earlier {kind} of `{name.rpartition(':')[2]}`", name)
 
 
-def _missing_nodes(graph: Any, saved: CheckpointTuple) -> Iterator[Misfit]:
+def _missing_nodes(graph: Graph, saved: CheckpointTuple) -> Iterator[Misfit]:
     for channel, value in _written(saved):
         nodes = []
         if channel == TASKS:
@@ -130,12 +164,12 @@ def _missing_nodes(graph: Any, saved: CheckpointTuple) -> Iterator[Misfit]:
         yield from (Misfit(f"the node `{node}`") for node in nodes if node not in graph.nodes)
 
 
-def _renamed_keys(graph: Any, saved: CheckpointTuple) -> Iterator[Misfit]:
+def _renamed_keys(graph: Graph, saved: CheckpointTuple) -> Iterator[Misfit]:
     """A key that is gone was only removed, unless the graph has a new one to take its place."""
     # Release 1.0 did not record the keys, so there any key with no value may be new.
     in_use = saved.checkpoint["channel_versions"].keys() - triggers(saved)
     recorded: Any = saved.metadata.get(STATE_KEYS, in_use)
-    if state_keys(graph) - set(recorded):
+    if shape.state_keys(graph) - set(recorded):
         lost = (key for key, _ in _written(saved) if key in recorded and key not in graph.channels)
         yield from (Misfit(f"the state key `{key}`") for key in lost)
 
@@ -180,7 +214,7 @@ class _ClassChecker:
 
 
 def _can_rebuild(kind: Any, stored: Any) -> bool:
-    """LangGraph would load None or a half-built object, and say nothing."""
+    """Whether the class still takes what is stored. If not, LangGraph loads None or half of it."""
     if not isinstance(kind, type):
         return True
     if issubclass(kind, BaseModel) and isinstance(stored, dict):
@@ -201,7 +235,7 @@ def _can_rebuild(kind: Any, stored: Any) -> bool:
 
 
 def _is_local_class(module: str, name: str) -> bool:
-    """One that is made in a function or a class has never loaded, so nothing has changed."""
+    """Whether it is made in a function or a class. Such a class never loaded, so is no change."""
     with suppress(KeyError, OSError, TypeError):
         made = rf"^[ \t]+class {name}\b|create_model\(\s*[\"']{name}[\"']"
         return bool(re.search(made, inspect.getsource(sys.modules[module]), re.MULTILINE))
@@ -214,43 +248,3 @@ def _misfits_in(value: Any) -> Iterator[Misfit]:
     elif isinstance(value, dict | list | tuple):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _misfits_in(each)
-
-
-# Tells one deployment of a graph from the next, so that only a change costs any checking.
-
-
-def fingerprint(graph: Any) -> str:
-    """A digest of the graph's names and of the user's source files."""
-    graphs = shape.with_subgraphs(graph)
-    digests = []
-    for file in {*_own_modules(), *(file for each in graphs for file in _node_files(each))}:
-        with suppress(OSError):  # code that was typed in has no file
-            digests.append(hashlib.sha256(Path(file).read_bytes()).digest())
-    return _digest(graphs, sorted(digests))
-
-
-def variant(original: str, graph: Any) -> str:
-    """For another graph from the same code, with no file read."""
-    return _digest(shape.with_subgraphs(graph), original)
-
-
-def _digest(graphs: list[Any], code: object) -> str:
-    names = [(sorted(each.nodes), sorted(each.channels)) for each in graphs]
-    return hashlib.sha256(ascii((names, code)).encode()).hexdigest()[:12]
-
-
-def _own_modules() -> Iterator[str]:
-    installed = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")]
-    others = (*installed, str(Path(__file__).parents[1]))
-    for module in list(sys.modules.values()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and file.endswith(".py") and not file.startswith(others):
-            yield file
-
-
-def _node_files(graph: Any) -> Iterator[str]:
-    """These are the user's too if their project is installed as a package."""
-    for owner in (*(node.bound for node in graph.nodes.values()), *inspection.tools_in(graph)):
-        for name in ("func", "afunc", "coroutine"):
-            if inspect.isfunction(function := inspect.unwrap(vars(owner).get(name) or print)):
-                yield function.__code__.co_filename

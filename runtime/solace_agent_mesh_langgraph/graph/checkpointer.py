@@ -1,4 +1,8 @@
-"""Lets the graph call its thread by the context id, while storage keys it by agent and user."""
+"""The checkpointer that a graph runs with, in front of storage's or the graph's own.
+
+It lets the graph call its thread by the context id, while storage keys it by agent and user. It
+also marks each checkpoint, hides what a turn must not see, and refuses a stopped turn's writes.
+"""
 
 import asyncio
 import copy
@@ -7,6 +11,7 @@ import logging
 from collections import deque
 from collections.abc import (
     AsyncIterator,
+    Awaitable,
     Callable,
     Collection,
     Coroutine,
@@ -48,6 +53,7 @@ from .shape import is_history
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Writes = Sequence[tuple[str, Any]]  # of one step: each channel, with its value
 
 # In a checkpoint's metadata: the turn that began the request, if that started afresh.
 _FRESH_REQUEST = "sam_request"
@@ -62,6 +68,8 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
         self.hides_writes = False  # whether to read as if the unfinished step had written nothing
         self.unstored: tuple[str, ...] = ()  # keys of `configurable` that may hold secrets
         self.on_interrupt: Callable[[InterruptCall], Any] | None = None
+        self.before_writes: Callable[[RunnableConfig, str, Writes], Awaitable[None]] | None = None
+        self.before_checkpoint: Callable[[RunnableConfig], Awaitable[None]] | None = None
         self.after_step: Callable[[], None] | None = None  # may raise, so that no other follows
         self._inner = inner
         self._thread_id = thread_id
@@ -107,7 +115,10 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
         self._amended[channel] = value
 
     def for_snapshots(self) -> Self:
-        """Before LangGraph 1.3, a node with one answer passes for finished, though it asks on."""
+        """A view that hides resume writes.
+
+        Before LangGraph 1.3, a node paused at its second `interrupt()` is reported as finished.
+        """
         view = copy.copy(self)
         view._hides_answers = True
         return view
@@ -155,6 +166,8 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
+        if self.before_checkpoint:
+            await self.before_checkpoint(config)
         self._begin_write()
         if self.after_step and not config["configurable"].get("checkpoint_ns"):
             self.after_step()
@@ -166,27 +179,25 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
             checkpoint["channel_versions"] = checkpoint["channel_versions"] | versions
             self._seeds.clear()
         request = {key: turn for key, turn in self._request.items() if turn}
-        # A checkpointer copies `configurable` into the metadata, but for keys that are there.
+        # Blank the secret keys: a checkpointer fills the metadata's gaps from `configurable`.
         stamped = {**dict.fromkeys(self.unstored), **metadata, **request, **self.stamp}
         stored = await self._write("put", self._inward(config), checkpoint, stamped, new_versions)
         return _on_thread(stored, config["configurable"]["thread_id"])
 
     async def aput_writes(
-        self,
-        config: RunnableConfig,
-        writes: Sequence[tuple[str, Any]],
-        task_id: str,
-        task_path: str = "",
+        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
     ) -> None:
+        if self.before_writes:
+            await self.before_writes(config, task_id, writes)
         self._begin_write()
         if any(channel == ERROR for channel, _ in writes):
-            # A node that raised or was stopped has to run again from nothing. With its output
+            # Store only the error, since the node has to run again from nothing. With its output
             # stored it would pass for finished, and with its answer it could not be asked again.
             writes = [write for write in writes if write[0] in (ERROR, ERROR_SOURCE_NODE)]
         writes = marked_if_finished(writes, task_id)
         await self._write("put_writes", self._inward(config), writes, task_id, task_path)
 
-    # LangGraph inspects this method on every run.
+    # Work the signature out once, since LangGraph inspects this method on every run.
     aput_writes.__signature__ = inspect.signature(aput_writes)  # type: ignore[attr-defined]
 
     async def adelete_thread(self, thread_id: str) -> None:
@@ -243,10 +254,10 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
         try:
             return await self._call(method, config, values, *args)
         except TypeError as error:  # as the serializer raises
-            if (storable := without_unstorable(values, self.serde)) is not values:
+            if (storable := _without_unstorable(values, self.serde)) is not values:
                 return await self._write(method, config, storable, *args)
             by_key = values["channel_values"].items() if method == "put" else values
-            if not (problem := explain_unstorable(by_key, self.serde)):
+            if not (problem := _explain_unstorable(by_key, self.serde)):
                 raise
             log.error("%s", problem)
             raise TaskError(problem) from error
@@ -278,7 +289,7 @@ class ThreadSaver(BaseCheckpointSaver[Any]):
 
 
 def _stale_keys(checkpoint: Checkpoint) -> set[str]:
-    """Of a subgraph, whose channels are not known here."""
+    """A subgraph's state keys that hold no chat. Its channels are not known here, only values."""
     return {
         key
         for key, value in checkpoint["channel_values"].items()
@@ -306,18 +317,21 @@ def _renamed(found: CheckpointTuple, thread_id: str) -> CheckpointTuple:
     )
 
 
-# What a checkpoint cannot hold, such as a DataFrame, is named, or dropped from an artifact.
+# Values that a checkpoint cannot hold, such as a DataFrame.
 
 
 _MAX_DEPTH = 16  # an artifact, or the state around it, may contain itself
 
 
-def without_unstorable(value: Any, serde: SerializerProtocol, depth: int = 0) -> Any:
-    """A copy, since the running graph keeps its artifacts. With none to drop, `value` itself."""
+def _without_unstorable(value: Any, serde: SerializerProtocol, depth: int = 0) -> Any:
+    """Drops unstorable tool artifacts from a copy, since the running graph still uses them.
+
+    With none to drop, it gives `value` itself.
+    """
 
     def clean(parts: dict[Any, Any]) -> dict[Any, Any]:
         """The parts that had to change."""
-        cleaned = {key: without_unstorable(part, serde, depth + 1) for key, part in parts.items()}
+        cleaned = {key: _without_unstorable(part, serde, depth + 1) for key, part in parts.items()}
         return {key: part for key, part in cleaned.items() if part is not parts[key]}
 
     if isinstance(value, ToolMessage) and value.artifact is not None:
@@ -339,7 +353,7 @@ def without_unstorable(value: Any, serde: SerializerProtocol, depth: int = 0) ->
     return value
 
 
-def explain_unstorable(values: Iterable[tuple[str, Any]], serde: SerializerProtocol) -> str:
+def _explain_unstorable(values: Iterable[tuple[str, Any]], serde: SerializerProtocol) -> str:
     """Names the first key that cannot be stored, and the type at fault. Empty if there is none."""
     path: list[str] = []
     kind = ""

@@ -40,7 +40,7 @@ from langgraph.checkpoint.base import id as checkpoint_ids
 from langgraph.checkpoint.serde import jsonplus, types
 from langgraph.config import get_config
 from langgraph.constants import END, START, TAG_HIDDEN
-from langgraph.pregel import _runner
+from langgraph.pregel import Pregel, _runner
 from langgraph.pregel._loop import AsyncPregelLoop, PregelLoop
 from pydantic import TypeAdapter
 
@@ -84,7 +84,10 @@ _MARKS_FINISHED_TASKS = find_spec("langgraph.pregel._task_status") is not None
 def marked_if_finished(
     writes: Sequence[tuple[str, Any]], task_id: str
 ) -> Sequence[tuple[str, Any]]:
-    """Before LangGraph 1.3, a node that took an answer and returned nothing looks still paused."""
+    """Adds a write for a node that took an answer and returned nothing.
+
+    Before LangGraph 1.3, such a node would look as if it were still paused.
+    """
     if _MARKS_FINISHED_TASKS or task_id == NULL_TASK_ID:
         return writes
     is_silent = {channel for channel, _ in writes} == {RESUME}
@@ -300,7 +303,7 @@ def make_later_ids(checkpoint_id: str) -> None:
             checkpoint_ids._last_v6_timestamp = ticks  # type: ignore[assignment]
 
 
-def empty_deltas(graph: Any, keys: Iterable[str]) -> dict[str, Any]:
+def empty_deltas(graph: Pregel[Any, Any, Any, Any], keys: Iterable[str]) -> dict[str, Any]:
     """An empty value for each of the keys that is a `DeltaChannel`."""
     kind = getattr(langgraph.channels, "DeltaChannel", ())
     found = {key: graph.channels.get(key) for key in keys}
@@ -314,7 +317,7 @@ def node_path(metadata: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def break_cycles_of_runs() -> None:
-    """A run's loop holds a method of its own, and so the state stays until it is collected."""
+    """Frees a run's state as the run ends. Its loop holds a method of its own, which is a cycle."""
     leave = AsyncPregelLoop.__aexit__
 
     async def leave_and_let_go(loop: AsyncPregelLoop, *error: Any) -> bool | None:
@@ -336,7 +339,7 @@ class _NothingToStore:
 
 
 def allow_subgraphs_without_checkpoints() -> None:
-    """With durability "sync", a subgraph with `checkpointer=False` waits on a missing attribute."""
+    """Adds the attribute that a subgraph with `checkpointer=False` would await and not find."""
     PregelLoop._put_checkpoint_fut = _NothingToStore()  # type: ignore[assignment]
 
 

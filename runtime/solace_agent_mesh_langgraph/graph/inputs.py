@@ -17,6 +17,16 @@ from ..jsontext import dump, json_or_text
 from . import keys, shape
 from .messages import as_declared, user_message
 
+# An example of each format of text that a JSON schema can ask for.
+_EXAMPLES = {
+    "date": "2030-01-31",
+    "date-time": "2030-01-31T12:00:00Z",
+    "time": "12:00:00",
+    "email": "ada@example.com",
+    "uri": "https://example.com",
+    "uuid": "00000000-0000-4000-8000-000000000000",
+}
+
 
 def graph_input(agent: Agent, task: Task, message_id: str) -> Any:
     if agent.takes_messages and not agent.input_key:
@@ -106,7 +116,7 @@ def _misfit(graph: Graph, problem: str, *wanted: str) -> TaskError:
     schema = definitions.get(schema.get("$ref", "").rpartition("/")[2], schema)
     fields, shown = schema.get("properties", {}), {*schema.get("required", ()), *wanted}
     names = [name for name in fields if name != "messages" and (name in shown or not shown)]
-    example = dump({name: example_of(fields[name], definitions) for name in names})
+    example = dump({name: _example_of(fields[name], definitions) for name in names})
     return TaskError(f"{problem} For example: `{example}`")
 
 
@@ -117,39 +127,29 @@ def explain(error: ValidationError) -> str:
     )
 
 
-# Makes up a value that fits a JSON schema, to show a caller what to send.
-
-
-_TEXTS = {
-    "date": "2030-01-31",
-    "date-time": "2030-01-31T12:00:00Z",
-    "time": "12:00:00",
-    "email": "ada@example.com",
-    "uri": "https://example.com",
-    "uuid": "00000000-0000-4000-8000-000000000000",
-}
-
-
-def example_of(schema: dict[str, Any], definitions: dict[str, Any]) -> Any:
+def _example_of(schema: dict[str, Any], definitions: dict[str, Any]) -> Any:
+    """Makes up a value that fits a JSON schema, to show a caller what to send."""
     match schema:
         case {"examples": [value, *_]} | {"enum": [value, *_]} | {"const": value}:
             return value
         case {"$ref": str(reference)}:
             others = dict(definitions)  # so that a type which contains itself comes to an end
             found = others.pop(reference.rpartition("/")[2], None)
-            return found and example_of(found, others)
+            return found and _example_of(found, others)
         case {"anyOf": [first, *_]} | {"oneOf": [first, *_]}:
-            return example_of(first, definitions)
+            return _example_of(first, definitions)
         case {"type": "object"}:
             fields = schema.get("properties", {})
-            return {key: example_of(fields[key], definitions) for key in schema.get("required", ())}
+            return {
+                key: _example_of(fields[key], definitions) for key in schema.get("required", ())
+            }
         case {"type": "array"}:
             items = schema.get("prefixItems") or [schema.get("items", {})]
-            return [example_of(item, definitions) for item in items]
+            return [_example_of(item, definitions) for item in items]
         case {"type": "integer" | "number"}:
             return schema.get(
                 "minimum", schema.get("maximum", schema.get("exclusiveMinimum", 0) + 1)
             )
         case {"type": "boolean"}:
             return True
-    return _TEXTS.get(schema.get("format", ""), "text")
+    return _EXAMPLES.get(schema.get("format", ""), "text")

@@ -13,7 +13,7 @@ _INPUT = re.compile(
     r"(\w+_)?(input|query|question|request|task|topic)"
     r"|(user_|input_|raw_)?(goal|instruction|message|objective|prompt|text)"
 )
-# The best first. Only the best that a state has counts, since the others are steps towards it.
+# Names of an answer, the best first. Only a state's best counts: the others are steps towards it.
 _ANSWERS = (
     r"final_(answer|reply|response|report|output|result)",
     r"answer|reply|response|report|generation",
@@ -79,16 +79,19 @@ def named(keys: Collection[str], texts: Collection[str]) -> list[str]:
 
 
 @shape.per_graph
-def _output_fields(graph: Any) -> dict[str, Any]:
-    hints = inspection.fields_of(graph.builder.output_schema)
+def _output_fields(graph: Graph) -> dict[str, Any]:
+    builder = shape.builder_of(graph)
+    hints = inspection.fields_of(builder.output_schema) if builder else {}
     own = ("messages", "structured_response")
     return {key: hint for key, hint in hints.items() if key in {*graph.output_channels} - {*own}}
 
 
 @shape.per_graph
-def _inner_keys(graph: Any) -> set[str]:
-    """Route labels, and notes for a model."""
-    edges = [router for name in graph.builder.branches for router in routers(graph.builder, name)]
+def _inner_keys(graph: Graph) -> set[str]:
+    """The keys that are no answer: the labels that edges route on, and notes for a model."""
+    builder = shape.builder_of(graph)
+    assert builder
+    edges = [router for name in builder.branches for router in routers(builder, name)]
     return {
         key
         for key in _output_fields(graph)

@@ -1,4 +1,4 @@
-"""Reads the message history in a graph's state."""
+"""A graph's messages: the history in its state, and files as content blocks and back."""
 
 import base64
 import hashlib
@@ -20,6 +20,7 @@ from langchain_core.messages import (
     convert_to_openai_messages,
 )
 
+from ..agent.definition import Graph
 from ..engine.current import Task
 from ..jsontext import dump, footprint
 from ..protocol.media_types import UNKNOWN, extension_of, type_of
@@ -48,7 +49,7 @@ def messages_in(state: Any) -> list[BaseMessage]:
 
 
 def as_message(stored: Any) -> BaseMessage:
-    if type(stored) in _USUAL_TYPES:  # converting each costs a sixth of a long chat's turn
+    if type(stored) in _USUAL_TYPES:  # to convert these costs a sixth of a long chat's turn
         return cast(BaseMessage, stored)
     try:
         [message] = convert_to_messages([stored])
@@ -58,7 +59,7 @@ def as_message(stored: Any) -> BaseMessage:
     return AIMessage(message.content, id=message.id) if is_reply else message
 
 
-def as_declared(graph: Any, messages: list[BaseMessage]) -> list[Any]:
+def as_declared(graph: Graph, messages: list[BaseMessage]) -> list[Any]:
     """In the form in which the graph keeps its messages."""
     kind = shape.message_type(graph)
     if kind is dict:
@@ -94,20 +95,13 @@ def added_since(messages: list[BaseMessage], earlier: set[str | None]) -> list[B
 
 
 def continues(messages: list[BaseMessage], earlier: list[BaseMessage]) -> bool:
-    """Equality of messages ignores their ids, so those are compared too."""
+    """Whether the messages start with the `earlier` ones. `==` ignores ids, so they come first."""
     start = messages[: len(earlier)]
     return [each.id for each in start] == [each.id for each in earlier] and start == earlier
 
 
-# How much memory a thread's state takes. Most of a large one is earlier uploads.
-
-
-# Up to this, a conversation does not count against the budget, so plain chats never wait for it.
-SMALL_STATE_BYTES = 1_000_000
-
-
 def size_of_state(values: Any) -> int:
-    """Counts the messages, and text or bytes under a key of their own."""
+    """The bytes in the messages, and in text or bytes under a key of their own."""
     fields = values.values() if isinstance(values, dict) else ()
     held = [value for value in fields if isinstance(value, str | bytes)]
     held += [getattr(message, "content", message) for message in stored_messages(values)]
@@ -119,7 +113,7 @@ def size_of_state(values: Any) -> int:
 
 _DATA_URI = re.compile(r"data:([^;,]*)[^,]*;base64,")
 _FILE_BLOCKS = ("file", "image", "audio", "video", "text-plain")
-# What every provider takes, by how it begins. Providers refuse these under any other label.
+# How the files begin that every provider takes. Providers refuse these under any other label.
 _SIGNATURES = {
     "application/pdf": rb"\s*%PDF",
     "image/png": rb"\x89PNG",
@@ -129,7 +123,7 @@ _SIGNATURES = {
 }
 # LangChain gives OpenAI the subtype as the format, which has to be mp3 or wav.
 _AUDIO = {"audio/mpeg": "audio/mp3", "audio/x-wav": "audio/wav", "audio/wave": "audio/wav"}
-# What today's systems save text in. Among all of Python's, a DOS code page often wins.
+# The encodings to guess among. If all of Python's were tried, a DOS code page would often win.
 _ENCODINGS = [
     *("ascii", "utf_8", "utf_16", "utf_32"),
     *(f"cp{page}" for page in (1252, 1250, 1251, *range(1253, 1259), 874, 932, 949, 950)),
@@ -171,7 +165,7 @@ def text_for(file: File, *, by_reference: bool) -> str | None:
 def _decoded(content: bytes, label: str) -> str | None:
     header = Message()
     header["Content-Type"] = label
-    with suppress(LookupError, ValueError):  # the charset is none, or not that of the bytes
+    with suppress(LookupError, ValueError):  # the charset is unknown, or does not fit the bytes
         return content.decode(header.get_content_charset("utf-8")).removeprefix("\ufeff")
     if (found := from_bytes(content, cp_isolation=_ENCODINGS).best()) is None:
         return None
@@ -202,7 +196,7 @@ def _block(file: File, place: object, *, by_reference: bool) -> dict[str, Any]:
 
 
 def _media_type(file: File) -> str:
-    """Of a file that is not text, and so is mislabelled if its label says that it is."""
+    """The type of a binary file. A label that calls it text is wrong, and is passed over."""
     label = file.mime_type.partition(";")[0].strip().lower()
     if file.content is None:
         return label

@@ -1,4 +1,4 @@
-"""Turns what a graph produced into the content of a reply."""
+"""Turns what a graph produced into the content of a reply, and checks that it is an answer."""
 
 import base64
 import logging
@@ -22,19 +22,24 @@ from ..protocol.media_types import type_of
 from ..settings.serving import EngineSettings
 from ..tasks import Content, File, Outcome
 from . import keys, shape
-from .activity import MAX_SHOWN
 from .guards import leaves_notes
-from .keys import result_keys
 from .messages import files_in, hands_back, has_messages, stored_messages, user_message
-from .models.replies import text_of, without_thoughts
+from .models.replies import (
+    ending_of,
+    failure_of,
+    says_nothing,
+    text_of,
+    with_notes,
+    without_thoughts,
+)
+from .models.watch import ModelWatch
+from .stream.activity import MAX_SHOWN
 
 log = logging.getLogger(__name__)
 
+_MAX_CLOSING_LENGTH = 120
 NO_ANSWER = "The agent finished without an answer."
 BESIDE_A_REPLY = re.compile(r"answer|generation|report|final_\w+")
-
-
-# Tells the results that a task has left in the state from those of earlier tasks.
 
 
 # A Deep Agent moves what is too large for its prompt into these.
@@ -42,12 +47,15 @@ _OWN_FOLDERS = {"blobs", "conversation_history", "large_tool_results"}
 
 
 class Results:
-    """`stale` has a digest of each value and file that was there before. Checkpoints carry it."""
+    """Tells the results that a task has left in the state from those of earlier tasks.
+
+    `stale` has a digest of each value and file that was there before. Checkpoints carry it.
+    """
 
     def __init__(self, agent: Agent, stale: Mapping[str, int] | None) -> None:
         graph = agent.graph
         self.stale = dict(stale or {})
-        self.keys = result_keys(agent)
+        self.keys = keys.result_keys(agent)
         self._has_files = "files" in graph.channels
         self.is_needed = bool(self.keys) or self._has_files
         # Early Deep Agents keep bare text there, which in another graph could mean anything.
@@ -56,7 +64,7 @@ class Results:
         self._start: Mapping[str, Any] = {}
 
     def start(self, values: Any, given: Any, *, is_new_turn: bool) -> None:
-        """Files go out with each turn, and values until the task has ended. Input is no result."""
+        """Notes the state and the input as stale: files for each turn, values once for the task."""
         states = [each for each in (values, given) if isinstance(each, Mapping)]
         self._start = {key: value for each in states for key, value in each.items()}
         if self._is_new_task:
@@ -64,9 +72,10 @@ class Results:
         for state in states if is_new_turn else ():
             self.stale |= {f"/{path}": _digest(file) for path, file in self._files(state).items()}
 
-    def note(self, update: Any) -> None:
-        """A value that is worked out again is new. One that a node only hands back is not."""
-        written = update if isinstance(update, Mapping) else {}
+    def note(self, written: Mapping[str, Any]) -> None:
+        """Takes a node's update. A value worked out again is new; a value handed back is not."""
+        if not self.stale:
+            return
         # A subgraph, or a node that returns its whole state, hands back the conversation too.
         had = stored_messages(self._start)
         is_whole = bool(had) and had[0] in stored_messages(written)
@@ -122,15 +131,15 @@ async def answer(
     agent: Agent, values: Any, added: list[BaseMessage], results: Results, settings: EngineSettings
 ) -> Content:
     if agent.output_mapper:
-        return from_value(await awaited(agent.output_mapper(values)))
+        return _from_value(await awaited(agent.output_mapper(values)))
     if not (has_messages(values) or (results.keys and isinstance(values, Mapping | None))):
-        return from_value(values)
+        return _from_value(values)
     state = values if isinstance(values, Mapping) else {}
-    reply = from_messages(added, shape.direct_tools(agent.graph))
+    reply = _from_messages(added, shape.direct_tools(agent.graph))
     text, data = _with_results(agent, "" if agent.output_key else reply.text, results.values(state))
     files = [*reply.files, *results.files(state)]
     if (structured := state.get("structured_response")) is not None and not agent.output_key:
-        described = from_value(structured)
+        described = _from_value(structured)
         return Content(text or described.text, described.data, files)
     if not (text or files or agent.output_key):
         text = _last_words(agent, added, settings.show_tool_data)
@@ -146,14 +155,14 @@ def question(
     ask: Callable[[str], Outcome], values: Any, added: list[BaseMessage], results: Results
 ) -> Outcome:
     """A draft that is up for approval goes out with the question, as its preface."""
-    draft = from_messages(added)
+    draft = _from_messages(added)
     outcome = ask(draft.text)
     files = [*draft.files, *results.files(values)]
     return replace(outcome, content=replace(outcome.content, files=files))
 
 
 def _gets_whole_output(agent: Agent) -> bool:
-    """A workflow picks fields by the card's schema. Others get only what is declared as output."""
+    """Whether all output keys go out as data: if they are declared, or a workflow calls."""
     is_declared = shape.is_functional(agent.graph) or shape.has_output_schema(agent.graph)
     return is_declared or "node" in active_turn.get().request.route
 
@@ -166,7 +175,7 @@ def _with_results(agent: Agent, said: str, fresh: dict[str, Any]) -> tuple[str, 
         if (key := next(iter(texts or others), None)) is None:
             return said, []
         if not said:
-            return texts.get(key) or from_value(fresh[key]).text, [jsonable({key: fresh[key]})]
+            return texts.get(key) or _from_value(fresh[key]).text, [jsonable({key: fresh[key]})]
         # The key may be only a step on the way to the reply, unless it is the longer of the two.
         follows = BESIDE_A_REPLY.fullmatch(key) and len(texts.get(key, "")) > len(said)
         return f"{said}\n\n{texts[key]}" if follows else said, []
@@ -192,14 +201,14 @@ def _last_words(agent: Agent, added: list[BaseMessage], show_tool_data: bool) ->
             return mask_text(message.text, MAX_SHOWN) if is_result else ""
         for call in getattr(message, "tool_calls", ()):  # a tool that is only a form to fill in
             if keys.named(call["args"], call["args"]):
-                return from_value(call["args"]).text
+                return _from_value(call["args"]).text
     return ""
 
 
-def from_value(value: Any) -> Content:
+def _from_value(value: Any) -> Content:
     """Data also goes out as text, since people and calling models read nothing else."""
     if isinstance(value, AIMessage):
-        return _or_placeholder(from_messages([value]))
+        return _or_placeholder(_from_messages([value]))
     if value is None or isinstance(value, str):
         return Content(NO_ANSWER if value in (None, "") else str(value))
     data = jsonable(value)
@@ -233,13 +242,7 @@ def _or_placeholder(content: Content) -> Content:
     return replace(content, text=content.text or names or NO_ANSWER)
 
 
-# Finds the reply among the messages that a turn has added.
-
-
-_MAX_CLOSING_LENGTH = 120
-
-
-def from_messages(added: list[BaseMessage], direct_tools: Container[str | None] = ()) -> Content:
+def _from_messages(added: list[BaseMessage], direct_tools: Container[str | None] = ()) -> Content:
     """The text of this turn's last model message, and the files of all of them.
 
     A `return_direct` tool speaks for the model.
@@ -261,3 +264,42 @@ def from_messages(added: list[BaseMessage], direct_tools: Container[str | None] 
 def _closing_length(answer: str) -> int:
     """A supervisor's reply up to this long cannot have retold its worker's `answer`."""
     return min(_MAX_CLOSING_LENGTH, len(answer) // 2)
+
+
+# An answer is held against the way in which the models ended.
+
+
+def checked(answer: Content, added: list[BaseMessage], watch: ModelWatch) -> Content:
+    """Marks an answer that broke off. Raises `ModelFailure` for one that is only a preamble."""
+    watch.check_limits()
+    # The turn's messages include those of an attempt that died.
+    replies = [each for each in added if isinstance(each, AIMessage)]
+    last = watch.last_reply or next((each for each in replies[-1:] if each.response_metadata), None)
+    ending = last and ending_of(last)
+    if last and ending and says_nothing(last) and _was_the_answer(last, added, answer):
+        raise failure_of(last, "")
+    if last and ending and not (answer.data or answer.files):
+        preambles = [text_of(each) for each in (*replies, last) if _leads_on(each)]
+        results = (each.text for each in added if each.type == "tool")
+        if answer.text in (NO_ANSWER, *preambles, *results):
+            said = answer.text if answer.text in preambles else ""
+            raise failure_of(last, said)
+    # With no messages, the last reply has gone into the answer in some form, such as parsed JSON.
+    parsed = last if not added and answer.data else None
+    return replace(answer, text=with_notes(answer.text, (*replies, *watch.broken), parsed))
+
+
+def _was_the_answer(reply: AIMessage, added: list[BaseMessage], answer: Content) -> bool:
+    """Whether a reply with no text was meant as the answer. A supervisor's often is not."""
+    if not added:
+        return not answer.files
+    is_blocked = ending_of(reply) != "empty" and not _leads_on(reply)
+    return is_blocked and added[-1].type == "ai" and added[-1].id == reply.id
+
+
+def _leads_on(reply: AIMessage) -> bool:
+    """Whether the model meant to go on after it."""
+    return bool(reply.tool_calls or reply.invalid_tool_calls) or ending_of(reply) in (
+        "malformed",
+        "paused",
+    )

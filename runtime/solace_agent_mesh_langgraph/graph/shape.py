@@ -1,4 +1,4 @@
-"""What the engine needs to know of a graph's types. Each fact is worked out once."""
+"""What a graph's types and channels say about it. The costly facts are worked out once."""
 
 import dataclasses
 import re
@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from langchain_core.messages import AIMessage, BaseMessage
 from langgraph.channels import LastValue
 from langgraph.constants import START
-from langgraph.graph import add_messages
+from langgraph.graph import StateGraph, add_messages
 from langgraph.pregel import Pregel
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, create_model
 
@@ -25,12 +25,12 @@ T = TypeVar("T")
 _HISTORY = re.compile(r"messages|conversation|((chat|conversation|message)_)?history")
 
 
-def per_graph(find: Callable[[Any], T]) -> Callable[[Any], T]:
+def per_graph(find: Callable[[Graph], T]) -> Callable[[Graph], T]:
     """A cache that lets go of a graph, since a factory may build one for each run."""
-    found: WeakKeyDictionary[Any, T] = WeakKeyDictionary()
+    found: WeakKeyDictionary[Graph, T] = WeakKeyDictionary()
 
     @wraps(find)
-    def cached(graph: Any) -> T:
+    def cached(graph: Graph) -> T:
         if graph not in found:
             found[graph] = find(graph)
         return found[graph]
@@ -44,29 +44,41 @@ def with_subgraphs(graph: Graph) -> list[Graph]:
     return [graph, *(each for each in inner if isinstance(each, Pregel))]
 
 
-def is_functional(graph: Any) -> bool:
-    return not hasattr(graph, "builder")
+def builder_of(graph: Graph) -> StateGraph[Any, Any, Any, Any] | None:
+    """None for a graph of the functional API, which has no state schema and no edges."""
+    return getattr(graph, "builder", None)
 
 
-def input_type(graph: Any) -> Any:
-    if is_functional(graph):
-        return inspection.channel_type(graph, START)
-    return graph.builder.input_schema
+def is_functional(graph: Graph) -> bool:
+    return builder_of(graph) is None
 
 
-def has_input_schema(graph: Any) -> bool:
+def state_keys(graph: Graph) -> set[str]:
+    builder = builder_of(graph)
+    return set(builder.channels) - {START} if builder else set()
+
+
+def input_type(graph: Graph) -> Any:
+    builder = builder_of(graph)
+    return builder.input_schema if builder else inspection.channel_type(graph, START)
+
+
+def has_input_schema(graph: Graph) -> bool:
     """Whether the input is declared apart from the state, which also has the nodes' own keys."""
-    return is_functional(graph) or graph.builder.input_schema is not graph.builder.state_schema
+    builder = builder_of(graph)
+    return builder is None or builder.input_schema is not builder.state_schema
 
 
-def has_output_schema(graph: Any) -> bool:
-    """Whether the author has declared one. That of LangChain's agents lists their whole state."""
-    schema = graph.builder.output_schema
+def has_output_schema(graph: Graph) -> bool:
+    """Whether the author declared it. LangChain's agents have a schema of their whole state."""
+    if (builder := builder_of(graph)) is None:
+        return False
+    schema = builder.output_schema
     is_generated = getattr(schema, "__module__", "").startswith("langchain.")
-    return schema is not graph.builder.state_schema and not is_generated
+    return schema is not builder.state_schema and not is_generated
 
 
-def input_model(graph: Any) -> type[BaseModel] | None:
+def input_model(graph: Graph) -> type[BaseModel] | None:
     """None if the input has no fields."""
     return _input_model(input_type(graph), has_input_schema(graph))
 
@@ -92,7 +104,7 @@ def _required_keys(schema: Any) -> Collection[str]:
 
 
 def _reducer_inputs(schema: Any) -> dict[str, Any]:
-    """A key with a reducer takes what that does, which may not be what the key holds."""
+    """The type that each key's reducer takes, which may not be the type that the key holds."""
     found = {}
     with suppress(NameError, TypeError):  # for hints that cannot be read
         for name, hint in get_type_hints(schema, include_extras=True).items():
@@ -111,7 +123,7 @@ def takes_text(hint: Any) -> bool:
     return True
 
 
-def type_of_key(graph: Any, key: str) -> Any:
+def type_of_key(graph: Graph, key: str) -> Any:
     """What the graph's state, or else a subgraph's, declares for the key, apart from None."""
     graphs = with_subgraphs(graph)
     hint = next((inspection.channel_type(g, key) for g in graphs if key in g.channels), Any)
@@ -123,12 +135,12 @@ def _kinds(hint: Any) -> set[Any]:
     return set(get_args(hint)) - {NoneType} if get_origin(hint) in (Union, UnionType) else {hint}
 
 
-def holds_text(graph: Any, key: str, hint: Any) -> bool:
+def holds_text(graph: Graph, key: str, hint: Any) -> bool:
     """Free text, which a `Literal` or an `Enum` is not."""
     return bool(_kinds(hint) & {str, AIMessage}) or is_chat(graph, key)
 
 
-def is_chat(graph: Any, key: str) -> bool:
+def is_chat(graph: Graph, key: str) -> bool:
     return getattr(graph.channels.get(key), "operator", None) is add_messages
 
 
@@ -144,17 +156,17 @@ def _is_users(item: Any) -> bool:
     return False
 
 
-def overwrites_messages(graph: Any) -> bool:
+def overwrites_messages(graph: Graph) -> bool:
     return isinstance(graph.channels.get("messages"), LastValue)
 
 
 @per_graph
-def message_type(graph: Any) -> Any:
+def message_type(graph: Graph) -> Any:
     """What `messages` is declared to hold: dicts, say, as for a provider's own client."""
     item, *_ = get_args(inspection.fields_of(input_type(graph)).get("messages")) or [None]
     return None if is_chat(graph, "messages") else get_origin(item) or item
 
 
 @per_graph
-def direct_tools(graph: Any) -> frozenset[str]:
+def direct_tools(graph: Graph) -> frozenset[str]:
     return frozenset(tool.name for tool in inspection.tools_in(graph) if tool.return_direct)

@@ -1,7 +1,7 @@
 """A turn's thread of checkpoints: where it is kept, what it holds, and how it is closed."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -23,13 +23,20 @@ from .checkpointer import ThreadSaver
 from .compat import CONFIG_KEY_CHECKPOINTER
 from .interrupts.pending import pending_questions
 
-# Keys in a checkpoint's metadata, by which a later attempt or turn knows what has happened.
-TURN = "sam_turn"
-LAST_EARLIER_MESSAGE = "sam_after"
-ENDED_AS = "sam_ended"
+# Marks: keys in a checkpoint's metadata, by which a later attempt or turn knows what has happened.
+TURN = "sam_turn"  # the turn that wrote it
+BEGAN = "sam_began"  # the turn whose message started the run
+LAST_EARLIER_MESSAGE = "sam_after"  # the last message that is no part of the turn's answer
+ENDED_AS = "sam_ended"  # "failed" or "canceled", on the checkpoint that closes such a turn
 REPAIR = "sam_repair"  # what the next turn takes out of the history, after a model has failed
-FINGERPRINT = "sam_graph"
+FINGERPRINT = "sam_graph"  # of the deployment that wrote it
 CONTEXT_SOURCE = "sam_context"  # the task and the turn whose request has the run's context
+STALE = "sam_stale"  # digests of the results that earlier tasks left in the state
+BEFORE_FEEDBACK = "sam_before_feedback"  # what keys held before a breakpoint's feedback
+
+
+class GraphChanged(TaskError):
+    """Stored work does not fit the graph."""
 
 
 class Threads:
@@ -55,7 +62,7 @@ class Threads:
         return self._own_saver(conversation) or self._stored(*self.storage.reader(conversation))
 
     async def delete(self, thread: str) -> None:
-        """Storage deletes the threads that it holds by itself."""
+        """Deletes it from the graph's own checkpointer. Storage deletes its threads by itself."""
         if saver := self._own_saver(thread):
             await saver.adelete_thread(thread)
 
@@ -69,7 +76,7 @@ class Threads:
 
 
 def own_checkpointer(graph: Graph) -> BaseCheckpointSaver[Any] | None:
-    """Storage takes the place of a `MemorySaver`, which would lose its threads at a restart."""
+    """None for a `MemorySaver`, which would lose its threads at a restart: storage replaces it."""
     saver = graph.checkpointer
     is_kept = isinstance(saver, BaseCheckpointSaver) and type(saver) is not InMemorySaver
     return saver if is_kept else None  # type: ignore[return-value]
@@ -77,7 +84,7 @@ def own_checkpointer(graph: Graph) -> BaseCheckpointSaver[Any] | None:
 
 def _state_keys(graph: Graph) -> list[str]:
     graphs = shape.with_subgraphs(graph)
-    return sorted({key for each in graphs for key in changes.state_keys(each)})
+    return sorted({key for each in graphs for key in shape.state_keys(each)})
 
 
 class GraphThread:
@@ -89,11 +96,9 @@ class GraphThread:
         self.state: StateSnapshot | None = None
         self.marks: Mapping[str, Any] = {}
         self.repair: str | None = None
-        # What the graph is run with:
-        self.context: Any = None
-        self.context_source: list[str] | None = None
-        self.configurable: dict[str, Any] = {}
+        self.configurable: dict[str, Any] = {}  # these two go into the run's config
         self.metadata: dict[str, Any] = {}
+        self._context_source: list[str] | None = None
         self._threads, self._graph = threads, threads.graph
         self._request, self._lease = request, lease
         self._latest: CheckpointTuple | None = None
@@ -101,7 +106,7 @@ class GraphThread:
 
     @property
     def config(self) -> RunnableConfig:
-        # On LangGraph 1.0, a run's `configurable` replaces the one bound to the graph.
+        # Merge in what is bound to the graph: on LangGraph 1.0, a run's config would replace it.
         bound = (self._graph.config or {}).get("configurable", {})
         ours = self._config_for(self.saver)["configurable"]
         metadata = {**(self._graph.config or {}).get("metadata", {}), **self.metadata}
@@ -167,10 +172,8 @@ class GraphThread:
         if latest := self._latest:
             keys = dict.fromkeys(latest.checkpoint["channel_values"])  # for `abandon`
             checkpoint = latest.checkpoint | {"channel_values": keys}
-            self.state, self._latest = (
-                None,
-                latest._replace(checkpoint=checkpoint, pending_writes=[]),
-            )
+            self._latest = latest._replace(checkpoint=checkpoint, pending_writes=[])
+            self.state = None
             self.saver.forget()
 
     async def check_resumable(self) -> None:
@@ -180,6 +183,33 @@ class GraphThread:
         elif self._may_not_fit:
             unfit = changes.unfit_steps(self._graph, self.saver, self._latest, self.state)
             self._refuse([misfit async for misfit in unfit])
+
+    async def requested_context(self, allowed: Sequence[str]) -> dict[str, Any]:
+        """The context values in the request that began the run. An answer cannot change them."""
+        request, marks, storage = self._request, await self.last_marks(), self._threads.storage
+        source = marks.get(CONTEXT_SOURCE)
+        if not (source or "context" in request.metadata):
+            return {}
+        goes_on = marks.get(TURN) == request.turn_id or (
+            not (marks.get(ENDED_AS) or answers.is_new(request))
+            and await answers.open_question(storage, request)
+        )
+        if goes_on:
+            if not source:
+                return {}
+            turns = await storage.turns(source[0])
+            began = [turn.request for turn in turns if turn.request.turn_id == source[1]]
+            if not began:
+                await self.abandon("failed")
+                raise TaskError("The context of your request has expired. Please send it again.")
+            request = began[0]
+        given = request.metadata.get("context") or {}
+        if not isinstance(given, dict) or given.keys() - {*allowed}:
+            keys = ", ".join(allowed)
+            raise TaskError(f"metadata.context must be an object with only these keys: {keys}.")
+        if given:
+            self._context_source = [request.task_id, request.turn_id]
+        return copy.deepcopy(given)
 
     async def asked(self) -> TurnRecord | None:
         """The turn whose question the user has. Storage is asked only if there can be one."""
@@ -219,7 +249,7 @@ class GraphThread:
         """Has every checkpoint from now on say that it is this turn's."""
         self.saver.stamp = self._stamp({LAST_EARLIER_MESSAGE: last_earlier_message or ""})
 
-    def unasked(self) -> "GraphChanged":
+    def unasked(self) -> GraphChanged:
         """The error for a pending question that the changed graph has passed without asking."""
         nodes = "` and `".join(dict.fromkeys(self.state.next if self.state else ()))
         return GraphChanged(
@@ -259,7 +289,7 @@ class GraphThread:
 
     def _stamp(self, marks: dict[str, Any]) -> dict[str, Any]:
         graph = {FINGERPRINT: self._threads.fingerprint, STATE_KEYS: self._threads.state_keys}
-        source = {CONTEXT_SOURCE: self.context_source} if self.context_source else {}
+        source = {CONTEXT_SOURCE: self._context_source} if self._context_source else {}
         return {TURN: self._request.turn_id, **graph, **source, **marks}
 
     def _refuse(self, misfits: list[Misfit]) -> None:
@@ -280,7 +310,3 @@ class GraphThread:
                 CONFIG_KEY_CHECKPOINTER: saver,
             }
         }
-
-
-class GraphChanged(TaskError):
-    """Stored work does not fit the graph."""

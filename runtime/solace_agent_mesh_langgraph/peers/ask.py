@@ -15,9 +15,10 @@ from langgraph.types import interrupt
 
 from ..auth.oauth import TokenEndpoint, TokenSource
 from ..engine.answers import is_from_a_model
-from ..engine.current import running_files, running_task
+from ..engine.current import running_task
 from ..engine.turn import active_turn
 from ..errors import SetupError
+from ..graph.for_nodes import running_files
 from ..graph.interrupts.questions import ONLY_FILES
 from ..graph.messages import files_in, text_for, user_message
 from ..jsontext import dump, jsonable

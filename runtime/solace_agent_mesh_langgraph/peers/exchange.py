@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 from ..engine import answers
 from ..engine.channel import ModelResult, ToolCall, ToolResult
 from ..engine.turn import ActiveTurn, active_fence, active_turn
-from ..graph.activity import WITHHELD
+from ..graph.stream.activity import WITHHELD
 from ..tasks import MAX_CALL_DEPTH, Request
 from .call import PeerCall, PeerError, Reply, digest, tool_name
 from .calling_agent import this_agent

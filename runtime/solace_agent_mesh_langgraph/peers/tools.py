@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field, create_model
 
 from ..auth.oauth import TokenSource
 from ..engine.answers import ASK_THE_USER
-from ..engine.current import running_files
 from ..engine.turn import ActiveTurn, active_turn
+from ..graph.for_nodes import running_files
 from ..graph.interrupts.consent import begins_with_yes, consent
 from ..jsontext import dump
 from ..tasks import Content, File

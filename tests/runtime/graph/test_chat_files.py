@@ -1,8 +1,6 @@
 """`send_file()` and `chat_files()`."""
 
 import asyncio
-import subprocess
-import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -21,6 +19,7 @@ from solace_agent_mesh_langgraph.settings.storage import FileSettings
 from solace_agent_mesh_langgraph.tasks import Content, File
 from tests.runtime.graph.scripted import calls_then_says
 from tests.support.deployment import Deployment, Listener, OwnSaver, chain, request, say
+from tests.support.python import run_python
 
 NOTE = File("note.txt", "text/plain", b"hello\0" * 9000)
 
@@ -246,7 +245,7 @@ async def graph(text):
 
 print(asyncio.run(graph.ainvoke("hi", {"configurable": {"thread_id": "7"}})))
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    done = run_python(["-c", program])
     assert done.stdout == "('7', 'anonymous', [], [])\n"
     assert "'a.txt' is not sent" in done.stderr
 

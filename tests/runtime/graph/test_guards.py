@@ -28,8 +28,8 @@ from langgraph.types import Command, interrupt
 from solace_agent_mesh_langgraph.agent import build_agent
 from solace_agent_mesh_langgraph.agent.definition import Agent
 from solace_agent_mesh_langgraph.engine.channel import ModelCall, ModelResult, ToolCall, ToolResult
-from solace_agent_mesh_langgraph.graph.activity import WITHHELD
 from solace_agent_mesh_langgraph.graph.guards import StreamPolicy
+from solace_agent_mesh_langgraph.graph.stream.activity import WITHHELD
 from tests.runtime.graph.scripted import calls_then_says, chain, say, says
 from tests.runtime.graph.test_stream import Watcher
 from tests.support.deployment import Deployment

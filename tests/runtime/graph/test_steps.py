@@ -17,7 +17,7 @@ from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel, SecretStr
 
 from solace_agent_mesh_langgraph.cli.screen import step_lines
-from solace_agent_mesh_langgraph.graph.steps.excerpts import excerpt, traceback_of
+from solace_agent_mesh_langgraph.graph.steps import excerpt, traceback_of
 from solace_agent_mesh_langgraph.storage.codec import encode_outcome
 from solace_agent_mesh_langgraph.tasks import Requester
 from solace_agent_mesh_langgraph.testing import ScriptedModel, tool_call

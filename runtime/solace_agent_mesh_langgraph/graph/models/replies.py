@@ -1,4 +1,4 @@
-"""What a model's message says to the user, whole or piece by piece."""
+"""Reads a model's reply: what it says to the user, whole or piece by piece, and how it ended."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -27,7 +27,7 @@ def text_of(message: BaseMessage) -> str:
 
 
 def without_thoughts(text: str) -> str:
-    """Reasoning that was cut off has no closing tag. A tag further into the text is only quoted."""
+    """Drops the reasoning at the start, even if it was cut off. A later tag is only a quotation."""
     is_opened = _OPENING.match(text.lstrip())
     thoughts, *answer = (_CLOSING if is_opened else _LONE_CLOSING).split(text, maxsplit=1)
     if is_opened or (answer and not _OPENING.search(thoughts)):
@@ -39,7 +39,7 @@ class Wording:
     """Gives for each chunk of a message the text that `text_of` will have there."""
 
     def __init__(self, model: str, prompt: list[BaseMessage]) -> None:
-        """Reasoning with no opening tag looks like an answer, so it has to be foreseen."""
+        """Foresees reasoning with no opening tag, which would look like an answer."""
         last = next((each.content for each in reversed(prompt) if each.type == "ai"), "")
         had_no_opening = isinstance(last, str) and "</think>" in last and "<think>" not in last
         self._thinks = bool(had_no_opening or _OPENED_BY_TEMPLATE.search(model))
@@ -194,7 +194,7 @@ def with_notes(answer: str, replies: Iterable[AIMessage], source: AIMessage | No
 
 
 def _field(record: Any, name: str) -> Any:
-    """A node may have put anything under the name that a provider uses."""
+    """Checks for a dict, since a node may have put anything under a provider's name."""
     return record.get(name) if isinstance(record, dict) else None
 
 

@@ -19,7 +19,7 @@ from langgraph.errors import GraphRecursionError
 
 from ...settings.serving import EngineSettings
 from ...tasks import Usage
-from ..steps.log import StepLog
+from ..steps import StepLog
 from .replies import CUT_CALL, LEFT_OUT, ModelFailure, Repair, ending_of
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class ModelWatch(BaseCallbackHandler):
         self.broken: list[AIMessage] = []  # the replies that did not end as they should
         self._settings, self._steps = settings, steps
         self._running: dict[UUID, _Call] = {}
-        self._started = 0
+        self._calls = self._tokens = 0  # so far, for the limits
         self._counts: list[tuple[str, Usage]] = []
         self._failed: dict[BaseException, _Call] = {}
         self._limit: str | None = None  # why no further step may start
@@ -58,7 +58,7 @@ class ModelWatch(BaseCallbackHandler):
         return totals
 
     def check_limits(self, *_: Any, **__: Any) -> None:
-        """A graph may catch the error, but it stays stopped."""
+        """Raises at every step once a limit is reached, since a graph may catch the error."""
         if self._limit:
             raise ModelFailure("limit", self._limit)
 
@@ -71,12 +71,12 @@ class ModelWatch(BaseCallbackHandler):
         if isinstance(error, GraphRecursionError):
             return ModelFailure("limit", _TOO_MANY_STEPS)
         call = self._failed.get(error)
-        if call or is_from_a_provider(error):
-            return failure_of_call(error, call.prompt if call else [])
+        if call or _is_from_a_provider(error):
+            return _failure_of_call(error, call.prompt if call else [])
         return self.explain(error.__cause__) if error.__cause__ else None
 
     def forget(self) -> None:
-        """An error's traceback refers back to this, and the cycle would keep the whole state."""
+        """Drops the errors: their tracebacks refer to this watch, and the cycle holds the state."""
         self._failed.clear()
 
     # From LangChain, which skips a handler that ignores the event.
@@ -90,7 +90,7 @@ class ModelWatch(BaseCallbackHandler):
     def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **call: Any
     ) -> None:
-        self._started += 1
+        self._calls += 1
         self._limit = self._limit or self._limit_reached()
         self.check_limits()
         model = model_name(serialized, call)
@@ -118,6 +118,7 @@ class ModelWatch(BaseCallbackHandler):
         usage = usage_of(reply)
         self._steps.end(run_id, reply, "failed" if ending else "done", usage)
         if usage:
+            self._tokens += usage.input_tokens + usage.output_tokens
             window = _windows.get(call.model, 0)
             last = replace(usage, last_input_tokens=usage.input_tokens, max_input_tokens=window)
             self._counts.append((call.model, last))
@@ -131,7 +132,7 @@ class ModelWatch(BaseCallbackHandler):
         self._steps.fail(run_id, error)
         if (call := self._running.pop(run_id, None)) and isinstance(error, Exception):
             self._failed[error] = call
-            failure = failure_of_call(error, call.prompt)
+            failure = _failure_of_call(error, call.prompt)
             self._note_problem(call, failure.kind if failure else "error")
 
     def _note_problem(self, call: _Call, kind: str) -> None:
@@ -140,9 +141,9 @@ class ModelWatch(BaseCallbackHandler):
 
     def _limit_reached(self) -> str | None:
         calls, tokens = self._settings.max_model_calls, self._settings.max_tokens
-        if 0 < calls < self._started:
+        if 0 < calls < self._calls:
             reached = f"{calls:,} model calls (SAM_MAX_MODEL_CALLS)"
-        elif 0 < tokens <= sum(each.input_tokens + each.output_tokens for _, each in self._counts):
+        elif 0 < tokens <= self._tokens:
             reached = f"{tokens:,} tokens (SAM_MAX_TOKENS)"
         else:
             return None
@@ -181,7 +182,7 @@ def _is_whole(arguments: str) -> bool:
 
 
 def _window_of_caller() -> int:
-    """A callback is not told of the model's profile, but it runs inside the model's own method."""
+    """Finds the model's profile on the stack, since a callback is not told of it."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__") == "langchain_core.language_models.chat_models":
             profile = getattr(frame.f_locals.get("self"), "profile", None)
@@ -189,8 +190,7 @@ def _window_of_caller() -> int:
     return 0
 
 
-# Tells the user which kind of error a model's provider gave, and whether to try again.
-#
+# The user is told which kind of error a model's provider gave, and whether to try again.
 # The error's own text stays in the log: it may quote a key or a prompt.
 
 
@@ -198,7 +198,8 @@ LONG_TURN = 2000  # characters: a turn with fewer has not filled any model's con
 _PROVIDERS = ("openai", "anthropic", "google.genai", "groq", "mistralai", "ollama", "litellm")
 _OUTGROWN = "This chat has grown too long for the model. Please start a new one."
 
-# The first whose pattern is in the error's classes, status or text counts.
+# Each has a kind, a pattern, a repair and a text. The first whose pattern is found in the error's
+# classes, status or text counts.
 _KINDS: list[tuple[str, str, Repair, str]] = [
     (
         "overflow",
@@ -255,12 +256,12 @@ _KINDS: list[tuple[str, str, Repair, str]] = [
 ]
 
 
-def is_from_a_provider(error: BaseException) -> bool:
+def _is_from_a_provider(error: BaseException) -> bool:
     """For a node that calls a provider's own client, with no LangChain model."""
     return type(error).__module__.startswith(_PROVIDERS)
 
 
-def failure_of_call(error: BaseException, prompt: list[BaseMessage]) -> ModelFailure | None:
+def _failure_of_call(error: BaseException, prompt: list[BaseMessage]) -> ModelFailure | None:
     classes = " ".join(kind.__name__ for kind in type(error).__mro__)
     described = f"{classes} status {_status(error)} {str(error)[:2000]}".lower()
     for kind, pattern, repair, text in _KINDS:

@@ -1,50 +1,65 @@
 """Follows one run of a graph through LangGraph's stream."""
 
+from collections.abc import Callable
 from contextlib import aclosing
 from typing import Any
 
+from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 
+from ...agent.definition import Graph
+from ..compat import INTERRUPT
+from ..guards import StreamPolicy
 from ..messages import has_messages
-from ..outputs import Results
-from .answer import AnswerStream
-from .speech import Speech
-
-_INTERRUPT = "__interrupt__"
+from .activity import Activity
+from .text import AnswerStream, Speech, TextStream
 
 
 class GraphRun:
     def __init__(
-        self, graph: Any, results: Results, answer: AnswerStream, speech: Speech, *, streams: bool
+        self,
+        policy: StreamPolicy,
+        activity: Activity,
+        text: TextStream,
+        added: Callable[[Any], list[BaseMessage]],
+        on_update: Callable[[dict[str, Any]], None],
+        *,
+        streams: bool,
     ) -> None:
-        self.speech = speech
+        """`added` picks this turn's messages from a state, and `on_update` takes nodes' updates."""
         self.values: Any = None  # the graph's output so far
         self.was_interrupted = False
         self.paused_values: Any = None  # of a subgraph, whose parent has none of its messages yet
         self.last_update: dict[str, Any] = {}  # what the last step that wrote anything wrote
-        self._graph, self._results, self._answer, self._streams = graph, results, answer, streams
+        self.speech = Speech(policy, activity.silenced)
+        self._answer = AnswerStream(text, policy, self.speech, added)
+        self._activity, self._on_update, self._streams = activity, on_update, streams
         self._inner_values: dict[tuple[str, ...], Any] = {}
         self._update: dict[str, Any] = {}
 
-    async def follow(self, given: Any, config: RunnableConfig, **options: Any) -> None:
-        graph, answer, modes = self._graph, self._answer, ["values", "updates", "custom"]
+    async def follow(self, graph: Graph, given: Any, config: RunnableConfig, context: Any) -> None:
+        """Runs the graph until it ends or pauses."""
+        modes: list[Any] = ["values", "updates", "custom"]
+        callbacks: list[Any] = [self._activity]
         if self._streams:
-            modes.append("messages")  # which is also what has models give their tokens
-        stream = graph.astream(
+            modes.append("messages")  # this mode also makes models give their tokens
+            callbacks.append(self._answer)
+        stream: Any = graph.astream(
             given,
-            config,
+            config | {"callbacks": callbacks},
+            context=context,
             stream_mode=modes,
             output_keys=graph.output_channels,
             subgraphs=True,
-            **options,
+            durability="sync",
         )
         async with aclosing(stream):
             async for subgraph, mode, chunk in stream:
                 if mode == "messages":
-                    answer.message(*chunk)
+                    self._answer.message(*chunk)
                 elif mode == "custom":
                     self._note_progress(chunk)
-                elif isinstance(chunk, dict) and _INTERRUPT in chunk:  # 1.0 has it in one mode only
+                elif isinstance(chunk, dict) and INTERRUPT in chunk:  # 1.0 has it in one mode only
                     self.was_interrupted = True
                     self.paused_values = self.paused_values or self._inner_values.get(subgraph)
                 elif mode == "updates":
@@ -63,7 +78,7 @@ class GraphRun:
                 if isinstance(update, dict) and not node.startswith("__"):
                     self.last_update = self._update = self._update | update
                     if is_root:
-                        self._results.note(update)
+                        self._on_update(update)
                 if is_root:
                     self.speech.note(node, update)
 

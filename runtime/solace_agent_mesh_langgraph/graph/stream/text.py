@@ -1,13 +1,198 @@
-"""Joins passages from several sources into the one line of text that the user watches."""
+"""The text that the user watches.
+
+`AnswerStream` picks it from the models and nodes, `Speech` knows which held messages are for the
+user, and `TextStream` sends it. Only `TextStream.say` decides what has not been shown yet.
+"""
 
 import asyncio
-from collections.abc import Callable, Hashable
+from collections import OrderedDict
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+from uuid import UUID
 
-from ...engine.channel import Delta, Event
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.outputs import LLMResult
+
+from ...engine.channel import Delta, Event, Status
+from ..compat import node_path
+from ..guards import StreamPolicy
+from ..messages import hands_back, messages_in
+from ..models.replies import Wording, text_of
+from ..models.watch import model_name, reply_in
+from .activity import loop_caller
 
 BATCH_SECONDS = 0.05
 BROKEN_OFF = "…\n\n*That reply broke off. Here it is again.*"
+
+
+class AnswerStream(BaseCallbackHandler):
+    """Passes on the text that the user may watch, and names the steps whose text is held.
+
+    Callbacks come on any thread, and pass their work to the event loop.
+    """
+
+    run_inline = True
+    ignore_chain = True
+
+    def __init__(
+        self,
+        text: "TextStream",
+        policy: StreamPolicy,
+        speech: "Speech",
+        added: Callable[[Any], list[BaseMessage]],
+    ) -> None:
+        """`added` gives the messages of a state that belong to this turn."""
+        self._text, self._policy, self._added = text, policy, added
+        self._speech, self._values = speech, None
+        self._on_loop = loop_caller()
+        self._live: dict[UUID, Wording] = {}  # the calls that stream
+        self._tools: dict[str, str] = {}  # the latest tool of each run of a node
+        self._from_models: set[str | None] = set()  # ids of messages
+        self._from_nodes: set[str | None] = set()  # those that streaming nodes worded in this step
+        self._caught_up: set[str] = set()  # the nodes that have begun to speak in this step
+        self._step = ""
+        self._has_own_status = False
+
+    # From the graph's stream.
+
+    def status(self, text: str) -> None:
+        self._has_own_status = True
+        self._text.emit(Status(text))
+
+    def message(self, message: BaseMessage, metadata: dict[str, Any]) -> None:
+        """Chunks that come from no model were pushed on purpose, as by a wrapped function."""
+        if message.id in self._from_models or not self._policy.shows_node(metadata):
+            return
+        if isinstance(message, AIMessageChunk) and message.text:
+            self._text.add(message.id, message.text)
+        elif isinstance(message, AIMessage) and not message.tool_calls:
+            self._from_nodes.add(message.id)
+
+    def step_ended(self, values: Any) -> None:
+        """A node's own message is shown once it is in the chat, and not under some other key."""
+        self._values = values
+        self._caught_up.clear()
+        self._text.end_step()
+        for message in self._added(values) if self._from_nodes else ():
+            if message.id in self._from_nodes:
+                self._text.say(text_of(message))
+        self._from_nodes.clear()
+
+    # From LangChain.
+
+    def on_chat_model_start(
+        self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **call: Any
+    ) -> None:
+        if self._policy.shows_call(call):
+            self._live[run_id] = Wording(model_name(serialized, call), messages[0])
+            self._on_loop(self._catch_up, node_path(call.get("metadata") or {}))
+        else:
+            self._on_loop(self._name_step, call.get("metadata") or {})
+
+    def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **_: Any) -> None:
+        if message := getattr(chunk, "message", None):
+            self._from_models.add(message.id)
+            if run_id in self._live and (text := self._live[run_id].add(message)):
+                self._on_loop(self._text.add, run_id, text)
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
+        message = reply_in(response) or AIMessage("", id="")
+        self._from_models.add(message.id)
+        if self._live.pop(run_id, None):
+            self._on_loop(self._end, run_id, text_of(message))
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        self._on_loop(self._text.break_off, run_id)
+
+    def on_tool_start(self, serialized: Any, input_str: str, **call: Any) -> None:
+        self._on_loop(self._tools.__setitem__, _task(call.get("metadata")), serialized.get("name"))
+
+    # On the event loop.
+
+    def _catch_up(self, path: tuple[str, ...]) -> None:
+        """Shows the held messages that have to come before this node's text."""
+        if self._speech.is_holding and path[0] not in self._caught_up:
+            self._caught_up.add(path[0])
+            for text in self._speech.said(self._added(self._values), before=path[0]):
+                self._text.say(text)
+
+    def _end(self, run_id: UUID, text: str) -> None:
+        """Adds what has not streamed: the sources, or all from a model that gives no tokens."""
+        self._text.complete(run_id)
+        self._text.say(text)
+
+    def _name_step(self, metadata: dict[str, Any]) -> None:
+        around = accumulate(_task(metadata).split("|"), lambda outer, inner: f"{outer}|{inner}")
+        tools = [self._tools[task] for task in ("", *around) if task in self._tools]
+        path = node_path(metadata)
+        # Skip "agent" and "model": every ready-made agent has such a node, so it tells nothing.
+        names = tools[:1] or [name for name in path if name not in ("agent", "model")] or path
+        if names and names[-1] != self._step and not self._has_own_status:
+            self._step = names[-1]
+            self._text.emit(Status(f"Running {self._step}…"))
+
+
+def _task(metadata: dict[str, Any] | None) -> str:
+    return str((metadata or {}).get("langgraph_checkpoint_ns", ""))
+
+
+class Speech:
+    """Sorts a turn's messages into those for the user, and drafts that a later node has replaced.
+
+    A held message is a draft if the graph could have judged it, and has then spoken again.
+    """
+
+    def __init__(self, policy: StreamPolicy, silenced: Container[str]) -> None:
+        """`silenced` has the replies of the calls that are tagged as not for the user."""
+        self._policy, self._silenced = policy, silenced
+        self._texts: set[str] = set()
+        self._held: dict[str, str] = {}  # the held texts, each with its node
+        self._judged: set[str] = set()
+        self._step: list[tuple[str, Any]] = []
+        self.is_holding = False
+
+    def note(self, node: str, update: Any) -> None:
+        """Takes what a node of the outermost graph has returned."""
+        if not self._policy.is_harmless(node):
+            self._step.append((node, update))
+
+    def end_step(self) -> None:
+        step, self._step = self._step, []
+        for node in {node for node, _ in step} if self._held else ():
+            if self._policy.source(node).may_judge_messages():
+                self._judged.update(text for text, by in self._held.items() if by != node)
+        drafts = {*self._judged}
+        for node, update in step:
+            if replies := [each for each in messages_in(update) if isinstance(each, AIMessage)]:
+                self._texts -= drafts
+                drafts = set()
+                self._add(node, replies, has_other_keys=len(update) > 1)
+
+    def said(self, added: list[BaseMessage], before: str | None = None) -> list[str]:
+        """The texts for the user among the turn's messages. `before` is a node about to speak."""
+        drafts = self._judged if before else set()
+        if before and self._policy.source(before).may_judge_messages():
+            drafts = drafts | self._held.keys()
+        texts = (
+            text_of(each) for each in added if isinstance(each, AIMessage) and not hands_back(each)
+        )
+        return [text for text in dict.fromkeys(texts) if text in self._texts and text not in drafts]
+
+    def _add(self, node: str, replies: list[AIMessage], *, has_other_keys: bool) -> None:
+        policy, is_held = self._policy, self._policy.holds(node)
+        # A held subgraph returns its drafts too.
+        for reply in replies[-1:] if is_held and policy.is_subgraph(node) else replies:
+            if (text := text_of(reply)).strip() and text not in self._silenced:
+                self._texts.add(text)
+                self.is_holding |= is_held
+                if is_held and not policy.source(node).words(text):
+                    self._held[text] = node
+                    # Another key or an edge may carry a verdict, unless the edge is to the tools.
+                    if (has_other_keys or policy.routes(node)) and not reply.tool_calls:
+                        self._judged.add(text)
 
 
 @dataclass
@@ -18,13 +203,21 @@ class _Passage:
     sent: int = 0  # pieces
     complete: bool = False
 
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
 
 class TextStream:
-    """Sends the first piece at once and the rest in batches, one passage after another."""
+    """Joins passages from several sources into one line of text, one passage after another.
+
+    The first piece goes out at once, and the rest in batches.
+    """
 
     def __init__(self, emit: Callable[[Event], None]) -> None:
         self._emit = emit
-        self._open: dict[Hashable, _Passage] = {}  # the first is live; parallel models wait
+        # The first passage is live, and those of parallel models wait behind it.
+        self._open: OrderedDict[Hashable, _Passage] = OrderedDict()
         self._shown: set[str] = set()
         self._batch: list[str] = []
         self._last = ""  # the latest passage that has gone out whole
@@ -39,19 +232,19 @@ class TextStream:
     def complete(self, source: Hashable) -> None:
         if passage := self._open.get(source):
             passage.complete = True
-            self._shown.add("".join(passage.pieces).strip())
+            self._shown.add(passage.text.strip())
             self._advance()
 
     def break_off(self, source: Hashable) -> None:
-        """A retry or a fallback may follow. If it begins alike, the user never notices."""
+        """Notes what a failed call has shown. If a retry begins alike, the user never notices."""
         if (passage := self._open.pop(source, None)) and passage.sent:
-            self._broken = "".join(passage.pieces)
+            self._broken = passage.text
         self._advance()
 
     def say(self, text: str) -> None:
         """Shows what a whole message adds to the text that has been streamed."""
         said = text.strip()
-        unfinished = ["".join(passage.pieces).strip() for passage in self._open.values()]
+        unfinished = (passage.text.strip() for passage in self._open.values())
         if not said or said in self._shown or said in unfinished:
             return
         self._shown.add(said)
@@ -64,7 +257,7 @@ class TextStream:
             self._advance()
 
     def end_step(self) -> None:
-        """Nothing is being written now, whether or not each source said so."""
+        """Completes every passage, since no source writes between steps."""
         for source in list(self._open):
             self.complete(source)
 
@@ -82,7 +275,8 @@ class TextStream:
             self._batch.clear()
 
     def _advance(self) -> None:
-        for source, passage in list(self._open.items()):
+        while self._open:
+            source, passage = next(iter(self._open.items()))
             if passage.sent < len(passage.pieces):
                 text = "".join(passage.pieces[passage.sent :])
                 if not passage.sent:
@@ -94,7 +288,7 @@ class TextStream:
             if not passage.complete:
                 return
             del self._open[source]
-            self._last = "".join(passage.pieces).strip()
+            self._last = passage.text.strip()
 
     def _opening(self, text: str) -> str:
         """The start of a passage, fitted to what went before."""

@@ -1,4 +1,4 @@
-"""Watches a graph's models and tools."""
+"""Reports the calls of a graph's models and tools, which SAM shows as the task's activity."""
 
 import asyncio
 import threading
@@ -12,12 +12,12 @@ from langchain_core.outputs import LLMResult
 from langgraph.errors import GraphBubbleUp
 from langgraph.types import Command
 
-from ..auth.masking import mask, mask_text
-from ..engine.channel import Event, ModelCall, ModelResult, ToolCall, ToolResult
-from ..jsontext import dump, jsonable
-from .guards import StreamPolicy
-from .models.replies import text_of
-from .models.watch import model_name, reply_in, usage_of
+from ...auth.masking import mask, mask_text
+from ...engine.channel import Event, ModelCall, ModelResult, ToolCall, ToolResult
+from ...jsontext import dump, jsonable
+from ..guards import StreamPolicy
+from ..models.replies import text_of
+from ..models.watch import model_name, reply_in, usage_of
 
 MAX_SHOWN = 16_000  # characters of a prompt, an argument or a result
 WITHHELD = "(withheld)"
@@ -64,7 +64,7 @@ class Activity(BaseCallbackHandler):
         for message in messages[0] if self._unread else ():
             if tool := self._unread.pop(getattr(message, "tool_call_id", ""), None):
                 self._finish_tool(tool, message.content if shows_tools else WITHHELD)
-        prompt = WITHHELD  # unless it is the user's or a tool's: any other may quote held text
+        prompt = WITHHELD  # only the user's or a tool's is shown: others may quote held text
         for last in messages[0][-1:]:
             if shows_tools if last.type == "tool" else is_shown and last.text == self._said:
                 prompt = mask_text(last.text, MAX_SHOWN)
@@ -88,7 +88,9 @@ class Activity(BaseCallbackHandler):
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **call: Any) -> None:
         tool = self._tools.pop(run_id, None)
-        if tool and isinstance(output, ToolMessage):  # which a guard may yet change
+        if tool and isinstance(
+            output, ToolMessage
+        ):  # wait until a model reads it: a guard may change it
             self._finish_tool(self._unread.get(output.tool_call_id), WITHHELD)  # an earlier try
             self._unread[output.tool_call_id] = tool
         else:

@@ -1,1 +1,0 @@
-"""What a turn's graph did, as it is kept for the operator."""
