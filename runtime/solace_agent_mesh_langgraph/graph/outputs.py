@@ -37,99 +37,22 @@ from .stream.activity import MAX_SHOWN
 
 log = logging.getLogger(__name__)
 
-_MAX_CLOSING_LENGTH = 120
 NO_ANSWER = "The agent finished without an answer."
+# A key with such a name is added to the model's reply, if its text is the longer.
 BESIDE_A_REPLY = re.compile(r"answer|generation|report|final_\w+")
-
-
+_MAX_CLOSING_LENGTH = 120  # characters of a supervisor's reply that only closes the turn
 # A Deep Agent moves what is too large for its prompt into these.
 _OWN_FOLDERS = {"blobs", "conversation_history", "large_tool_results"}
 
 
-class Results:
-    """Tells the results that a task has left in the state from those of earlier tasks.
-
-    `stale` has a digest of each value and file that was there before. Checkpoints carry it.
-    """
-
-    def __init__(self, agent: Agent, stale: Mapping[str, int] | None) -> None:
-        graph = agent.graph
-        self.stale = dict(stale or {})
-        self.keys = keys.result_keys(agent)
-        self._has_files = "files" in graph.channels
-        self.is_needed = bool(self.keys) or self._has_files
-        # Early Deep Agents keep bare text there, which in another graph could mean anything.
-        self._takes_text_files = "todos" in graph.channels
-        self._is_new_task = stale is None
-        self._start: Mapping[str, Any] = {}
-
-    def start(self, values: Any, given: Any, *, is_new_turn: bool) -> None:
-        """Notes the state and the input as stale: files for each turn, values once for the task."""
-        states = [each for each in (values, given) if isinstance(each, Mapping)]
-        self._start = {key: value for each in states for key, value in each.items()}
-        if self._is_new_task:
-            self.stale |= {key: _digest(value) for key, value in self._values(self._start).items()}
-        for state in states if is_new_turn else ():
-            self.stale |= {f"/{path}": _digest(file) for path, file in self._files(state).items()}
-
-    def note(self, written: Mapping[str, Any]) -> None:
-        """Takes a node's update. A value worked out again is new; a value handed back is not."""
-        if not self.stale:
-            return
-        # A subgraph, or a node that returns its whole state, hands back the conversation too.
-        had = stored_messages(self._start)
-        is_whole = bool(had) and had[0] in stored_messages(written)
-        for key, value in written.items():
-            is_other = value is not self._start.get(key)
-            if not isinstance(value, str):  # text alone is neither copied nor shared on the way
-                is_other = not is_whole and (is_other or isinstance(value, int))
-            if is_other:
-                self.stale.pop(key, None)
-
-    def values(self, state: Any) -> dict[str, Any]:
-        found = self._values(state).items()
-        return {k: v for k, v in found if k not in self.stale or self.stale[k] != _digest(v)}
-
-    def files(self, state: Any) -> list[File]:
-        found = self._files(state)
-        paths = [path for path in found if self.stale.get(f"/{path}") != _digest(found[path])]
-        names = Counter(PurePosixPath(path).name for path in found)
-        return [_file(path, found[path], names) for path in paths]
-
-    def _values(self, state: Any) -> dict[str, Any]:
-        values = state if isinstance(state, Mapping) else {}
-        return {key: values[key] for key in self.keys if values.get(key) is not None}
-
-    def _files(self, state: Any) -> dict[str, Mapping[str, Any]]:
-        stored = state.get("files") if self._has_files and isinstance(state, Mapping) else None
-        found = {}
-        for path, file in stored.items() if isinstance(stored, Mapping) else ():
-            entry = {"content": file} if self._takes_text_files and isinstance(file, str) else file
-            is_file = isinstance(entry, Mapping) and isinstance(entry.get("content"), str | list)
-            if is_file and not _OWN_FOLDERS.intersection(PurePosixPath(str(path)).parent.parts):
-                found[str(path)] = entry
-        return found
-
-
-def _digest(value: Any) -> int:
-    return crc32(
-        value.encode(errors="replace") if isinstance(value, str) else encode(jsonable(value))
-    )
-
-
-def _file(path: str, stored: Mapping[str, Any], names: Counter[str]) -> File:
-    name = PurePosixPath(path).name
-    name = name if names[name] == 1 else path.strip("/").replace("/", "_")
-    text = stored["content"] if isinstance(stored["content"], str) else "\n".join(stored["content"])
-    is_binary = stored.get("encoding") == "base64"
-    mime_type = type_of(name, File.mime_type if is_binary else "text/plain")
-    content = base64.b64decode(text) if is_binary else text.encode(errors="replace")
-    return File(name, mime_type, content)
-
-
 async def answer(
-    agent: Agent, values: Any, added: list[BaseMessage], results: Results, settings: EngineSettings
+    agent: Agent,
+    values: Any,
+    added: list[BaseMessage],
+    results: "Results",
+    settings: EngineSettings,
 ) -> Content:
+    """The answer of a run that has ended with these `values`, and has `added` these messages."""
     if agent.output_mapper:
         return _from_value(await awaited(agent.output_mapper(values)))
     if not (has_messages(values) or (results.keys and isinstance(values, Mapping | None))):
@@ -152,7 +75,7 @@ async def answer(
 
 
 def question(
-    ask: Callable[[str], Outcome], values: Any, added: list[BaseMessage], results: Results
+    ask: Callable[[str], Outcome], values: Any, added: list[BaseMessage], results: "Results"
 ) -> Outcome:
     """A draft that is up for approval goes out with the question, as its preface."""
     draft = _from_messages(added)
@@ -303,3 +226,84 @@ def _leads_on(reply: AIMessage) -> bool:
         "malformed",
         "paused",
     )
+
+
+class Results:
+    """Tells the results that a task has left in the state from those of earlier tasks.
+
+    `stale` has a digest of each value and file that was there before. Checkpoints carry it.
+    """
+
+    def __init__(self, agent: Agent, stale: Mapping[str, int] | None) -> None:
+        graph = agent.graph
+        self.stale = dict(stale or {})
+        self.keys = keys.result_keys(agent)
+        self._has_files = "files" in graph.channels
+        self.is_needed = bool(self.keys) or self._has_files
+        # Early Deep Agents keep bare text there, which in another graph could mean anything.
+        self._takes_text_files = "todos" in graph.channels
+        self._is_new_task = stale is None
+        self._start: Mapping[str, Any] = {}
+
+    def start(self, values: Any, given: Any, *, is_new_turn: bool) -> None:
+        """Notes the state and the input as stale: files for each turn, values once for the task."""
+        states = [each for each in (values, given) if isinstance(each, Mapping)]
+        self._start = {key: value for each in states for key, value in each.items()}
+        if self._is_new_task:
+            self.stale |= {key: _digest(value) for key, value in self._values(self._start).items()}
+        for state in states if is_new_turn else ():
+            self.stale |= {f"/{path}": _digest(file) for path, file in self._files(state).items()}
+
+    def note(self, written: Mapping[str, Any]) -> None:
+        """Takes a node's update. A value worked out again is new; a value handed back is not."""
+        if not self.stale:
+            return
+        # A subgraph, or a node that returns its whole state, hands back the conversation too.
+        had = stored_messages(self._start)
+        is_whole = bool(had) and had[0] in stored_messages(written)
+        for key, value in written.items():
+            is_other = value is not self._start.get(key)
+            if not isinstance(value, str):  # text alone is neither copied nor shared on the way
+                is_other = not is_whole and (is_other or isinstance(value, int))
+            if is_other:
+                self.stale.pop(key, None)
+
+    def values(self, state: Any) -> dict[str, Any]:
+        found = self._values(state).items()
+        return {k: v for k, v in found if k not in self.stale or self.stale[k] != _digest(v)}
+
+    def files(self, state: Any) -> list[File]:
+        found = self._files(state)
+        paths = [path for path in found if self.stale.get(f"/{path}") != _digest(found[path])]
+        names = Counter(PurePosixPath(path).name for path in found)
+        return [_file(path, found[path], names) for path in paths]
+
+    def _values(self, state: Any) -> dict[str, Any]:
+        values = state if isinstance(state, Mapping) else {}
+        return {key: values[key] for key in self.keys if values.get(key) is not None}
+
+    def _files(self, state: Any) -> dict[str, Mapping[str, Any]]:
+        stored = state.get("files") if self._has_files and isinstance(state, Mapping) else None
+        found = {}
+        for path, file in stored.items() if isinstance(stored, Mapping) else ():
+            entry = {"content": file} if self._takes_text_files and isinstance(file, str) else file
+            is_file = isinstance(entry, Mapping) and isinstance(entry.get("content"), str | list)
+            if is_file and not _OWN_FOLDERS.intersection(PurePosixPath(str(path)).parent.parts):
+                found[str(path)] = entry
+        return found
+
+
+def _digest(value: Any) -> int:
+    return crc32(
+        value.encode(errors="replace") if isinstance(value, str) else encode(jsonable(value))
+    )
+
+
+def _file(path: str, stored: Mapping[str, Any], names: Counter[str]) -> File:
+    name = PurePosixPath(path).name
+    name = name if names[name] == 1 else path.strip("/").replace("/", "_")
+    text = stored["content"] if isinstance(stored["content"], str) else "\n".join(stored["content"])
+    is_binary = stored.get("encoding") == "base64"
+    mime_type = type_of(name, File.mime_type if is_binary else "text/plain")
+    content = base64.b64decode(text) if is_binary else text.encode(errors="replace")
+    return File(name, mime_type, content)

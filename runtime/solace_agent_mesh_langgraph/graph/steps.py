@@ -30,6 +30,9 @@ from ..tasks import StepKind, StepRecord, Steps, StepState, Usage
 from .compat import node_path
 
 KEPT = 100  # steps at the start of a turn, and as many at its end
+MAX_EXCERPT = 200  # characters
+MAX_TRACEBACK = 4000
+_MASKED_LENGTH = 1000  # more is masked than is kept, since a secret's name may come after it
 
 
 class StepFence(BaseCallbackHandler):
@@ -92,6 +95,7 @@ class StepLog(BaseCallbackHandler):
         self, key: Hashable, output: Any, state: StepState = "done", usage: Usage | None = None
     ) -> None:
         step = self._running.get(key)
+        # A fan-out pushes most of its steps out of the log before they end. Skip their excerpts.
         is_dropped = step is None or KEPT < step.number <= self._count - KEPT
         text = "" if output is None or is_dropped else excerpt(output)
         with self._lock:
@@ -150,11 +154,6 @@ register_configure_hook(step_log, inheritable=True)
 
 
 # Short, masked texts for a graph's values and errors. A large value costs no more than a small.
-
-
-MAX_EXCERPT = 200  # characters
-MAX_TRACEBACK = 4000
-_MASKED_LENGTH = 1000  # more is masked than is kept, since a secret's name may come after it
 
 
 def excerpt(value: Any) -> str:

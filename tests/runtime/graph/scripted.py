@@ -1,4 +1,4 @@
-"""A scripted chat model, and shorthands for small graphs."""
+"""A scripted chat model."""
 
 import asyncio
 import json
@@ -9,7 +9,6 @@ from collections.abc import Callable
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
-from langgraph.graph import START, MessagesState, StateGraph
 
 HANG_UP = "<hang-up>"
 
@@ -61,11 +60,3 @@ def call(name, /, **args):
 
 def calls_then_says(name, text, /, **args):
     return Scripted(script=lambda said: text if said[-1].type == "tool" else call(name, **args))
-
-
-def say(text):
-    return {"messages": [AIMessage(text)]}
-
-
-def chain(*nodes, state=MessagesState, **options):
-    return StateGraph(state, **options).add_sequence(nodes).add_edge(START, nodes[0].__name__)

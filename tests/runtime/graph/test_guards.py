@@ -30,9 +30,9 @@ from solace_agent_mesh_langgraph.agent.definition import Agent
 from solace_agent_mesh_langgraph.engine.channel import ModelCall, ModelResult, ToolCall, ToolResult
 from solace_agent_mesh_langgraph.graph.guards import StreamPolicy
 from solace_agent_mesh_langgraph.graph.stream.activity import WITHHELD
-from tests.runtime.graph.scripted import calls_then_says, chain, say, says
+from tests.runtime.graph.scripted import calls_then_says, says
 from tests.runtime.graph.test_stream import Watcher
-from tests.support.deployment import Deployment
+from tests.support.deployment import Deployment, chain, say
 from tests.support.exchange import until
 
 CARD = "4111111111111111"

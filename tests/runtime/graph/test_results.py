@@ -12,8 +12,8 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 
 from solace_agent_mesh_langgraph.graph.outputs import NO_ANSWER
-from tests.runtime.graph.scripted import call, calls_then_says, chain, say, says
-from tests.support.deployment import Deployment
+from tests.runtime.graph.scripted import call, calls_then_says, says
+from tests.support.deployment import Deployment, chain, say
 
 REPORT = "# Fjords\n\nThey are deep."
 

@@ -9,8 +9,8 @@ from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.types import interrupt
 
 from solace_agent_mesh_langgraph.mesh import display
-from tests.runtime.graph.scripted import chain, say, says
-from tests.support.deployment import Deployment
+from tests.runtime.graph.scripted import says
+from tests.support.deployment import Deployment, chain, say
 
 ACTION = {"action": "send_email", "args": {"to": "ada", "body": "Hi"}}
 ACCEPTED, IGNORED = {"type": "accept", "args": ACTION}, {"type": "ignore", "args": None}

@@ -198,6 +198,7 @@ async def test_a_long_turn_keeps_its_first_and_last_steps():
     record = await stored(await Deployment.of(graph))
     assert [step.number for step in record.steps.kept] == [*range(1, 101), *range(202, 302)]
     assert record.steps.kept[-1].name == "greet"
+    assert all(step.output for step in record.steps.kept)
     assert sum("101 steps are left out" in line for line in step_lines(record.steps)) == 1
     assert len(encode_outcome(record.outcome)) < 60_000
 

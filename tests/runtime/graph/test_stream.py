@@ -32,8 +32,8 @@ from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.graph.compat import node_path
 from solace_agent_mesh_langgraph.graph.stream.text import BROKEN_OFF
 from solace_agent_mesh_langgraph.settings.serving import EngineSettings
-from tests.runtime.graph.scripted import HANG_UP, Scripted, call, calls_then_says, chain, say, says
-from tests.support.deployment import Deployment, Listener
+from tests.runtime.graph.scripted import HANG_UP, Scripted, call, calls_then_says, says
+from tests.support.deployment import Deployment, Listener, chain, say
 
 ANSWER = "Oslo is the capital of Norway and lies at the head of a fjord."
 

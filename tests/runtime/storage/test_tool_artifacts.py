@@ -10,8 +10,8 @@ from langchain_core.tools import tool
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Send, interrupt
 
-from tests.runtime.graph.scripted import Scripted, call, chain, say
-from tests.support.deployment import Deployment, OwnSaver
+from tests.runtime.graph.scripted import Scripted, call
+from tests.support.deployment import Deployment, OwnSaver, chain, say
 
 LOCK = threading.Lock()
 LOOP = []
