@@ -22,7 +22,7 @@ _EVENTS = [
     *(("threads", action) for action in "create create_run read search update".split()),
     *(("store", action) for action in "put get search delete list_namespaces".split()),
 ]
-_FALLBACKS = [("*", "*"), ("threads", "*"), ("store", "*")]  # more specific ones may leave no work
+_FALLBACKS = [("*", "*"), ("threads", "*"), ("store", "*")]  # these may rightly never run
 
 
 class AuthHandlers:
@@ -71,7 +71,7 @@ class AuthHandlers:
         return result if isinstance(result, dict) else {}
 
     def _handler_for(self, resource: str, action: str) -> Any:
-        """The most specific one."""
+        """The most specific handler for the event, or None."""
         keys = [(resource, action), (resource, "*")]
         # A general handler is written for requests, and would refuse the graph its own store.
         keys += [] if resource == "store" else [("*", action), ("*", "*")]
@@ -146,7 +146,7 @@ def _user_from(result: Any) -> User:
 
 @contextmanager
 def _refusing(status: int) -> Iterator[None]:
-    """`status` is that of a failed assertion."""
+    """Turns a handler's refusal into `AccessDenied`. A failed assertion gets `status`."""
     try:
         yield
     except AssertionError as error:

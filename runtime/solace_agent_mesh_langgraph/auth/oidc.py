@@ -40,7 +40,7 @@ class OidcVerifier:
     ) -> None:
         self._issuer, self._audiences, self._allowed = issuer, audiences, allowed or ("*",)
         self._base = issuer.rstrip("/")
-        # Two providers can give one subject to two people, and so can a provider and the mesh.
+        # A user's id names the issuer: two providers, or the mesh, can give two people one subject.
         self._prefix = f"oidc:{hashlib.sha256(self._base.encode()).hexdigest()[:8]}:"
         self._keys: Keys = {}
         self._fetched_at = self._tried_at = -math.inf
@@ -66,7 +66,7 @@ class OidcVerifier:
         return Identity(self._prefix + subject, subject, names_in(scopes), roles, name, email)
 
     def refresh(self) -> asyncio.Task[bool]:
-        """Whether it got the keys. Callers that overlap share one request."""
+        """Fetches the keys, and tells whether that worked. Callers that overlap share a request."""
         if not self._fetching or self._fetching.done():
             self._fetching = asyncio.create_task(self._fetch())
         return self._fetching
@@ -109,7 +109,7 @@ class OidcVerifier:
             return False
         finally:
             self._tried_at = time.monotonic()
-        # Its own spelling counts: people leave out the slash at the end, or add one.
+        # Take the issuer's own spelling, since people leave out the slash at the end, or add it.
         self._issuer, self._keys, self._fetched_at = issuer, keys, time.monotonic()
         return True
 

@@ -1,4 +1,7 @@
-"""What SAM's tokens and an OIDC provider's have in common. PyJWT does the cryptography."""
+"""Verifies signed tokens: the steps that SAM's and OIDC's share, and the keys of SAM's gateways.
+
+PyJWT does the cryptography.
+"""
 
 import contextlib
 import logging
@@ -10,6 +13,8 @@ from typing import Any
 import jwt
 
 from .. import jsontext
+
+log = logging.getLogger(__name__)
 
 MAX_TOKEN_LENGTH = 65_536
 MAX_KEYS = 100
@@ -33,7 +38,7 @@ def read_keys(jwks: Any, algorithms: Sequence[str]) -> Keys:
     for written in listed[:MAX_KEYS] if isinstance(listed, list) else ():
         with contextlib.suppress(jwt.PyJWTError, AttributeError, KeyError, TypeError, ValueError):
             key = jwt.PyJWK(written)
-            # With "d" it is a private key, which whoever has seen this set can sign with.
+            # Skip a key with "d": it is private, so whoever has seen this set can sign with it.
             is_public = "d" not in written and key.public_key_use in (None, "sig")
             if is_public and key.algorithm_name in algorithms:
                 keys[key.key_id] = key.key
@@ -78,14 +83,12 @@ def names_in(claim: Any) -> list[str]:
     return [each for each in claim if isinstance(each, str)] if isinstance(claim, list) else []
 
 
-# The keys of SAM's gateways, as their trust cards announce them, and the tokens that they sign.
+# SAM's gateways, which announce their keys in trust cards
 
-
-log = logging.getLogger(__name__)
 
 SIGNERS = ("gateway", "platform")  # the kinds of component that may vouch for a user
 SKEW_SECONDS = 300  # SAM's own
-SLOWEST_ROUND_SECONDS = 125.0  # two of SAM's, which is how long its own agents wait for a card
+SLOWEST_ROUND_SECONDS = 125.0  # two of SAM's rounds of cards, as its own agents wait
 MAX_CARDS = 1000
 MAX_CARD_BYTES = 65_536
 _ALGORITHMS = ("ES256",)
@@ -100,8 +103,10 @@ class TrustCard:
 
 
 class GatewayKeys:
+    """The latest trust card of each gateway, by which its tokens are verified."""
+
     def __init__(self, allowed: tuple[str, ...]) -> None:
-        self._allowed = allowed  # if empty, any gateway is
+        self._allowed = allowed  # empty allows every gateway
         self._cards: dict[tuple[str, str], TrustCard] = {}
 
     def __bool__(self) -> bool:

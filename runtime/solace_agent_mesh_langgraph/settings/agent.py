@@ -1,4 +1,4 @@
-"""Where the agent's files are."""
+"""Where the agent's files are, and which values its graph gets as context."""
 
 import json
 import re
@@ -9,6 +9,8 @@ from typing import Any
 from pydantic import Field, SecretStr, field_validator
 
 from .group import Group, Names, latest
+
+_RESERVED = re.compile(r"(user|thread|run|task|graph|assistant)_id|(checkpoint_|langgraph_|__).*")
 
 
 class AgentSettings(Group):
@@ -27,19 +29,15 @@ class AgentSettings(Group):
     skipped_handlers: Names = Field((), validation_alias="AGENT_AUTH_SKIP")
 
 
-# The values of the graph's `context` and `configurable`.
-
-
-_RESERVED = re.compile(r"(user|thread|run|task|graph|assistant)_id|(checkpoint_|langgraph_|__).*")
-
-
 class ContextSettings(Group):
+    """The values of the graph's `context` and `configurable`."""
+
     text: SecretStr | None = Field(None, validation_alias="AGENT_CONTEXT")
-    request_keys: tuple[str, ...] = Field((), validation_alias="AGENT_CONTEXT_REQUEST_KEYS")
+    request_keys: Names = Field((), validation_alias="AGENT_CONTEXT_REQUEST_KEYS")
 
     @property
     def values(self) -> dict[str, Any]:
-        """New objects at each call."""
+        """Parsed at each call, so that a run may change its copy, and a rotated file counts."""
         return _parse(latest(self.text.get_secret_value(), _parse)) if self.text else {}
 
     @field_validator("text")
@@ -49,10 +47,9 @@ class ContextSettings(Group):
             _parse(text.get_secret_value())
         return text
 
-    @field_validator("request_keys", mode="before")
+    @field_validator("request_keys")
     @classmethod
-    def _split(cls, value: Any) -> Any:
-        keys = value.replace(",", " ").split() if isinstance(value, str) else value
+    def _are_named_and_free(cls, keys: tuple[str, ...]) -> tuple[str, ...]:
         if "*" in keys:
             raise ValueError("name each key, such as model,tone")
         _refuse_reserved(keys)

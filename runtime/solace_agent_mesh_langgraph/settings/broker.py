@@ -20,12 +20,12 @@ from pydantic import (
 )
 
 from .group import Group
+from .http import is_protected
 
 log = logging.getLogger(__name__)
 
+# The prefix of our own properties, which say where tokens come from. Solace's client has none.
 OAUTH = "sam-langgraph.oauth2."
-"""Starts the properties that say where tokens come from. The client itself has none for that."""
-
 TOKEN_ENDPOINT_OPTIONS = (
     "token_url client_id client_secret client_assertion_file assertion_file scope audience".split()
 )
@@ -93,7 +93,7 @@ class BrokerSettings(Group):
         return self.auth_scheme or next(iter(self._implied_schemes()), "basic")
 
     def properties(self) -> dict[str, Any]:
-        """The client's property dict. Its keys for basic login are those that scripts know."""
+        """The property dict, with the keys that Solace's Python client takes."""
         logins: dict[str, dict[str, Any]] = {
             "basic": {
                 "scheme.basic.username": self.username or "default",
@@ -165,13 +165,10 @@ class BrokerSettings(Group):
             return None
 
     def _implied_schemes(self) -> list[str]:
+        assertion = self.assertion_file or self.client_assertion_file
         signs = {
             "client-certificate": self.cert_file or self.key_file,
-            "oauth2": self.token
-            or self.token_url
-            or self.client_id
-            or self.assertion_file
-            or self.client_assertion_file,
+            "oauth2": self.token or self.token_url or self.client_id or assertion,
             "kerberos": self.kerberos_service,
         }
         return [scheme for scheme, sign in signs.items() if sign]
@@ -200,9 +197,7 @@ class BrokerSettings(Group):
     @field_validator("token_url")
     @classmethod
     def _is_private(cls, url: str) -> str:
-        parts = urlsplit(url)
-        is_local = parts.scheme == "http" and parts.hostname in ("localhost", "127.0.0.1", "::1")
-        if not (parts.scheme == "https" or is_local) or not parts.hostname or parts.port == 0:
+        if not is_protected(url) or urlsplit(url).port == 0:
             raise ValueError("give an https:// URL, since secrets are sent to it")
         return url
 

@@ -60,7 +60,7 @@ class HttpSettings(Group):
 
     @property
     def tokens(self) -> list[str]:
-        """Those that are accepted now. Two can overlap while callers change to a new one."""
+        """The tokens that are accepted now. Two can overlap while callers change to a new token."""
         return latest(self.token.get_secret_value(), _check_tokens).split() if self.token else []
 
     def check_exposure(self) -> None:
@@ -105,7 +105,7 @@ class HttpSettings(Group):
     @field_validator("allowed", mode="before")
     @classmethod
     def _split_at_commas(cls, value: Any) -> Any:
-        """Not at spaces, or the role "Billing Admin" would admit the role "Admin"."""
+        """Never splits at spaces, or the role "Billing Admin" would admit the role "Admin"."""
         if not isinstance(value, str):
             return value
         if not (entries := [entry.strip() for entry in value.split(",") if entry.strip()]):

@@ -1,4 +1,4 @@
-"""Where an agent keeps its tasks, conversations and memories."""
+"""Where an agent keeps its tasks, conversations and memories, and where SAM keeps files."""
 
 import re
 from pathlib import Path
@@ -6,8 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AliasChoices, Field, SecretStr, field_validator, model_validator
 
-from .group import Group, variables
-from .serving import lower
+from .group import Group, lower, variables
 
 STATE_FOLDER = ".sam-langgraph"
 
@@ -22,7 +21,7 @@ class StorageSettings(Group):
     allow_unencrypted: bool = Field(False, validation_alias="SAM_ALLOW_UNENCRYPTED")
 
     def folder(self, agent_directory: Path) -> Path:
-        """The embedded database's folder. A relative one lies in the agent's."""
+        """The embedded database's folder. A relative path starts at the agent's folder."""
         return (agent_directory / self.state_dir).absolute()
 
     @field_validator("database_url")
@@ -31,9 +30,6 @@ class StorageSettings(Group):
         if url and not url.get_secret_value().startswith(("postgresql://", "postgres://")):
             raise ValueError("give a URL such as postgresql://user:password@host:5432/database")
         return url
-
-
-# Settings of SAM's artifact store.
 
 
 # The fields that can name the bucket for each type of store, the preferred one first.
@@ -48,6 +44,8 @@ _BUCKET_FIELDS = {
 
 
 class FileSettings(Group):
+    """SAM's artifact store."""
+
     kind: Annotated[Literal["filesystem", "s3", "gcs", "azure", "memory"], lower] | None = Field(
         None, validation_alias=AliasChoices("OBJECT_STORAGE_TYPE", "ARTIFACT_SERVICE_TYPE")
     )
