@@ -25,7 +25,7 @@ def server_ids(graph_id: str) -> dict[str, str]:
 
 
 def make_context(schema: Any, values: Mapping[str, Any], caller: Mapping[str, str]) -> Any:
-    """Raises `TaskError` if the values do not fit. With none for it, an unfit schema gives None."""
+    """Raises `TaskError` if the values do not fit. An unfit schema with no values gives None."""
     if (model := _model(schema)) is None:
         return dict(values) if values or schema else None
     given = _named_by(model, values)
@@ -40,7 +40,7 @@ def make_context(schema: Any, values: Mapping[str, Any], caller: Mapping[str, st
 
 
 def check_context(schema: Any, settings: ContextSettings) -> str | None:
-    """Raises `SetupError` if AGENT_CONTEXT does not fit. Warns of fields that nothing fills."""
+    """Raises `SetupError` if AGENT_CONTEXT does not fit. Returns a warning of unfilled fields."""
     if (model := _model(schema)) is None:
         return None
     given, later = _named_by(model, settings.values), {*_CALLER_KEYS, *settings.request_keys}
@@ -54,7 +54,7 @@ def check_context(schema: Any, settings: ContextSettings) -> str | None:
     if not (missing := _missing(schema, model, later | given.keys())):
         return None
     notice = f"The graph's context has no value for: {', '.join(missing)}. Set AGENT_CONTEXT."
-    if given and not is_typeddict(schema):  # without which the values would go unused
+    if given and not is_typeddict(schema):  # no context could be made, so `given` would be lost
         raise SetupError(notice)
     return notice
 
@@ -76,7 +76,7 @@ def _model(schema: Any) -> type[BaseModel] | None:
     if is_dataclass(schema):
         parameters = inspect.signature(schema).parameters.values()  # type: ignore[arg-type]
         defaults = {each.name: ... if each.default is each.empty else None for each in parameters}
-    elif is_typeddict(schema):  # which LangGraph passes on whatever it lacks
+    elif is_typeddict(schema):  # LangGraph passes it on, whatever keys it lacks
         defaults = dict.fromkeys(hints)
     else:
         return None

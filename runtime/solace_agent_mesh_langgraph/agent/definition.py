@@ -31,7 +31,7 @@ class Agent:
     is_named: bool = True  # False if nothing gave it a name of its own
     project: Project = field(default_factory=Project)  # empty for a graph given as an object
     store_config: dict[str, Any] = field(default_factory=dict)  # "store" in langgraph.json
-    required_scopes: tuple[str, ...] = ()  # which the card demands of a user
+    required_scopes: tuple[str, ...] = ()  # what the card demands of a user
     auth: "AuthHandlers | None" = None  # "auth" in langgraph.json, if HTTP is served
     context: ContextSettings = field(default_factory=ContextSettings.model_construct, repr=False)
     graph_id: str = ""  # its name in langgraph.json

@@ -1,4 +1,4 @@
-"""Imports the object that `file.py:name` or `module:name` refers to."""
+"""Imports the object that `file.py:name` or `module:name` refers to, and runs the user's code."""
 
 import asyncio
 import importlib
@@ -7,12 +7,12 @@ import inspect
 import re
 import sys
 import sysconfig
-import traceback
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from traceback import TracebackException
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -21,71 +21,7 @@ from langgraph.graph import StateGraph
 
 from ..errors import SetupError
 
-# Runs the user's code at start-up, and reports its errors in the user's terms.
-
-
 T = TypeVar("T")
-
-
-async def off_loop(function: Callable[[], T]) -> T:
-    """Calls `function` as a plain script would: on this thread, with no event loop running.
-
-    Libraries call `signal.signal` or `asyncio.run` when imported, and need both.
-    """
-    loop = asyncio.get_running_loop()
-    result: asyncio.Future[T] = loop.create_future()
-
-    def call() -> None:
-        asyncio._set_running_loop(None)
-        try:
-            with asyncio.Runner():  # an idle loop, for code that asks for the current one
-                result.set_result(function())
-        except Exception as error:
-            result.set_exception(error)
-        finally:
-            asyncio._set_running_loop(loop)
-
-    # As a callback, since another loop's tasks cannot run inside one of ours.
-    calling = loop.call_soon(call)
-    try:
-        return await result
-    finally:
-        calling.cancel()
-
-
-@contextmanager
-def reporting(action: str) -> Iterator[None]:
-    """Turns an error into a `SetupError` that holds the user's part of the traceback."""
-    try:
-        yield
-    except SetupError:
-        raise
-    except (Exception, SystemExit) as error:
-        report = traceback.TracebackException.from_exception(error)
-        _keep_user_frames(report)
-        text = f"{action} failed:\n{''.join(report.format()).rstrip()}"
-        if isinstance(error, ModuleNotFoundError):
-            text += "\nInstall its package (requirements.txt), or copy the file beside the agent."
-        raise SetupError(text) from None
-
-
-def _keep_user_frames(report: traceback.TracebackException) -> None:
-    installed = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    others = [*map(Path, installed), Path(__file__).parents[1]]
-    report.stack[:] = [
-        frame
-        for frame in report.stack
-        if not frame.filename.startswith("<frozen ")
-        and not any(map(Path(frame.filename).is_relative_to, others))
-    ]
-    for linked in (report.__cause__, report.__context__, *(report.exceptions or ())):
-        if linked:
-            _keep_user_frames(linked)
-
-
-async def awaited(result: Any) -> Any:
-    """The result of a user's function, which may be sync or async."""
-    return await result if inspect.isawaitable(result) else result
 
 
 def import_object(reference: str, directory: Path, variable: str) -> object:
@@ -134,7 +70,9 @@ def _import_file(directory: Path, location: str) -> ModuleType:
     needs_package = "." not in name and re.search(rb"(?m)^\s*from\s+\.", file.read_bytes())
     if not needs_package and _leads_to(name, file):
         return importlib.import_module(name)
-    return _import_in_package(root, name)
+    module = importlib.import_module(f"{_package_for(root)}.{name}")
+    sys.modules.setdefault(name, module)
+    return module
 
 
 def _is_package(folder: Path) -> bool:
@@ -149,14 +87,8 @@ def _leads_to(name: str, file: Path) -> bool:
     return bool(spec and spec.origin and Path(spec.origin).resolve() == file.resolve())
 
 
-def _import_in_package(root: Path, name: str) -> ModuleType:
-    module = importlib.import_module(f"{_package_for(root)}.{name}")
-    sys.modules.setdefault(name, module)
-    return module
-
-
 def _import_unnameable(file: Path, package: str) -> ModuleType:
-    """No `import` finds a file with a dot in its name, since it takes the dot for a folder."""
+    """Loads a file that has a dot in its name. `import` would take the dot for a folder."""
     importlib.import_module(package)
     name = f"{package}.{file.stem.replace('.', '_dot_')}"
     if name not in sys.modules:
@@ -172,7 +104,7 @@ def _import_unnameable(file: Path, package: str) -> ModuleType:
 
 
 def _package_for(root: Path) -> str:
-    # Checkpoints name the module of the user's classes, so the name is the same at every start.
+    """Makes up a package for a folder. Its name is stable, since checkpoints name modules."""
     package = f"_agent_{zlib.crc32(bytes(root)):08x}"
     if package not in sys.modules:
         spec = ModuleSpec(package, None, is_package=True)
@@ -193,3 +125,72 @@ def _candidates(module: ModuleType) -> list[str]:
 
 def _listed(names: Iterable[str]) -> str:
     return ", ".join(sorted(names)[:20]) or "none"
+
+
+# Running the user's code, and reporting its errors
+
+
+async def off_loop(function: Callable[[], T]) -> T:
+    """Calls `function` as a plain script would: on this thread, with no event loop running.
+
+    Libraries call `signal.signal` or `asyncio.run` when imported, and need both.
+    """
+    loop = asyncio.get_running_loop()
+    result: asyncio.Future[T] = loop.create_future()
+
+    def call() -> None:
+        asyncio._set_running_loop(None)
+        try:
+            with asyncio.Runner():  # an idle loop, for code that asks for the current one
+                result.set_result(function())
+        except Exception as error:
+            result.set_exception(error)
+        finally:
+            asyncio._set_running_loop(loop)
+
+    # Call it from a callback: another loop's tasks cannot run inside a task of this loop.
+    calling = loop.call_soon(call)
+    try:
+        return await result
+    finally:
+        calling.cancel()
+
+
+@contextmanager
+def reporting(action: str) -> Iterator[None]:
+    """Turns an error into a `SetupError` that holds the user's part of the traceback."""
+    try:
+        yield
+    except SetupError:
+        raise
+    except (Exception, SystemExit) as error:
+        text = f"{action} failed:\n{''.join(user_traceback(error).format()).rstrip()}"
+        if isinstance(error, ModuleNotFoundError):
+            text += "\nInstall its package (requirements.txt), or copy the file beside the agent."
+        raise SetupError(text) from None
+
+
+def user_traceback(error: BaseException) -> TracebackException:
+    """The error and its causes, without the frames of Python, of packages and of this runtime."""
+    report = TracebackException.from_exception(error, lookup_lines=False)
+    _keep_user_frames(report)
+    return report
+
+
+def _keep_user_frames(report: TracebackException) -> None:
+    installed = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    others = [*map(Path, installed), Path(__file__).parents[1]]
+    report.stack[:] = [
+        frame
+        for frame in report.stack
+        if not frame.filename.startswith("<frozen ")
+        and not any(map(Path(frame.filename).is_relative_to, others))
+    ]
+    for linked in (report.__cause__, report.__context__, *(report.exceptions or ())):
+        if linked:
+            _keep_user_frames(linked)
+
+
+async def awaited(result: Any) -> Any:
+    """The result of a user's function, which may be sync or async."""
+    return await result if inspect.isawaitable(result) else result

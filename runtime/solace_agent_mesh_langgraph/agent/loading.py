@@ -1,8 +1,9 @@
-"""Puts an agent together, and reports all of its problems at once."""
+"""Puts an agent together, checks it against the settings, and reports all problems at once."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,8 +20,7 @@ from .definition import Agent, Graph
 from .importing import add_to_path, import_object, import_with_module, off_loop
 from .project import Project, read_project
 from .project_checks import load_store_config, log_unused_keys, uses_auth
-from .resolving import Factory, resolve
-from .upkeep import Upkeep
+from .resolving import Resolved, resolve
 
 if TYPE_CHECKING:
     from ..auth.handlers import AuthHandlers
@@ -35,7 +35,7 @@ async def load_agents(
     settings: AgentSettings, namespace: str, context: ContextSettings | None = None
 ) -> list[Agent]:
     """One for each graph that AGENT_GRAPH names. Raises one `SetupError` for all problems."""
-    with suppress(SetupError):  # which loading a graph reports, with its other problems
+    with suppress(SetupError):  # `load_agent` reports this error, with the other problems
         log_unused_keys(read_project(settings.directory.resolve()))
     choices = _graph_choices(settings)
     agents: list[Agent] = []
@@ -82,6 +82,7 @@ async def load_agent(
     directory = settings.directory.resolve()
     if not directory.is_dir():
         raise SetupError(f"{directory} is not a folder. Name the agent's folder, or set AGENT_DIR.")
+    context = context or ContextSettings.model_construct()
     draft = _Draft(settings.input_key, settings.output_key, settings.keep_state, context)
     with draft.gathering():
         draft.project = project = read_project(directory)
@@ -92,14 +93,14 @@ async def load_agent(
         source, module = await off_loop(find_graph)
         draft.graph_id = entry.name
         await draft.set_graph(source)
-        draft.known += [{"name": entry.name, "description": entry.description}]
-        draft.known += [{"description": describe(project, module.__doc__)}]
+        draft.card_fields.append({"name": entry.name, "description": entry.description})
+        draft.card_fields.append({"description": describe(project, module.__doc__)})
         if uses_auth(project):
             with draft.gathering():
                 draft.auth = await off_loop(partial(_load_auth, project, settings))
         if project.store:
             draft.store_config = await off_loop(partial(load_store_config, project))
-    draft.known += [{"name": directory.name}]
+    draft.card_fields.append({"name": directory.name})
 
     for side, reference in (("input", settings.input_mapper), ("output", settings.output_mapper)):
         if reference:
@@ -127,7 +128,7 @@ async def build_agent(
     output_mapper: Mapper | None = None,
 ) -> Agent:
     """The agent for an object in hand. Raises one `SetupError` that lists every problem."""
-    draft = _Draft(input_key, output_key, keep_state, context)
+    draft = _Draft(input_key, output_key, keep_state, context or ContextSettings.model_construct())
     with draft.gathering():
         await draft.set_graph(source)
     for side, mapper in (("input", input_mapper), ("output", output_mapper)):
@@ -143,7 +144,7 @@ def _card_file(directory: Path, graph_id: str, is_alone: bool) -> Path | None:
     if is_alone or found != general:
         return found
     notice = f"{general.name} is not used for one of several graphs. Write {own.name}."
-    if required_scopes(read_card(general)):  # which the agent would go on without
+    if required_scopes(read_card(general)):  # or the agent would start without them
         raise SetupError(f"{notice} Add the required scopes to it, if this graph needs them.")
     log.warning("%s", notice)
     return None
@@ -156,29 +157,27 @@ def _load_auth(project: Project, settings: AgentSettings) -> "AuthHandlers":
     return AuthHandlers(auth, settings.skipped_handlers)
 
 
+@dataclass
 class _Draft:
-    def __init__(
-        self,
-        input_key: str | None,
-        output_key: str | None,
-        keep_state: bool,
-        context: ContextSettings | None,
-    ) -> None:
-        self.context, self.graph_id = context or ContextSettings.model_construct(), ""
-        self.factory: Factory | None = None
-        self.upkeep: Upkeep | None = None
-        self.input_key, self.output_key, self.keep_state = input_key, output_key, keep_state
-        self.project = Project()
-        self.store_config: dict[str, Any] = {}
-        self.auth: AuthHandlers | None = None
-        self.graph: Graph | None = None
-        self.mappers: dict[str, Mapper | None] = {}  # None: named, but it failed to load
-        self.known: list[Mapping[str, Any]] = []  # fields for a made-up card, the best first
-        self.resources = AsyncExitStack()
-        self.problems: list[str] = []
+    """The parts of an agent that have loaded so far, and the problems with the others."""
+
+    input_key: str | None
+    output_key: str | None
+    keep_state: bool
+    context: ContextSettings
+    graph_id: str = ""
+    resolved: Resolved | None = None
+    project: Project = field(default_factory=Project)
+    store_config: dict[str, Any] = field(default_factory=dict)
+    auth: "AuthHandlers | None" = None
+    mappers: dict[str, Mapper | None] = field(default_factory=dict)  # None if it failed to load
+    card_fields: list[Mapping[str, Any]] = field(default_factory=list)  # the best source first
+    resources: AsyncExitStack = field(default_factory=AsyncExitStack)
+    problems: list[str] = field(default_factory=list)
 
     @contextmanager
     def gathering(self) -> Iterator[None]:
+        """Notes the block's `SetupError`, so that loading goes on to find the other problems."""
         try:
             yield
         except SetupError as error:
@@ -186,10 +185,8 @@ class _Draft:
 
     async def set_graph(self, source: object) -> None:
         configurable = self.context.values | server_ids(self.graph_id)
-        self.graph, known, self.factory, self.upkeep = await resolve(
-            source, self.resources, configurable
-        )
-        self.known += [known]
+        self.resolved = await resolve(source, self.resources, configurable)
+        self.card_fields.append(self.resolved.card_fields)
 
     def set_mapper(self, side: str, mapper: object) -> None:
         if not callable(mapper):
@@ -200,19 +197,17 @@ class _Draft:
         self.mappers[side] = mapper
 
     async def finish(self, source: CardSource, namespace: str) -> Agent:
-        graph = self.graph
-        if graph is not None:
-            with self.gathering():
-                self._check_input(graph)
-            with self.gathering():
-                self._check_output(graph)
-            with self.gathering():
-                if notice := check_context(graph.context_schema, self.context):
-                    log.warning("%s", notice)
+        """Raises one `SetupError` for all problems, after it has closed the graph's resources."""
+        resolved = self.resolved
+        if resolved:
+            for check in (self._check_input, self._check_output, self._check_context):
+                with self.gathering():
+                    check(resolved.graph)
         with self.gathering():
-            tools = {} if graph is None else inspection.tools(graph)
-            card = make_up_card(*self.known, tools=tools) if source is None else read_card(source)
-            if graph is not None and not self.problems:
+            tools = inspection.tools(resolved.graph) if resolved else {}
+            card = make_up_card(self.card_fields, tools) if source is None else read_card(source)
+            if resolved and not self.problems:
+                graph, _, factory, upkeep = resolved
                 takes_messages = "messages" in inspection.input_fields(graph)
                 schemas = self._schemas(graph, takes_messages)
                 return Agent(
@@ -232,8 +227,8 @@ class _Draft:
                     graph_id=self.graph_id,
                     output_key=None if self.output_key == "messages" else self.output_key,
                     keep_state=self.keep_state,
-                    factory=self.factory.build if self.factory else None,
-                    upkeep=self.upkeep,
+                    factory=factory.build if factory else None,
+                    upkeep=upkeep,
                 )
         await self.resources.aclose()
         raise SetupError(*self.problems)
@@ -264,6 +259,10 @@ class _Draft:
                 f"{', '.join(fields)}. Name one of them."
             )
 
+    def _check_context(self, graph: Graph) -> None:
+        if notice := check_context(graph.context_schema, self.context):
+            log.warning("%s", notice)
+
     def _schemas(self, graph: Graph, takes_messages: bool) -> dict[str, Any]:
         schemas = {"input": {}, "output": inspection.response_schema(graph)}
         if not takes_messages:
@@ -277,10 +276,11 @@ class _Draft:
         }
 
 
-# Stops the start of an agent that asks for a protection which it would not get.
+# Protections
 
 
 def check_protections(agent: Agent, config: Config) -> None:
+    """Raises `SetupError` if the agent asks for a protection that it would not get."""
     problems = [*_open_doors(agent, config), *_plain_storage(agent, config)]
     if problems:
         raise SetupError(*problems)

@@ -1,74 +1,66 @@
-"""Checks "store" in langgraph.json, and imports the embedding function that it names."""
+"""Checks "store" in langgraph.json, and names the parts of that file that have no effect here."""
 
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from difflib import get_close_matches
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from langchain_core.embeddings import Embeddings
+from pydantic import BaseModel, Field, ValidationError
 
 from ..errors import SetupError
 from ..settings.serving import ProcessSettings
 from .importing import import_object
-from .project import FILE_NAME, AuthConfig, Project, StoreConfig
+from .project import FILE_NAME, Project
+
+log = logging.getLogger(__name__)
 
 
-def _is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and value > 0
+# The sections of "store". A field's description ends the sentence "... must be".
 
 
-def _are_paths(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(path, str) for path in value)
+class _Index(BaseModel, strict=True, defer_build=True):
+    embed: str = Field(pattern=":", description='"provider:model" or "file.py:name"')
+    dims: int = Field(gt=0, description="the size of a vector, such as 1536")
+    fields: list[str] = Field([], description='a list of paths, such as ["text"]')
+    distance_type: Literal["cosine", "l2", "inner_product"] = Field(
+        "cosine", description="cosine, l2 or inner_product"
+    )
 
 
-_KEYS: dict[str, dict[str, tuple[Callable[[Any], bool], str]]] = {
-    "index": {
-        "embed": (lambda v: isinstance(v, str) and ":" in v, '"provider:model" or "file.py:name"'),
-        "dims": (lambda v: type(v) is int and v > 0, "the size of a vector, such as 1536"),
-        "fields": (_are_paths, 'a list of paths, such as ["text"]'),
-        "distance_type": (
-            ("cosine", "l2", "inner_product").__contains__,
-            "cosine, l2 or inner_product",
-        ),
-    },
-    "ttl": {
-        "default_ttl": (_is_positive, "a number of minutes"),
-        "sweep_interval_minutes": (_is_positive, "a number of minutes"),
-        "refresh_on_read": (lambda v: isinstance(v, bool), "true or false"),
-        "omit_expired": (lambda v: isinstance(v, bool), "true or false"),
-    },
-}
+class _Ttl(BaseModel, strict=True, defer_build=True):
+    default_ttl: float | None = Field(None, gt=0, description="a number of minutes")
+    sweep_interval_minutes: float | None = Field(None, gt=0, description="a number of minutes")
+    refresh_on_read: bool | None = Field(None, description="true or false")
+    omit_expired: bool | None = Field(None, description="true or false")
 
 
-def unknown_store_keys(project: Project) -> list[str]:
-    return [
-        f"store.{section}.{key}"
-        for section, written in (project.store or {}).items()
-        if section in _KEYS and isinstance(written, dict)
-        for key in written
-        if key not in _KEYS[section]
-    ]
+_STORE_SECTIONS: dict[str, type[BaseModel]] = {"index": _Index, "ttl": _Ttl}
 
 
 def load_store_config(project: Project) -> dict[str, Any]:
+    """The known keys that the user wrote, with the embedding function imported."""
     config: dict[str, Any] = {}
     problems = []
-    for section, rules in _KEYS.items():
-        if not (written := (project.store or {}).get(section)):
+    for section, model in _STORE_SECTIONS.items():
+        if not (written := project.store.get(section)):
             continue
         if not isinstance(written, dict):
             raise SetupError(f'{FILE_NAME}: "store.{section}" must be an object.')
-        given = config[section] = {k: written[k] for k in rules if written.get(k) is not None}
-        problems += [
-            f'{FILE_NAME}: "store.{section}.{key}" must be {wanted}.'
-            for key, (fits, wanted) in rules.items()
-            if (key in given or key in ("embed", "dims")) and not fits(given.get(key))
-        ]
+        fields = model.model_fields
+        config[section] = {key: written[key] for key in fields if written.get(key) is not None}
+        try:
+            model.model_validate(config[section])
+        except ValidationError as error:
+            problems += [
+                f'{FILE_NAME}: "store.{section}.{key}" must be {fields[key].description}.'
+                for key in dict.fromkeys(str(each["loc"][0]) for each in error.errors())
+            ]
     if problems:
         raise SetupError(*problems)
     if index := config.get("index"):
@@ -93,10 +85,8 @@ def _embedder(reference: str, project: Project) -> object:
     return found
 
 
-# Says which parts of langgraph.json have no effect here, so that none is ignored in silence.
+# Keys that have no effect here. Each is reported, so that none is ignored in silence.
 
-
-logger = logging.getLogger(__name__)
 
 # Keys that change how LangGraph's Agent Server behaves, and what happens here instead.
 _SERVER_KEYS = {
@@ -120,9 +110,9 @@ _KNOWN = ["$schema", "auth", "dependencies", "env", "graphs", "store", *_SERVER_
 
 def log_unused_keys(project: Project) -> None:
     for warning in warnings(project):
-        logger.warning("%s: %s", FILE_NAME, warning)
+        log.warning("%s: %s", FILE_NAME, warning)
     for note in notes(project):
-        logger.info("%s: %s", FILE_NAME, note)
+        log.info("%s: %s", FILE_NAME, note)
 
 
 def warnings(project: Project) -> Iterator[str]:
@@ -163,9 +153,13 @@ def uses_auth(project: Project) -> bool:
 def _unused_inner_keys(project: Project) -> Iterator[str]:
     for graph in project.graphs:
         yield from (f"graphs.{graph.name}.{key}" for key in graph.other_keys)
-    yield from (f"auth.{k}" for k in project.auth or {} if k not in AuthConfig.__annotations__)
-    yield from (f"store.{k}" for k in project.store or {} if k not in StoreConfig.__annotations__)
-    yield from unknown_store_keys(project)
+    yield from (f"auth.{key}" for key in project.auth if key not in ("path", "openapi"))
+    for section, written in project.store.items():
+        if section not in _STORE_SECTIONS:
+            yield f"store.{section}"
+        elif isinstance(written, dict):
+            known = _STORE_SECTIONS[section].model_fields
+            yield from (f"store.{section}.{key}" for key in written if key not in known)
 
 
 def _missing_dependencies(project: Project) -> list[str]:

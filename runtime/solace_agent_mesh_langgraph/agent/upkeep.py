@@ -1,4 +1,4 @@
-"""Calls a factory again when what it opened at start-up has died."""
+"""Holds what a graph's factory has opened, and calls the factory again when that has died."""
 
 import asyncio
 import gc
@@ -16,70 +16,16 @@ from langgraph.pregel import Pregel
 
 from ..errors import TaskError, without_numbers
 
-# Finds the MCP sessions that a factory holds, and tells whether each still has its server.
-#
-# Every MCP client for LangChain is built on the SDK's `ClientSession`, but none reports its death.
-
-
-ANSWER_SECONDS = 2
-# A server that knows no ping has answered, and one that is slow (in SDK 1 and 2) may be busy.
-_CODES_OF_THE_LIVING = (-32601, 408, -32001)
-# These lead to the rest of the process, which may have sessions of its own.
-_SHARED = (
-    type,
-    ModuleType,
-    FrameType,
-    Context,
-    logging.Logger,
-    asyncio.Future,
-    asyncio.AbstractEventLoop,
-)
-
-
-def held_by(*owners: object) -> list[Any]:
-    """Follows the owners' references, such as a generator's variables and a tool's closure."""
-    if not (sdk := sys.modules.get("mcp.client.session")):
-        return []
-    sessions, left = [], list(owners)
-    # Each function refers to the globals of its module, which are shared too.
-    seen = {id(getattr(module, "__dict__", None)) for module in list(sys.modules.values())}
-    while left:
-        each = left.pop()
-        if not gc.is_tracked(each) or id(each) in seen:
-            continue
-        seen.add(id(each))
-        kind = type(each)  # and not `isinstance`, which would wake a lazy proxy
-        if sdk.ClientSession in kind.__mro__:
-            sessions.append(each)
-        elif not issubclass(kind, _SHARED):
-            left += gc.get_referents(each)
-    return sessions
-
-
-async def ping(session: Any) -> Exception | None:
-    """The error that shows the session to be dead, if it is."""
-    try:
-        async with asyncio.timeout(ANSWER_SECONDS):
-            await session.send_ping()
-    except TimeoutError:
-        pass
-    except Exception as error:
-        if getattr(getattr(error, "error", None), "code", None) not in _CODES_OF_THE_LIVING:
-            return error
-    return None
-
-
-# Holds what one call of a factory opens, in a task of its own, and notices when it dies.
-#
-# A client that runs a task group, as MCP's does, reports a lost connection by cancelling the task
-# that opened it. It also has to be closed by that task.
-
-
 log = logging.getLogger(__name__)
 
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 5
+STABLE_SECONDS = 30  # a build that lasts this long resets the pause
+BUILD_SECONDS = 300  # for each build but the first
+WAIT_SECONDS = 10  # how long a new task waits for the next build
 PING_SECONDS = 5
+ANSWER_SECONDS = 2  # for a ping
 CLOSE_SECONDS = 10
-GRACE_SECONDS = 10  # that a run may go on, if nothing tells whether it waits for a dead resource
+GRACE_SECONDS = 10  # how long a run goes on after a loss, if no session shows what it waits for
 LOST = "It lost its connection to a service that it needs. Please try again in a moment."
 
 Make = Callable[[AsyncExitStack], Awaitable[Pregel[Any, Any, Any, Any]]]
@@ -87,7 +33,74 @@ Make = Callable[[AsyncExitStack], Awaitable[Pregel[Any, Any, Any, Any]]]
 _in_use: ContextVar["Build | None"] = ContextVar("build_in_use", default=None)
 
 
+class Upkeep:
+    """Keeps a living `build`: when it dies, the factory is called until it succeeds again."""
+
+    def __init__(self, make: Make) -> None:
+        self._make, self.build = make, Build(make)
+        self._renewed = asyncio.Event()
+        self._pause = FIRST_PAUSE_SECONDS
+
+    @property
+    def ready(self) -> bool:
+        return not self.build.lost.done()
+
+    async def start(self, resources: AsyncExitStack) -> None:
+        """Raises the error of the first build. `resources` closes the last build."""
+        await self.build.open()
+        resources.push_async_callback(self._close, asyncio.create_task(self._keep_up()))
+
+    async def for_a_task(self) -> "Build":
+        """Waits a while for a living build. Then it gives the dead build, which may be enough."""
+        if not self.ready:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._renewed.wait(), WAIT_SECONDS)
+        return self.build
+
+    async def _keep_up(self) -> None:
+        while True:
+            began = time.monotonic()
+            await asyncio.wait([self.build.lost])
+            await self.build.close()
+            log.error(
+                "What the graph's factory opened has died, so the agent is not ready until the "
+                "factory succeeds again: %r",
+                self.build.error,
+            )
+            if time.monotonic() - began > STABLE_SECONDS:
+                self._pause = FIRST_PAUSE_SECONDS
+            self.build = await self._next_build()
+            self._renewed.set()
+            self._renewed.clear()
+            log.info("The graph's factory has succeeded again")
+
+    async def _next_build(self) -> "Build":
+        last_problem = ""
+        while True:
+            await asyncio.sleep(self._pause)
+            self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
+            try:
+                async with asyncio.timeout(BUILD_SECONDS):
+                    await (build := Build(self._make)).open()
+                return build
+            except Exception as error:
+                problem = without_numbers(error) or "The graph's factory did not finish."
+                if last_problem != (last_problem := problem):
+                    log.warning("%s\nTrying again.", str(error) or problem)
+
+    async def _close(self, keeping: asyncio.Task[None]) -> None:
+        keeping.cancel()
+        await asyncio.wait([keeping])
+        await self.build.close()
+
+
 class Build:
+    """What one call of a factory has opened, held by an asyncio task of its own.
+
+    A client that runs a task group, as MCP's does, reports a lost connection by cancelling the task
+    that opened it. Only that task may close the client, too.
+    """
+
     graph: Pregel[Any, Any, Any, Any]
 
     def __init__(self, make: Make) -> None:
@@ -115,7 +128,8 @@ class Build:
         """The factory gets `ending` at its `yield`, so that it can roll back."""
         if not self._closing.done():
             self._closing.set_result(ending)
-        # In an empty context, since the loop keeps a cancelled timer, and with it a run's graph.
+        # Wait in an empty context. The loop keeps a cancelled timer, whose context would keep
+        # a run's graph in memory.
         closed = asyncio.wait([self._holder], timeout=CLOSE_SECONDS)
         await asyncio.create_task(closed, context=Context())
         if self._holder.cancel():
@@ -161,7 +175,7 @@ class Build:
             self.graph = await make(resources)
             now = copy_context().items()
             self._variables = {key: new for key, new in now if inherited.get(key, self) is not new}
-            await self._adopt(held_by(resources, self.graph))
+            await self._adopt(_sessions_held_by(resources, self.graph))
             self._opened.set_result(None)
             ending = await self._watch()
         except asyncio.CancelledError as cancel:
@@ -177,13 +191,13 @@ class Build:
 
     async def _adopt(self, sessions: list[Any]) -> None:
         for session in sessions:
-            if not await ping(session):  # or else the factory has closed it already
+            if not await _ping(session):  # or else the factory has closed it already
                 session.send_request = partial(Build._send_request, session)
                 self._sessions.append(session)
 
     @staticmethod
     async def _send_request(session: Any, *arguments: Any, **options: Any) -> Any:
-        """The SDK may never answer a request that is under way when its session dies."""
+        """Fails a request when its session dies, since the SDK may leave it waiting for ever."""
         build = _in_use.get()
         send = partial(type(session).send_request, session, *arguments, **options)
         if not (build and session in build._sessions):
@@ -192,8 +206,8 @@ class Build:
             async with build._until_lost(0):
                 return await send()
         except Exception:
-            # A tool may put the error into words for the model, and then no task fails.
-            # In an empty context, so that a ping that fails does not come here too.
+            # Ping now, since a tool may put the error into words, and then no task fails. The
+            # empty context keeps a failing ping from coming here too.
             await asyncio.create_task(build._check(), context=Context())
             raise
 
@@ -209,9 +223,9 @@ class Build:
             await self._check()
 
     async def _check(self) -> None:
-        """An MCP session whose server was killed or has restarted says so only when it is used."""
+        """Pings each session, since a killed or restarted server shows only when it is used."""
         if not self.lost.done():
-            for error in filter(None, await asyncio.gather(*map(ping, self._sessions))):
+            for error in filter(None, await asyncio.gather(*map(_ping, self._sessions))):
                 self._lose(error)
 
     def _lose(self, error: Exception | None = None) -> None:
@@ -240,66 +254,51 @@ class Build:
             self.lost.remove_done_callback(start_clock)
 
 
-FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 5
-STABLE_SECONDS = 30  # a build that lasts this long resets the pause
-BUILD_SECONDS = 300  # for each build but the first
-WAIT_SECONDS = 10  # that a new task waits for the next build
+# MCP sessions. Every MCP client for LangChain is built on the SDK's `ClientSession`, and none
+# reports a session's death. So the sessions are found by their references, and pinged.
+
+# Errors that do not mean death: "no such method", and the timeouts of SDK 1 and SDK 2.
+_CODES_OF_THE_LIVING = (-32601, 408, -32001)
+# The search stops at these types. They lead to the rest of the process, and to its own sessions.
+_SHARED = (
+    type,
+    ModuleType,
+    FrameType,
+    Context,
+    logging.Logger,
+    asyncio.Future,
+    asyncio.AbstractEventLoop,
+)
 
 
-class Upkeep:
-    def __init__(self, make: Make) -> None:
-        self._make, self.build = make, Build(make)
-        self._renewed = asyncio.Event()
-        self._pause = FIRST_PAUSE_SECONDS
+def _sessions_held_by(*owners: object) -> list[Any]:
+    """Follows the owners' references, such as a generator's variables and a tool's closure."""
+    if not (sdk := sys.modules.get("mcp.client.session")):
+        return []
+    sessions, left = [], list(owners)
+    # Each function refers to the globals of its module, which are shared too.
+    seen = {id(getattr(module, "__dict__", None)) for module in list(sys.modules.values())}
+    while left:
+        each = left.pop()
+        if not gc.is_tracked(each) or id(each) in seen:
+            continue
+        seen.add(id(each))
+        kind = type(each)  # and not `isinstance`, which would wake a lazy proxy
+        if sdk.ClientSession in kind.__mro__:
+            sessions.append(each)
+        elif not issubclass(kind, _SHARED):
+            left += gc.get_referents(each)
+    return sessions
 
-    @property
-    def ready(self) -> bool:
-        return not self.build.lost.done()
 
-    async def start(self, resources: AsyncExitStack) -> None:
-        """Raises the error of the first build. `resources` closes the last build."""
-        await self.build.open()
-        resources.push_async_callback(self._close, asyncio.create_task(self._keep_up()))
-
-    async def for_a_task(self) -> Build:
-        """After the wait it gives the dead build, since the task may not need what has died."""
-        if not self.ready:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._renewed.wait(), WAIT_SECONDS)
-        return self.build
-
-    async def _keep_up(self) -> None:
-        while True:
-            began = time.monotonic()
-            await asyncio.wait([self.build.lost])
-            await self.build.close()
-            log.error(
-                "What the graph's factory opened has died, so the agent is not ready until the "
-                "factory succeeds again: %r",
-                self.build.error,
-            )
-            if time.monotonic() - began > STABLE_SECONDS:
-                self._pause = FIRST_PAUSE_SECONDS
-            self.build = await self._next_build()
-            self._renewed.set()
-            self._renewed.clear()
-            log.info("The graph's factory has succeeded again")
-
-    async def _next_build(self) -> Build:
-        last_problem = ""
-        while True:
-            await asyncio.sleep(self._pause)
-            self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
-            try:
-                async with asyncio.timeout(BUILD_SECONDS):
-                    await (build := Build(self._make)).open()
-                return build
-            except Exception as error:
-                problem = without_numbers(error) or "The graph's factory did not finish."
-                if last_problem != (last_problem := problem):
-                    log.warning("%s\nTrying again.", str(error) or problem)
-
-    async def _close(self, keeping: asyncio.Task[None]) -> None:
-        keeping.cancel()
-        await asyncio.wait([keeping])
-        await self.build.close()
+async def _ping(session: Any) -> Exception | None:
+    """The error that shows the session to be dead, if it is."""
+    try:
+        async with asyncio.timeout(ANSWER_SECONDS):
+            await session.send_ping()
+    except TimeoutError:
+        pass
+    except Exception as error:
+        if getattr(getattr(error, "error", None), "code", None) not in _CODES_OF_THE_LIVING:
+            return error
+    return None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from ..agent.card_rules import mesh_name
+from ..agent.card import mesh_name
 from ..errors import SetupError
 from ..mesh.client import Directory
 from ..mesh.common import Topics

@@ -7,13 +7,12 @@ import logging
 import os
 import shutil
 import threading
-import traceback
 from dataclasses import replace
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, NoReturn
 
 from ..agent.definition import Agent
+from ..agent.importing import user_traceback
 from ..agent.project import load_environment
 from ..app.process import load, run_to_end
 from ..app.runtime import Runtime, ServedAgent
@@ -158,12 +157,6 @@ class _OwnFrames(logging.Formatter):
     """Shows only the frames of the user's code in a traceback."""
 
     def formatException(self, ei: Any) -> str:
-        report = traceback.TracebackException(*ei)
-        libraries = (Path(__file__).parents[1], Path(os.__file__).parent)
-        report.stack[:] = [
-            frame
-            for frame in report.stack
-            if "site-packages" not in frame.filename
-            and not any(map(Path(frame.filename).is_relative_to, libraries))
-        ] or report.stack
+        if not (report := user_traceback(ei[1])).stack:  # the error is not the user's
+            return super().formatException(ei)
         return "".join(report.format()).rstrip()

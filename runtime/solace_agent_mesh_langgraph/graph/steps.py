@@ -11,7 +11,6 @@ from decimal import Decimal
 from enum import Enum
 from itertools import takewhile
 from pathlib import PurePath
-from traceback import TracebackException
 from typing import Any
 from uuid import UUID
 
@@ -22,7 +21,7 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.types import Command
 from pydantic import BaseModel
 
-from ..agent.importing import _keep_user_frames
+from ..agent.importing import user_traceback
 from ..auth.masking import mask, mask_text
 from ..engine.turn import Fence, TaskStopped
 from ..jsontext import dump
@@ -166,8 +165,7 @@ def excerpt(value: Any) -> str:
 
 def traceback_of(error: BaseException) -> str:
     """Gives only the user's frames. A long traceback loses its middle."""
-    report = TracebackException.from_exception(error, lookup_lines=False)
-    _keep_user_frames(report)
+    report = user_traceback(error)
     text = "\n".join(mask_text(part.rstrip("\n"), _MASKED_LENGTH) for part in report.format())
     half = MAX_TRACEBACK // 2
     return text if len(text) <= MAX_TRACEBACK else f"{text[:half]}\n…\n{text[-half:]}"

@@ -253,7 +253,7 @@ def _security_of(agent: Agent, settings: HttpSettings) -> Json:
             "securitySchemes": {"oidc": scheme},
             "security": [{"oidc": [*agent.required_scopes]}],
         }
-    if agent.auth and (written := (agent.project.auth or {}).get("openapi")):
+    if agent.auth and (written := agent.project.auth.get("openapi")):
         try:
             schemes = written["securitySchemes"]
             security = written.get("security") or [{name: []} for name in schemes]

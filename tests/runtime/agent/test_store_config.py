@@ -3,7 +3,7 @@ import json
 import pytest
 
 from solace_agent_mesh_langgraph.agent.project import read_project
-from solace_agent_mesh_langgraph.agent.project_checks import load_store_config, unknown_store_keys
+from solace_agent_mesh_langgraph.agent.project_checks import load_store_config, warnings
 from solace_agent_mesh_langgraph.errors import SetupError
 
 
@@ -22,7 +22,7 @@ def test_a_provider_is_kept_for_later_and_unknown_keys_are_named(project):
     index = {"embed": "openai:text-embedding-3-small", "dims": 1536}
     found = project(index=index | {"fields": None, "ann_index_config": {}}, ttl={"default_ttl": 1})
     assert load_store_config(found) == {"index": index, "ttl": {"default_ttl": 1}}
-    assert unknown_store_keys(found) == ["store.index.ann_index_config"]
+    assert [*warnings(found)] == ['"store.index.ann_index_config" is not used.']
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,10 @@ def test_a_provider_is_kept_for_later_and_unknown_keys_are_named(project):
         ({"index": {"embed": "a:b", "dims": "3"}}, '"store.index.dims" must be the size'),
         ({"index": {"embed": "a:b", "dims": 3, "fields": "x"}}, "a list of paths"),
         ({"index": {"embed": "./gone.py:embed", "dims": 3}}, "There is no ./gone.py"),
+        ({"index": {"embed": "a:b", "dims": 3, "distance_type": "far"}}, "cosine, l2 or"),
         ({"ttl": {"default_ttl": -1}}, "a number of minutes"),
+        ({"ttl": {"default_ttl": True}}, "a number of minutes"),
+        ({"ttl": {"refresh_on_read": "yes"}}, "true or false"),
     ],
 )
 def test_a_wrong_value_is_named(project, store, says):
