@@ -2,12 +2,12 @@
 
 import json
 import subprocess
-import sys
 
 import pytest
 from click.testing import CliRunner
 
 from solace_agent_mesh_langgraph.cli import main
+from tests.support.python import run_python
 
 GRAPH = "import re\nWORD = re.compile('a')\ninner = a.compile()\napp = b.compile(name='x')\n"
 LOCK = """\
@@ -185,4 +185,5 @@ def test_a_project_whose_graph_is_not_found_gets_nothing(tmp_path, name):
 
 def test_a_new_agents_test_passes_and_stays_out_of_the_image(init, tmp_path):
     assert "test_agent.py" in init({})[1][".dockerignore"].splitlines()
-    subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, check=True)
+    tested = run_python(["-m", "pytest", "-q"], cwd=tmp_path)
+    assert tested.returncode == 0, tested.stdout

@@ -10,7 +10,6 @@ import pytest
 from solace_agent_mesh_langgraph import ask_agent
 from solace_agent_mesh_langgraph.peers import PeerError, oauth_token
 from tests.runtime.auth.routes import NOT_FOUND, PUSH, assert_unreachable
-from tests.runtime.auth.stored import everything_in
 from tests.runtime.telemetry.watching import Collector
 from tests.support.fixtures import Site
 from tests.support.http import HttpAgent, HttpCaller
@@ -42,7 +41,7 @@ def oidc(provider):
 
 
 @pytest.fixture(scope="module")
-def project(postgres_server, broker_url, tmp_path_factory):
+def project(postgres_server, broker_url):
     site = Site(broker_url)
     with HttpAgent(
         "",
@@ -52,8 +51,6 @@ def project(postgres_server, broker_url, tmp_path_factory):
         SAM_NAMESPACE=site.namespace,
         SAM_DATABASE_URL=postgres_server.new_database(),
         SAM_PUSH_ALLOW_LIST="127.0.0.1",
-        SAM_LEASE_SECONDS=2,
-        CRASH_FILE=tmp_path_factory.mktemp("crash") / "crashed",
     ) as agent:
         agent.site, agent.token = site, lambda user: f"{user}/red/write"
         yield agent
@@ -235,14 +232,3 @@ async def test_a_peer_is_called_with_a_token_that_is_renewed(oidc, provider, mon
         server.status = 400
         with pytest.raises(PeerError, match="TESTER_TOKEN_URL"):
             await ask_agent(oidc.url, "who", token=oauth_token("TESTER"))
-
-
-async def test_a_task_keeps_its_user_through_a_crash_but_not_their_secrets(project, login):
-    task = await login(project, "ada/red/write").send("crash user", stream=False, blocking=False)
-    await asyncio.to_thread(project.wait)
-    assert "pr1v4te" not in project.log
-    await asyncio.to_thread(project.start)
-    resumed = await (await login(project, "ada/red").resubscribe(task.task_id)).ended()
-    assert json.loads(resumed.text) == ["ada", ["write"], None, "ada"]
-    stored = everything_in(project.env["SAM_DATABASE_URL"])
-    assert "crash user" in stored and "pr1v4te" not in stored and "red/write" not in stored

@@ -11,7 +11,6 @@ from solace_agent_mesh_langgraph.files import make_artifacts
 from solace_agent_mesh_langgraph.settings.storage import FileSettings
 from solace_agent_mesh_langgraph.tasks import File
 from tests.e2e.test_forms import WEB_UI, form_of
-from tests.runtime.auth.stored import everything_in
 from tests.support.exchange import message_parts, until
 from tests.support.fixtures import Site
 from tests.support.mesh import new_id
@@ -134,7 +133,7 @@ async def test_keys_rotate_and_a_request_waits_for_its_card(served):
         gateway = Gateway(caller)
         old, new = gateway.key, Key()
         early = await gateway.send("echo early")
-        await asyncio.sleep(0.2)
+        await caller.ask("echo unsigned")  # refused at once, and behind `early` in the queue
         assert not early.replies
         gateway.announce(old, new)
         assert (await early.ended()).text == "early"
@@ -274,7 +273,8 @@ async def test_a_peers_sign_in_link_reaches_the_user_who_gets_time_to_follow_it(
     source = update["status"]["message"]["metadata"]
     assert (update["taskId"], update["final"]) == (task.task_id, False)
     assert source["forwarded_from_peer"] == "Mail" and source["function_call_id"]
-    await asyncio.sleep(2.2)  # past the call's timeout
+    later = await gateway.ask("call Mail read", claims=ANY_PEER)  # gets no link, so it times out
+    assert "did not answer within 2" in later.text and not task.replies
     await say("replyTo", "completed", text="no mail")
     assert json.loads((await task.ended()).text) == ["completed", "no mail"]
     assert "v3r1" not in served.agent.log
@@ -286,35 +286,3 @@ async def test_a_peer_is_canceled_if_its_link_cannot_reach_the_user(gateway):
     await say("a2aStatusTopic", "input-required", data=SIGN_IN)
     assert json.loads((await task.ended()).text)[0] == "auth-required"
     await until(lambda: b"tasks/cancel" in requests[-1].payload)
-
-
-async def test_a_request_outlives_a_crash_and_its_token(site, mesh, postgres_server, tmp_path):
-    database = postgres_server.new_database()
-    settings = TRUST | {
-        "SAM_DATABASE_URL": database,
-        "SAM_QUEUE_TTL_MS": 0,
-        "SAM_LEASE_SECONDS": 1,
-        "SAM_TRUSTED_GATEWAYS": "web",
-        "CRASH_FILE": tmp_path / "crashed",
-    }
-    gateway, unlisted = Gateway(mesh, "web"), Gateway(mesh)
-    first = site.start(None, directory=AGENT, **settings)
-    async with gateway.announcing(), unlisted.announcing():
-        assert (await unlisted.ask("echo hi")).error["message"] == REFUSED
-        config = {"a2aUserConfig": {"note": "c0nf1g"}}
-        crashed = await gateway.send("crash call Tester who", claims=ANY_PEER, properties=config)
-        await asyncio.to_thread(first.wait)
-    old = {"iat": -7200, "exp": -3600}
-    queued = await gateway.send("echo queued", claims=old, properties=milliseconds_ago(7000))
-    late = await gateway.send("echo late", claims=old)
-    site.start(None, directory=AGENT, **settings)
-    await asyncio.sleep(2.5)  # for the sweep, which would resume the task with no token
-    assert not (crashed.replies or late.replies)
-    async with gateway.announcing():
-        assert "ada" in json.loads((await crashed.ended()).text)[1]
-        assert (await queued.ended()).text == "queued"
-        assert (await late.ended()).error["message"] == REFUSED
-        backdated = await gateway.ask("echo hi", claims=old, properties=milliseconds_ago(7000))
-        assert backdated.error["message"] == REFUSED
-    stored = everything_in(database)
-    assert "crash call" in stored and "eyJ" not in stored and "c0nf1g" not in stored

@@ -1,7 +1,5 @@
 """Settings and handlers that are refused at start, and the forms that handlers can take."""
 
-import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +14,7 @@ from solace_agent_mesh_langgraph.auth.user import AccessDenied
 from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.peers import oauth_token
 from solace_agent_mesh_langgraph.settings.config import Config
+from tests.runtime.cli.commands import command
 from tests.support.signing import oidc_provider
 
 AUDIENCE = {"SAM_HTTP_OIDC_AUDIENCE": "agent"}
@@ -58,12 +57,10 @@ async def test_a_provider_that_points_elsewhere_is_not_believed(change, caplog):
     assert "calls itself" in caplog.text or "is not HTTPS" in caplog.text
 
 
-def test_a_project_with_auth_may_listen_on_any_address(monkeypatch):
-    monkeypatch.setenv("SAM_TRANSPORTS", "http")
-    monkeypatch.setenv("SAM_HTTP_HOST", "0.0.0.0")
+def test_a_project_with_auth_may_listen_on_any_address():
     folder = Path(__file__).parent / "agents/project"
-    check = [sys.executable, "-m", "solace_agent_mesh_langgraph", "check", folder]
-    assert "has no problems" in subprocess.run(check, capture_output=True, text=True).stdout
+    checked = command("check", folder, SAM_TRANSPORTS="http", SAM_HTTP_HOST="0.0.0.0")
+    assert "has no problems" in checked.stdout
 
 
 async def test_with_nothing_to_verify_nothing_is_loaded_for_it(site, mesh):

@@ -1,8 +1,6 @@
 import io
 import json
 import os
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
@@ -12,6 +10,7 @@ from hypothesis import strategies as st
 
 from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.settings.environment import env_str, prepare_environment
+from tests.support.python import run_python
 
 
 def environment(**variables):
@@ -107,7 +106,7 @@ def test_a_script_started_by_the_entrypoint_strips_nothing_more(tmp_path):
     )
     with mock.patch.dict(os.environ, KEY="'\"inner\"'", SAM_NORMALIZE_ENV=""):
         prepare_environment(None)
-        output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+        output = run_python(["-c", script], cwd=tmp_path, env=dict(os.environ)).stdout
     assert output == '"inner" "file"\n'
 
 

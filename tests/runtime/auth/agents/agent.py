@@ -58,11 +58,10 @@ async def call(order, state):
 
 
 async def crash(order, state):
-    """Goes down once, and then does as the rest says."""
-    if not (crashed := Path(os.environ["CRASH_FILE"])).exists():
-        crashed.touch()
-        await asyncio.sleep(0.2)  # for a caller over HTTP to learn the task's id
-        os._exit(3)
+    """Waits to be killed on its first attempt, and then does as the rest says."""
+    if not (attempted := Path(os.environ["ATTEMPTS_DIR"], order)).exists():
+        attempted.touch()
+        await asyncio.Event().wait()
     return await run(order, state)
 
 
