@@ -254,6 +254,16 @@ class TaskStorage(PushConfigs, Protocol):
         """Deletes all of the conversation, branches included. Gives the copies that peers have."""
 
 
+def counted_periods(changed_after: float | None) -> tuple[float, float, float]:
+    """The moment, and the first whole minute and the first whole day from it on.
+
+    Both storages count ended tasks by the minute and by the day. So a total adds up the days, the
+    minutes before the first of them, and the few tasks before the first minute.
+    """
+    moment = max(changed_after or 0.0, 0.0)
+    return moment, -(-moment // 60) * 60, -(-moment // 86400) * 86400
+
+
 def start_retention(
     days: float, expire: Callable[[float], Awaitable[None]]
 ) -> asyncio.Task[None] | None:

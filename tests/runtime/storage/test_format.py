@@ -1,6 +1,5 @@
 """The stored format: what format 1 wrote, every later release must read."""
 
-import asyncio
 import json
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -12,8 +11,6 @@ from langgraph.types import Command
 
 from solace_agent_mesh_langgraph.errors import TaskError
 from solace_agent_mesh_langgraph.storage import codec
-from solace_agent_mesh_langgraph.storage.postgres import schema
-from solace_agent_mesh_langgraph.storage.postgres.database import Database
 from solace_agent_mesh_langgraph.tasks import (
     Content,
     File,
@@ -27,6 +24,7 @@ from solace_agent_mesh_langgraph.tasks import (
     TurnRecord,
     Usage,
 )
+from tests.runtime.storage.test_migrations import set_up_as
 from tests.runtime.storage.tools import ask, chain, note, query, request, run_turn
 
 CONTENT = Content(
@@ -105,12 +103,8 @@ def test_an_identity_is_one_more_key_of_format_1():
 
 
 @pytest.fixture
-async def schema_1(url, monkeypatch):
-    database = Database(url, 1, 30)
-    with monkeypatch.context() as patch:
-        patch.setattr(schema, "VERSION", 1)
-        await schema.prepare(database, lambda _: asyncio.sleep(0))
-    await database.close()
+async def schema_1(url):
+    await set_up_as(url, "1090418")
 
 
 async def test_a_database_of_format_1_resumes(url, schema_1, open_store):

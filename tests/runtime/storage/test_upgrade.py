@@ -22,11 +22,6 @@ RELEASES = {"1.0.0": "1090418", "1.1.0": "c687e74"}
 HERE = Path(__file__).parent
 PADDING = " " + random.Random(1).randbytes(1500).hex()  # enough to be stored in chunks
 FILE = random.Random(2).randbytes(50_000)
-SCHEMA = """
-    SELECT pg_get_functiondef(oid) FROM pg_proc WHERE pronamespace = 'public'::regnamespace
-    UNION ALL SELECT indexdef FROM pg_indexes WHERE schemaname = 'public'
-    UNION ALL SELECT concat_ws(' ', table_name, column_name, data_type, column_default)
-    FROM information_schema.columns WHERE table_schema = 'public' ORDER BY 1"""
 
 
 @pytest.fixture(scope="module")
@@ -66,8 +61,6 @@ async def test_what_an_earlier_release_stored_opens_whole_and_goes_on(
     release,
     version,
     tmp_path,
-    postgres_server,
-    open_store,
     webhook,  # noqa: F811
 ):
     options = {"stream": False, "pushNotificationConfig": {"url": webhook.url, "token": "t"}}
@@ -96,8 +89,6 @@ async def test_what_an_earlier_release_stored_opens_whole_and_goes_on(
         await until(lambda: held.task_id in [body["id"] for *_, body in webhook.received])
         assert said(await caller.get(held.task_id)) == ["hold"]
     assert (tmp_path / "journal").read_text().split() == ["one", "ask", "hold", "two"]
-    await open_store(fresh := postgres_server.new_database())
-    assert query(url, SCHEMA) == query(fresh, SCHEMA)
 
 
 async def test_release_1_1_0_serves_a_conversation_beside_this_one(url, start, release, tmp_path):

@@ -15,6 +15,7 @@ from solace_agent_mesh_langgraph.tasks import Content, Outcome, Request
 
 TABLES = [
     "sam_turns",
+    "sam_task_counts",
     "sam_conversations",
     "sam_leases",
     "sam_chunks",

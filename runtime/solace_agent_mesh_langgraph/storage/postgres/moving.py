@@ -37,12 +37,11 @@ _TABLES = [
     ),
     (
         """sam_turns (turn, agent, caller, task, conversation, thread_id, changed_at, request,
-            outcome, state, attempts, canceled, begun, paused)
-        VALUES (%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s = 1, %s = 1, %s = 1)""",
-        f"""SELECT :prefix || turn, :agent,
-            :prefix || origin || '/' || substr(conversation, 1, instr(conversation, '/') - 1),
+            outcome, state, attempts, canceled, begun, paused, followed)
+        VALUES (%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s = 1, %s = 1, %s = 1, %s = 1)""",
+        f"""SELECT :prefix || turn, :agent, :prefix || caller,
             :prefix || task, :prefix || conversation, :prefix || thread, changed_at, request,
-            outcome, state, attempts, canceled, begun AND {_FREE}, paused AND {_FREE}
+            outcome, state, attempts, canceled, begun AND {_FREE}, paused AND {_FREE}, followed
         FROM turns CROSS JOIN requests USING (number) LEFT JOIN outcomes USING (number)
         ORDER BY turns.number""",
     ),
@@ -124,7 +123,7 @@ class Move:
             await self._note_taken(db, postgres)
             names = {"agent": self._agent, "prefix": f"{self._agent}/"}
             for target, query in _TABLES:
-                await _insert(postgres, target, db.execute(query, names))
+                await _insert_in_bulk(postgres, target, db.execute(query, names))
             if has_items:
                 older = ((prefix, key, at) for prefix, key, _, _, at, *_ in self._items(db))
                 await _execute(postgres, _DELETE_OLDER, older)
@@ -180,6 +179,15 @@ def _as_jsonb(text: str) -> str:
 
 async def _insert(postgres: DatabaseConnection, target: str, rows: Iterable[Any]) -> None:
     await _execute(postgres, f"INSERT INTO {target} ON CONFLICT DO NOTHING", rows)
+
+
+async def _insert_in_bulk(postgres: DatabaseConnection, target: str, rows: Iterable[Any]) -> None:
+    """One statement takes a whole batch, since the tasks are counted after each statement."""
+    table, _, row_form = target.partition("VALUES")
+    for batch in _batches(rows):
+        values = ",".join([row_form] * len(batch))
+        statement = f"INSERT INTO {table} VALUES {values} ON CONFLICT DO NOTHING"
+        await postgres.execute(statement, [value for row in batch for value in row])
 
 
 async def _execute(postgres: DatabaseConnection, statement: str, rows: Iterable[Any]) -> None:

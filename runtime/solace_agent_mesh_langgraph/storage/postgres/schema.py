@@ -16,7 +16,7 @@ from .database import Database, describe, is_transient
 
 logger = logging.getLogger(__name__)
 
-VERSION = 6
+VERSION = 7
 # Ends a statement that writes. It fails with `OUTDATED` if this release is too old for the tables.
 IF_CURRENT, OUTDATED = f"WHERE sam_check_schema({VERSION})", "55SAM"
 
@@ -120,12 +120,28 @@ async def migrate(database: Database) -> None:
     if ours < 6:
         await _check_nothing_is_left_behind(database, schema, is_new=not ours)
     steps = await _langgraph_steps(database, "checkpoint_migrations", CHECKPOINT_MIGRATIONS)
-    for version in range(ours + 1, VERSION + 1):
-        script = files(__package__).joinpath(f"migrations/{version}.sql").read_text("utf-8")
-        table = "sam_migrations" if version == 1 else "sam_compatible_migrations"
-        steps.append(_step(table, version, script))
+    steps += _own_steps(ours)
     if steps:
         await _take(database, [f"SELECT set_config('search_path', {_SCHEMA}, true);", *steps])
+
+
+def _own_steps(current: int) -> list[str]:
+    """From the `current` version, which is 0 in a new database."""
+
+    def read(name: str) -> str:
+        return files(__package__).joinpath(name).read_text("utf-8")
+
+    scripts = {n: read(f"migrations/{n}.sql") for n in range(max(current, 1) + 1, VERSION + 1)}
+    if not scripts:
+        return []
+    schema, versions = read("schema.sql"), "sam_compatible_migrations"
+    scripts[VERSION] += schema[schema.index("-- Functions") :]
+    steps = [_step(versions, version, script) for version, script in scripts.items()]
+    if not current:  # the migrations then do nothing, unless an earlier release has got there first
+        skip = f"CREATE TABLE IF NOT EXISTS {versions} (v integer PRIMARY KEY);"
+        skip += f"INSERT INTO {versions} VALUES ({VERSION}) ON CONFLICT DO NOTHING"
+        steps.insert(0, _step("sam_migrations", 1, schema + skip))
+    return steps
 
 
 def outdated(reason: str) -> SetupError:

@@ -1,4 +1,4 @@
-"""The store on Postgres. The rules that replicas must agree on are in migrations/."""
+"""The storage on Postgres. The rules that replicas must agree on are in schema.sql."""
 
 import asyncio
 import json
@@ -36,6 +36,7 @@ from ..contract import (
     Outline,
     Span,
     StorageFull,
+    counted_periods,
     start_retention,
 )
 from ..saver import ChunkSaver, ThreadValues, uploads_in
@@ -50,7 +51,7 @@ from .store import PostgresStore
 
 _STARTUP_SECONDS = 10
 _RETENTION_BATCH = 100
-_MAX_BIGINT = 2**63 - 1
+_MOST_ROWS = 2**61  # an offset and a limit must add up to a bigint
 
 _TURNS = "SELECT request, outcome, attempts FROM sam_turns"
 _JSON_OF = """substr({0}, 1,
@@ -84,21 +85,32 @@ _IS_RECORDED = "SELECT FROM sam_turns WHERE turn = $1"
 _WAS_ERASED = f"SELECT FROM sam_erased_turns WHERE turn = $1 AND NOT EXISTS ({_IS_RECORDED})"
 _STORED_BYTES = """SELECT sum(pg_total_relation_size(oid)) FROM pg_class
     WHERE relnamespace = quote_ident(current_schema())::regnamespace AND relname IN (
-    'sam_turns', 'sam_conversations', 'sam_chunks', 'sam_push_configs', 'sam_peer_contexts',
-    'checkpoints', 'checkpoint_blobs', 'checkpoint_writes', 'store', 'store_vectors')"""
+    'sam_turns', 'sam_task_counts', 'sam_conversations', 'sam_chunks', 'sam_push_configs',
+    'sam_peer_contexts', 'checkpoints',
+    'checkpoint_blobs', 'checkpoint_writes', 'store', 'store_vectors')"""
 # An agent keeps the secret of its embedded database, so that a retry is still the same task.
 SECRET = """SELECT coalesce(
     (SELECT secret FROM sam_moves WHERE agent = $1 ORDER BY moved_at LIMIT 1), secret
 ) FROM sam_secret"""
-_TASKS = """
-    WITH last AS (
-        SELECT DISTINCT ON (conversation, task) turn, task, number, changed_at,
-            coalesce(state, CASE attempts WHEN 0 THEN 'submitted' ELSE 'working' END) AS state
-        FROM sam_turns WHERE caller = $1 AND ($2::text IS NULL OR conversation = $2)
-        ORDER BY conversation, task, number DESC
+# $1 is the caller, $2 a conversation, $3 a state, and $4, $8 and $9 come from `counted_periods`.
+# `few` looks at each turn of the conversation, or else at each unfinished turn. The rest come in
+# order from an index, and are counted already. OFFSET 0 keeps the planner from other indexes.
+_ENDED = """FROM sam_turns WHERE $2::text IS NULL AND caller = $1 AND changed_at >= $4
+    AND state IS NOT NULL AND NOT followed AND ($3::text IS NULL OR state = $3)"""
+_COUNTED = """SELECT coalesce(sum(tasks), 0)::bigint FROM sam_task_counts WHERE $2::text IS NULL
+    AND caller = sha256(convert_to($1, 'UTF8')) AND ($3::text IS NULL OR state = $3)"""
+_TASKS = f"""
+    WITH few AS (
+        SELECT turn, task, number, changed_at FROM (
+            SELECT * FROM sam_turns
+            WHERE conversation = $2::text OR $2::text IS NULL AND outcome IS NULL OFFSET 0
+        ) turns WHERE caller = $1 AND NOT followed AND changed_at >= $4 AND ($3::text IS NULL
+            OR coalesce(state, CASE attempts WHEN 0 THEN 'submitted' ELSE 'working' END) = $3)
     ), matches AS (
-        SELECT * FROM last
-        WHERE ($3::text IS NULL OR state = $3) AND ($4::float8 IS NULL OR changed_at >= $4)
+        SELECT * FROM few UNION ALL (
+            SELECT turn, task, number, changed_at {_ENDED}
+            ORDER BY changed_at DESC, number DESC LIMIT $5::bigint + $6::bigint
+        )
     ), sized AS (
         SELECT *, sum(size) OVER (ORDER BY changed_at DESC, number DESC) - size AS before
         FROM (SELECT * FROM matches ORDER BY changed_at DESC, number DESC OFFSET $5 LIMIT $6) m,
@@ -108,7 +120,11 @@ _TASKS = """
         ) measured
     )
     SELECT total, request, outcome, attempts
-    FROM (SELECT count(*) AS total FROM matches) counted
+    FROM (
+        SELECT (SELECT count(*) FROM few) + (SELECT count(*) {_ENDED} AND changed_at < $8)
+            + ({_COUNTED} AND span = 60 AND start >= $8::bigint AND start < $9::bigint)
+            + ({_COUNTED} AND span = 86400 AND start >= $9::bigint) AS total OFFSET 0
+    ) counted
     LEFT JOIN sized page ON before < $7
     LEFT JOIN sam_turns USING (turn)
     ORDER BY page.changed_at DESC, page.number DESC"""
@@ -278,15 +294,18 @@ class PostgresStorage:
         offset: int = 0,
         limit: int = 50,
     ) -> tuple[list[TurnRecord], int]:
+        moment, minute, day = counted_periods(changed_after)
         rows = await self.database.run(
             _TASKS,
             self._caller(origin, user_id),
             None if context_id is None else self._key(conversation_key(user_id, context_id)),
             None if state is None else key_segment(state),
-            changed_after,
-            min(offset, _MAX_BIGINT),
-            min(limit, _MAX_BIGINT),
+            moment,
+            min(offset, _MOST_ROWS),
+            min(limit, _MOST_ROWS),
             PAGE_BYTES,
+            minute,
+            day,
             timeout=SLOW_SECONDS,
         )
         return [decode_turn(*turn) for _, *turn in rows if turn[0]], rows[0][0]

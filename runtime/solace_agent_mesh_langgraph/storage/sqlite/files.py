@@ -21,7 +21,7 @@ from .database import RESERVE_BYTES
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 SUFFIX, MOVED_SUFFIX = ".sqlite", ".moved"
 _LOCK_AGAIN_SECONDS = 0.1
 
@@ -179,7 +179,7 @@ class FileLock:
 def connect(path: Path | None, *, new_agent: str | None = None) -> sqlite3.Connection:
     """With no path the database is private, and SQLite deletes it when it is closed.
 
-    Only whoever holds the lock names a `new_agent`, for which a missing file is made.
+    Only whoever holds the lock names a `new_agent`, whose file is made or upgraded.
     """
     if path and new_agent:
         create_privately(path)
@@ -194,6 +194,8 @@ def connect(path: Path | None, *, new_agent: str | None = None) -> sqlite3.Conne
             )
         if not version and new_agent:
             _create_tables(db, new_agent)
+        elif version < VERSION and new_agent:
+            _upgrade_tables(db, version)
         if new_agent:
             db.execute("PRAGMA journal_mode = WAL").close()
         db.executescript(
@@ -208,9 +210,23 @@ def connect(path: Path | None, *, new_agent: str | None = None) -> sqlite3.Conne
 
 
 def _create_tables(db: sqlite3.Connection, agent: str) -> None:
-    schema = files(__package__).joinpath("schema.sql").read_text("utf-8")
+    schema = _script("schema.sql")
     db.executescript(
         f"PRAGMA auto_vacuum = INCREMENTAL;BEGIN; {schema}; PRAGMA user_version = {VERSION}"
     )
     db.execute("INSERT INTO agent (key, secret) VALUES (?, ?)", (agent, secrets.token_bytes()))
     db.commit()
+
+
+def _upgrade_tables(db: sqlite3.Connection, version: int) -> None:
+    steps = "".join(_script(f"migrations/{n}.sql") for n in range(version + 1, VERSION + 1))
+    schema = _script("schema.sql")
+    triggers = schema[schema.index("\n-- Triggers") :]
+    db.executescript(
+        "PRAGMA temp_store = MEMORY; BEGIN IMMEDIATE;"  # /tmp may be read-only
+        f"{steps}{triggers}; PRAGMA user_version = {VERSION}; COMMIT"
+    )
+
+
+def _script(name: str) -> str:
+    return files(__package__).joinpath(name).read_text("utf-8")

@@ -1,4 +1,5 @@
--- Schema 1 of an agent's file. docs/storage-format.md describes it.
+-- The current schema of an agent's file, which docs/storage-format.md describes. A new file gets all
+-- of this. An older one gets its tables from migrations/, and then all from "Triggers" on.
 
 -- One row. `holder` is a random number that the serving process draws as it starts.
 CREATE TABLE agent (key TEXT NOT NULL, secret BLOB NOT NULL, holder INTEGER);
@@ -12,6 +13,7 @@ CREATE TABLE conversations (
 ) WITHOUT ROWID;
 
 -- A turn is in the hands of the process `holder`, which runs it if there is a `lease`.
+-- It is `followed` once its task has a later turn.
 CREATE TABLE turns (
     number INTEGER PRIMARY KEY,
     turn TEXT NOT NULL UNIQUE,
@@ -26,12 +28,27 @@ CREATE TABLE turns (
     canceled INTEGER NOT NULL DEFAULT 0,
     paused INTEGER NOT NULL DEFAULT 0,
     holder INTEGER,
-    lease INTEGER
+    lease INTEGER,
+    followed INTEGER NOT NULL DEFAULT 0,
+    caller TEXT AS (origin || '/' || substr(conversation, 1, instr(conversation, '/') - 1))
 );
 CREATE INDEX turns_by_task ON turns (task);
 CREATE INDEX turns_by_conversation ON turns (conversation);
 CREATE INDEX unfinished_turns ON turns (conversation) WHERE state IS NULL;
 CREATE INDEX paused_turns ON turns (conversation) WHERE paused;
+CREATE INDEX ended_tasks ON turns (caller, changed_at) WHERE state IS NOT NULL AND NOT followed;
+CREATE INDEX ended_tasks_by_state ON turns (caller, state, changed_at)
+    WHERE state IS NOT NULL AND NOT followed;
+
+-- How many of a caller's tasks have an outcome of this state, in the `span` seconds from `start`.
+CREATE TABLE task_counts (
+    caller TEXT,
+    span INTEGER,
+    start INTEGER,
+    state TEXT,
+    tasks INTEGER NOT NULL,
+    PRIMARY KEY (caller, span, start, state)
+) WITHOUT ROWID;
 
 -- Apart from their turns, since SQLite writes a whole row again to change one column.
 CREATE TABLE requests (number INTEGER PRIMARY KEY, request BLOB NOT NULL);
@@ -118,3 +135,43 @@ CREATE INDEX expiring_items ON items (expires_at) WHERE expires_at IS NOT NULL;
 
 -- Written and emptied again, to learn whether a full disk has room.
 CREATE TABLE trials (filling BLOB);
+
+-- Triggers keep `followed` and `task_counts` right. Inserting into this view changes a count.
+CREATE VIEW IF NOT EXISTS count_changes (caller, state, changed_at, change) AS
+SELECT NULL, NULL, NULL, NULL;
+CREATE TRIGGER IF NOT EXISTS change_count INSTEAD OF INSERT ON count_changes BEGIN
+    INSERT INTO task_counts VALUES
+        (new.caller, 60, CAST(new.changed_at AS INTEGER) / 60 * 60, new.state, new.change),
+        (new.caller, 86400, CAST(new.changed_at AS INTEGER) / 86400 * 86400, new.state, new.change)
+    ON CONFLICT (caller, span, start, state) DO UPDATE SET tasks = tasks + new.change;
+END;
+
+CREATE TRIGGER IF NOT EXISTS drop_empty_count AFTER UPDATE ON task_counts WHEN new.tasks = 0 BEGIN
+    DELETE FROM task_counts
+    WHERE caller = new.caller AND span = new.span AND start = new.start AND state = new.state;
+END;
+
+CREATE TRIGGER IF NOT EXISTS follow_earlier_turns AFTER INSERT ON turns BEGIN
+    UPDATE turns SET followed = 1 WHERE task = new.task AND number < new.number
+    AND NOT followed AND origin || conversation = new.origin || new.conversation;
+END;
+
+CREATE TRIGGER IF NOT EXISTS count_new_outcome AFTER UPDATE OF state, changed_at, followed ON turns
+WHEN new.state IS NOT NULL AND NOT new.followed BEGIN
+    INSERT INTO count_changes VALUES (new.caller, new.state, new.changed_at, 1);
+END;
+
+CREATE TRIGGER IF NOT EXISTS uncount_old_outcome AFTER UPDATE OF state, changed_at, followed ON turns
+WHEN old.state IS NOT NULL AND NOT old.followed BEGIN
+    INSERT INTO count_changes VALUES (old.caller, old.state, old.changed_at, -1);
+END;
+
+CREATE TRIGGER IF NOT EXISTS count_added_turn AFTER INSERT ON turns
+WHEN new.state IS NOT NULL AND NOT new.followed BEGIN
+    INSERT INTO count_changes VALUES (new.caller, new.state, new.changed_at, 1);
+END;
+
+CREATE TRIGGER IF NOT EXISTS uncount_deleted_turn AFTER DELETE ON turns
+WHEN old.state IS NOT NULL AND NOT old.followed BEGIN
+    INSERT INTO count_changes VALUES (old.caller, old.state, old.changed_at, -1);
+END;

@@ -44,6 +44,7 @@ from ..contract import (
     Outline,
     Record,
     Span,
+    counted_periods,
     start_retention,
 )
 from ..saver import ChunkSaver, ThreadValues, uploads_in
@@ -67,11 +68,16 @@ _ABANDONED = f"""SELECT number FROM {UNFINISHED} WHERE state IS NULL AND holder 
     ) ORDER BY number LIMIT ?2"""
 _COUNT_PAUSED = f"""SELECT count(*) FROM {PAUSED}
     WHERE paused AND thread NOT IN (SELECT thread FROM {UNFINISHED} WHERE state IS NULL)"""
-_LAST_TURNS = """FROM (
-        SELECT max(number) AS number, task, changed_at,
-            coalesce(state, CASE attempts WHEN 0 THEN 'submitted' ELSE 'working' END) AS state
-        FROM turns WHERE conversation BETWEEN ?1 AND ?2 AND origin = ?3 GROUP BY conversation, task
-    ) WHERE state = coalesce(?4, state) AND changed_at >= coalesce(?5, changed_at)"""
+# A list of tasks looks at each of a few turns: one conversation's, or else the unfinished ones.
+# The tasks that have ended come in order from an index, and are counted already.
+_FEW = """FROM {} AND caller = :caller AND NOT followed AND changed_at >= :moment AND (
+    :state IS NULL
+    OR coalesce(state, CASE attempts WHEN 0 THEN 'submitted' ELSE 'working' END) = :state)"""
+_IN_CONVERSATION = _FEW.format("turns INDEXED BY turns_by_conversation WHERE conversation = :chat")
+_NOT_ENDED = _FEW.format(f"{UNFINISHED} WHERE state IS NULL")
+_ENDED = """FROM turns WHERE caller = :caller AND changed_at >= :moment
+    AND state IS NOT NULL AND NOT followed"""
+_COUNTED = "SELECT coalesce(sum(tasks), 0) FROM task_counts WHERE caller = :caller"
 _TASK_BYTES = """SELECT sum(length(request) + coalesce(length(outcome), 0))
     FROM turns JOIN requests USING (number) LEFT JOIN outcomes USING (number) WHERE task = ?"""
 _SINCE = """SELECT number, state, attempts FROM turns WHERE conversation = ?
@@ -281,17 +287,22 @@ class SqliteStorage:
         offset: int = 0,
         limit: int = 50,
     ) -> tuple[list[TurnRecord], int]:
-        first = conversation_key(user_id, context_id or "")
-        last = first + "\x7f" if context_id is None else first  # keys are printable ASCII
-        filters = first, last, key_segment(origin), state and key_segment(state), changed_after
-        place = min(limit, _MAX_INTEGER), min(offset, _MAX_INTEGER)
+        wanted = {
+            "caller": f"{key_segment(origin)}/{key_segment(user_id)}",
+            "chat": conversation_key(user_id, context_id or ""),
+            "state": state and key_segment(state),
+            **dict(zip(("moment", "minute", "day"), counted_periods(changed_after), strict=True)),
+            "limit": min(limit, _MAX_INTEGER),
+            "offset": min(offset, _MAX_INTEGER),
+        }
+        counting, listing = _task_queries(
+            by_chat=context_id is not None, by_state=state is not None
+        )
 
         def read(db: Connection) -> tuple[list[tuple[bytes, bytes | None, int]], int]:
-            [(total,)] = db.execute(f"SELECT count(*) {_LAST_TURNS}", filters)
-            newest = "ORDER BY changed_at DESC, number DESC LIMIT ?6 OFFSET ?7"
-            found = db.execute(f"SELECT number, task {_LAST_TURNS} {newest}", filters + place)
+            [(total,)] = db.execute(counting, wanted)
             page, size = list[Any](), 0
-            for number, task in found.fetchall():
+            for _, number, task in db.execute(listing, wanted).fetchall():
                 if size < PAGE_BYTES:
                     page += db.execute(f"{RECORDS} WHERE number = ?", (number,))
                     size += db.execute(_TASK_BYTES, (task,)).fetchone()[0]
@@ -418,6 +429,24 @@ class SqliteStorage:
             for (conversation,) in expired:
                 await self.database.write(partial(erase_if_expired, conversation=conversation))
             await self.database.compact()
+
+
+def _task_queries(*, by_chat: bool, by_state: bool) -> tuple[str, str]:
+    """The statements for the total and for a page."""
+    of_state = " AND state = :state" if by_state else ""
+    sources = [_IN_CONVERSATION] if by_chat else [_NOT_ENDED, _ENDED + of_state]
+    counts = [f"SELECT count(*) {sources[0]}"]
+    if not by_chat:
+        counts += [
+            f"SELECT count(*) {_ENDED}{of_state} AND changed_at < :minute",
+            f"{_COUNTED}{of_state} AND span = 60 AND start >= :minute AND start < :day",
+            f"{_COUNTED}{of_state} AND span = 86400 AND start >= :day",
+        ]
+    rows = " UNION ALL ".join(f"SELECT changed_at, number, task {source}" for source in sources)
+    return (
+        "SELECT " + " + ".join(f"({each})" for each in counts),
+        f"{rows} ORDER BY changed_at DESC, number DESC LIMIT :limit OFFSET :offset",
+    )
 
 
 def _json_of(db: Connection, record: Record, number: int) -> bytes:
