@@ -15,6 +15,7 @@ from collections import OrderedDict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from hashlib import sha256
 from itertools import groupby
 from typing import Any, Generic, TypeVar
@@ -45,11 +46,6 @@ Part = Link | bytes | memoryview
 
 def chunk_link(chunk: bytes) -> Link:
     return Link(bytes([CHUNK]) + sha256(chunk).digest()[:_DIGEST_SIZE])
-
-
-def upload_link(kind: int, turn_id: str, start: int, content: bytes) -> Link:
-    """The digest tells two files apart if an erased turn's id is used again."""
-    return Link(_UPLOAD.pack(kind, turn_id.encode(), start, len(content), sha256(content).digest()))
 
 
 def upload_place(link: Link) -> tuple[str, int, int]:
@@ -155,8 +151,33 @@ class Upload:
     start: int
     content: bytes
 
+    @cached_property
+    def _digest(self) -> bytes:
+        return sha256(self.content).digest()
+
     def link(self, kind: int) -> Link:
-        return upload_link(kind, self.turn_id, self.start, self.content)
+        """The digest tells two files apart if an erased turn's id is used again."""
+        place = self.turn_id.encode(), self.start, len(self.content)
+        return Link(_UPLOAD.pack(kind, *place, self._digest))
+
+    def find_in(self, text: bytes, first: int) -> tuple[int, int, Link] | None:
+        """Where the file begins and ends in the text, in base64 or as it is, and its link.
+
+        It looks for the file's first bytes, since a search for megabytes is slow to set up.
+        """
+        size = len(self.content)
+        for kind, spell, length in (
+            (UPLOAD_AS_BASE64, b64encode, (size + 2) // 3 * 4),
+            (UPLOAD, bytes, size),
+        ):
+            head = spell(self.content[:48])
+            at = text.find(head, first, max(0, len(text) - length + len(head)))
+            if at < 0:
+                continue
+            wanted = spell(self.content)
+            if text.startswith(wanted, at) or (at := text.find(wanted, at)) >= 0:
+                return at, at + length, self.link(kind)
+        return None
 
 
 class TooLong(Exception):
@@ -267,14 +288,12 @@ class Splitter:
         return [self._chunk([whole[start : start + LARGEST_TEXT]]) for start in starts]
 
     def _around_upload(self, whole: memoryview, body: int) -> list[Part] | None:
-        for upload in self._uploads:
-            if len(upload.content) > len(whole) - body:
-                continue
-            text = whole.tobytes()
-            for kind in (UPLOAD, UPLOAD_AS_BASE64):
-                wanted = upload.content if kind == UPLOAD else b64encode(upload.content)
-                if (at := text.find(wanted, body)) >= 0:
-                    return [whole[:at], upload.link(kind), whole[at + len(wanted) :]]
+        fitting = [upload for upload in self._uploads if len(upload.content) <= len(whole) - body]
+        text = whole.tobytes() if fitting else b""
+        for upload in fitting:
+            if found := upload.find_in(text, body):
+                start, end, link = found
+                return [whole[:start], link, whole[end:]]
         return None
 
     def _grouped(self, items: list[Part]) -> list[Part]:

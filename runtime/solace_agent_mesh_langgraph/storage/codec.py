@@ -118,11 +118,12 @@ def decode_outline(request: bytes, outcome: bytes | None, attempts: int) -> Outl
     """Takes only the JSON of each record, which is the part before its zero byte."""
     turn = decode_turn(request, outcome, attempts)
     turn_id = turn.request.turn_id
-    replies = _spans(outcome, turn_id, "outcome") if outcome else []
-    return Outline(turn, _spans(request, turn_id, "request"), replies)
+    replies = file_spans(outcome, turn_id, "outcome") if outcome else []
+    return Outline(turn, file_spans(request, turn_id, "request"), replies)
 
 
-def _spans(text: bytes, turn_id: str, record: Record) -> list[Span | None]:
+def file_spans(text: bytes, turn_id: str, record: Record) -> list[Span | None]:
+    """Takes a record's JSON. A file that is only an address has no span."""
     places = (held and held["$"] for _, _, held, _ in decode_fields(text)["content"]["files"])
     return [each and Span(turn_id, record, len(text) + 1 + each[1], each[2]) for each in places]
 

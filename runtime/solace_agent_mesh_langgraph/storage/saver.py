@@ -52,6 +52,7 @@ from .chunks import (
     Upload,
     decode,
 )
+from .codec import file_spans
 
 Serialised = tuple[str, bytes]  # the serialiser's type, and its bytes
 Row = dict[str, Any]  # by column, with a value's `type` and `blob` among them
@@ -413,12 +414,16 @@ class ThreadValues:
 
 def uploads_in(request: Request, record: bytes) -> list[Upload]:
     """The request's files, largest first, to which checkpoints can link instead of copying."""
-    files = sorted((file.content or b"" for file in request.content.files), key=len, reverse=True)
-    return [
-        Upload(request.turn_id, record.index(content), content)
-        for content in files[:_LINKED_UPLOADS]
-        if len(content) >= SMALLEST_VALUE
-    ]
+    contents = [file.content or b"" for file in request.content.files]
+    if not any(len(content) >= SMALLEST_VALUE for content in contents):
+        return []
+    spans = file_spans(record[: record.index(0)], request.turn_id, "request")
+    uploads = (
+        Upload(span.turn_id, span.start, content)
+        for span, content in zip(spans, contents, strict=True)
+        if span and span.size >= SMALLEST_VALUE
+    )
+    return sorted(uploads, key=lambda upload: -len(upload.content))[:_LINKED_UPLOADS]
 
 
 def _roots(values: Iterable[Serialised]) -> dict[int, list[bytes]]:

@@ -1,10 +1,12 @@
 """Postgres stores what steps share once, and gives back the serialiser's very bytes."""
 
+import asyncio
 import base64
 import random
 from dataclasses import dataclass, replace
 from typing import Annotated
 
+import psycopg
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -21,7 +23,18 @@ from solace_agent_mesh_langgraph.storage import chunks
 from solace_agent_mesh_langgraph.storage.chunks import ChunkCache, LruCache
 from solace_agent_mesh_langgraph.tasks import Content, File
 from tests.runtime.storage.relay import Relay
-from tests.runtime.storage.tools import Log, chain, invoke, outcome, query, request, run_turn, saved
+from tests.runtime.storage.tools import (
+    Log,
+    chain,
+    invoke,
+    outcome,
+    query,
+    request,
+    run_turn,
+    saved,
+    until,
+    write,
+)
 
 SERDE = JsonPlusSerializer()
 VALUES = """SELECT blob FROM checkpoint_blobs UNION ALL SELECT blob FROM checkpoint_writes
@@ -287,3 +300,32 @@ async def test_a_branch_shares_the_conversations_history_and_leaves_nothing(url,
     state = await run_turn(await open_store(url), graph, None, request(branch="b"))
     assert [each.content for each in state["messages"][:20]] == said
     assert query(url, "SELECT count(*) FROM sam_chunks") == before
+
+
+@pytest.mark.parametrize("spell", [bytes, base64.b64encode])
+@pytest.mark.parametrize("size", [3000, 3001, 3002])
+def test_an_upload_is_found_after_text_that_begins_like_it(spell, size):
+    content = random.Random(size).randbytes(size)
+    upload, whole = chunks.Upload("t" * 32, 0, content), spell(content)
+    assert upload.find_in(whole, 0)[:2] == (0, len(whole))
+    assert upload.find_in(whole[:100] + whole + b"end", 0)[:2] == (100, 100 + len(whole))
+    assert upload.find_in(whole[:-5] + b"?" * 5000, 0) is None
+
+
+async def test_writes_that_come_together_share_a_statement(url, open_store):
+    lease = await (await open_store(url)).claim(request())
+    await asyncio.gather(*(write(lease) for _ in range(20)))
+    assert query(url, "SELECT writes, (SELECT count(*) FROM checkpoints) FROM sam_leases") == [
+        (2, 20)
+    ]
+
+
+async def test_a_write_is_stored_though_the_writer_that_carried_it_gives_up(url, open_store):
+    lease = await (await open_store(url)).claim(request())
+    with psycopg.connect(url) as blocker:
+        blocker.execute("SELECT FROM sam_leases FOR UPDATE")
+        carrier, carried = (asyncio.create_task(write(lease)) for _ in range(2))
+        await until(lambda: query(url, "SELECT 1 FROM pg_locks WHERE NOT granted"))
+        carrier.cancel()
+    assert await lease.checkpointer.aget_tuple(await carried)
+    await lease.finish(outcome())

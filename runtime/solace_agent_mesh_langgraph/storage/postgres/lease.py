@@ -1,15 +1,17 @@
 """A replica's hold on one thread. The database checks it inside every write.
 
-The writes are numbered and sent one at a time, and the lease's row has the last one's number. If a
-failover loses a write, the next finds a lower number there, and the lease is lost. The turn then
-goes on from what is stored, so nothing is built on rows that are gone.
+Statements that write are numbered and sent one at a time, and the lease's row has the last number.
+If a failover loses a write, the next finds a lower number there, and the lease is lost. The turn
+then goes on from what is stored, so nothing is built on rows that are gone.
 """
 
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count, islice
 from typing import Any
 
 from ...tasks import Outcome, TurnRecord
@@ -37,6 +39,18 @@ _NO_WRITE_IS_LOST = """NOT EXISTS (SELECT FROM sam_leases
     WHERE thread_id = $1 AND replica = $2 AND token = $3 AND writes < $4)"""
 
 
+_CALLS_AT_ONCE = 16
+
+
+@dataclass(eq=False)
+class _Call:
+    """A call of an SQL function, whose first three arguments name the lease."""
+
+    function: str
+    arguments: tuple[Any, ...]
+    result: Any = None
+
+
 class PostgresLease:
     def __init__(
         self,
@@ -52,6 +66,7 @@ class PostgresLease:
         self._database, self._replica, self._token, self._agent = database, replica, token, agent
         self._ended = False
         self._writing = asyncio.Lock()
+        self._unsent: dict[_Call, None] = {}  # in order
         self._sent = self._acknowledged = 0
         self._is_in_doubt = False  # whether the last write was given up, and may yet be stored
         self.turn = turn
@@ -72,20 +87,13 @@ class PostgresLease:
 
     async def finish(self, outcome: Outcome) -> None:
         request = self.turn.request
-        encoded = encode_outcome(outcome)
+        keys = f"{self._agent}/{request.turn_id}", f"{self._agent}/{request.conversation}"
+        ending = encode_outcome(outcome), outcome.state, outcome.ended_at
         # A beat that finds the lease gone from now on does not mean a takeover.
         self._replica.watch(self._token, None)
         try:
-            await self._call(
-                _NO_WRITE_IS_LOST,
-                "sam_finish",
-                f"{self._agent}/{request.turn_id}",
-                f"{self._agent}/{request.conversation}",
-                encoded,
-                outcome.state,
-                outcome.ended_at,
-                bool(request.branch),
-            )
+            call = _Call("sam_finish", (*keys, *ending, bool(request.branch)))
+            await self._send(_NO_WRITE_IS_LOST, [call])
             self._ended = True
         finally:
             self._replica.drop(self._token)
@@ -107,36 +115,57 @@ class PostgresLease:
         return await self._database.run(statement, *parameters)
 
     async def _write(self, function: str, *arguments: Any) -> Any:
-        async with self._writing:
-            self._sent += 1
-            try:
-                result = await self._call(_COUNTED, function, *arguments)
-            except asyncio.CancelledError:
-                self._is_in_doubt = True
-                raise
-            self._acknowledged, self._is_in_doubt = self._sent, False
-            return result
+        """Writes that come together share a statement, as a step's writes and checkpoint do."""
+        call = _Call(function, arguments)
+        self._unsent[call] = None
+        try:
+            await asyncio.sleep(0)  # lets the others of this tick join
+            async with self._writing:
+                while call in self._unsent:  # unless another writer has sent it
+                    await self._send_unsent()
+        finally:
+            self._unsent.pop(call, None)
+        return call.result
 
-    async def _call(self, condition: str, function: str, *arguments: Any) -> Any:
-        result = None
+    async def _send_unsent(self) -> None:
+        calls = list(islice(self._unsent, _CALLS_AT_ONCE))
+        self._sent += 1
+        try:
+            await self._send(_COUNTED, calls)
+        except asyncio.CancelledError:
+            self._is_in_doubt = True
+            raise
+        self._acknowledged, self._is_in_doubt = self._sent, False
+        for call in calls:
+            self._unsent.pop(call, None)
+
+    async def _send(self, condition: str, calls: list[_Call]) -> None:
+        """Gives each call its result, or raises `LeaseLost`."""
+        rows: Rows = []
         if not self._ended:
-            statement = _statement(condition, function, len(arguments))
-            counts = self._acknowledged, self._sent
+            functions = tuple((call.function, len(call.arguments)) for call in calls)
+            lease = *self._identity, self._acknowledged, self._sent
+            arguments = (argument for call in calls for argument in call.arguments)
             with suppress(Closed):
-                [(result,)] = await self._database.run(
-                    statement, *self._identity, *counts, *arguments
-                )
-        if result in (None, False):
+                statement = _statement(condition, functions)
+                rows = await self._database.run(statement, *lease, *arguments)
+        if not rows or None in rows[0] or False in rows[0]:
             if not self._ended:
                 self.stop("lost")
             raise LeaseLost(self.thread_id)
-        return result
+        for call, result in zip(calls, rows[0], strict=True):
+            call.result = result
 
 
-@cache
-def _statement(condition: str, function: str, arity: int) -> str:
-    arguments = ", ".join(f"${n}" for n in (1, 2, 3, *range(6, 6 + arity)))
-    return f"SELECT CASE WHEN {condition} THEN {function}({arguments}) END {IF_CURRENT}"
+@lru_cache
+def _statement(condition: str, functions: tuple[tuple[str, int], ...]) -> str:
+    """Calls the functions in order, each with so many arguments, if the condition holds."""
+    places = (f"${number}" for number in count(6))
+    calls = (
+        f"{function}({', '.join(['$1, $2, $3', *islice(places, arity)])})"
+        for function, arity in functions
+    )
+    return f"SELECT {', '.join(calls)} {IF_CURRENT} AND {condition}"
 
 
 # In each query $1 is the thread, and $2 the namespace. Checkpoints are in the order of their ids,
