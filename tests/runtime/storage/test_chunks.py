@@ -259,6 +259,7 @@ async def test_an_upload_is_sent_once_however_often_it_is_claimed(url, open_stor
     message = request(content=Content(files=[File("f", content=content)]), branch=branch)
     async with Relay(url) as relay:
         store = await open_store(relay.url)
+        relay.bytes_sent = relay.bytes_received = 0
         earlier = await store.claim(request(branch=branch))
         await store.accept(message)
         assert [await store.claim(message) for _ in range(3)] == [None] * 3

@@ -21,7 +21,7 @@ async def test_replicas_that_start_together_all_come_up(url, open_store):
     stores = await asyncio.gather(*(open_store(url) for _ in range(5)))
     assert all(store.ready for store in stores)
     assert query(url, "SELECT 1 FROM pg_index WHERE NOT indisvalid") == []
-    assert query(url, "SELECT v FROM sam_migrations") == [(1,), (5,)]
+    assert query(url, "SELECT v FROM sam_migrations ORDER BY v") == [(1,), (5,)]
 
 
 async def test_a_database_that_langgraph_has_set_up_works(url, open_store):

@@ -208,7 +208,8 @@ async def _langgraph_steps(database: Database, table: str, scripts: Sequence[str
 async def _take(database: Database, steps: list[str]) -> None:
     if steps:
         # One message is one transaction, which the server ends with no more help from us.
-        script = f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK});{''.join(steps)}"
+        script = "SET LOCAL client_min_messages = warning;"  # each notice would quote its script
+        script += f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK});{''.join(steps)}"
         await database.run_once(script, timeout=_MIGRATION_TIMEOUT)
 
 

@@ -465,6 +465,10 @@ END $$;
 -- Runs once for a statement, which may add or delete thousands of turns.
 CREATE OR REPLACE FUNCTION sam_count_turns() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
+    IF TG_OP = 'DELETE' THEN
+        -- Deletions take turns, or two of them could leave rows behind that only cancel each other.
+        PERFORM pg_advisory_xact_lock(sam_lock_key('counts of tasks'));
+    END IF;
     PERFORM sam_count(caller, state, min(changed_at), count(*) * TG_ARGV[0]::int)
     FROM turns WHERE state IS NOT NULL AND NOT followed
     GROUP BY caller, state, floor(changed_at)::bigint / 60;
