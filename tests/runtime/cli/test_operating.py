@@ -19,7 +19,7 @@ from solace_agent_mesh_langgraph.settings.storage import FileSettings
 from solace_agent_mesh_langgraph.tasks import Content, File, PeerContext, PushConfig
 from tests.runtime.cli.commands import command
 from tests.runtime.storage.conftest import either_url, open_store, url  # noqa: F401
-from tests.runtime.storage.test_upgrade import PADDING, said
+from tests.runtime.storage.releases import PADDING, said
 from tests.runtime.storage.tools import chain, note, outcome, query, request, run_turn, until
 from tests.runtime.telemetry.watching import Probe
 from tests.support import ROOT

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from solace_agent_mesh_langgraph.storage.contract import LeaseLost
-from tests.runtime.storage.test_upgrade import FILE, PADDING, said, start  # noqa: F401
+from tests.runtime.storage.releases import FILE, PADDING, said, start  # noqa: F401
 from tests.runtime.storage.tools import (
     chain,
     invoke,

@@ -11,10 +11,10 @@ from langgraph.types import Command
 
 from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.tasks import Content, File, PeerContext, PushConfig
+from tests.runtime.storage.releases import HERE, PADDING, said
 from tests.runtime.storage.test_contract import AWKWARD_TEXT
 from tests.runtime.storage.test_embedded import Document
 from tests.runtime.storage.test_store import ANN, embed, keys, open_memory, vector_server  # noqa: F401
-from tests.runtime.storage.test_upgrade import HERE, PADDING, said
 from tests.runtime.storage.tools import (
     ask,
     chain,

@@ -1,9 +1,6 @@
-"""Several replicas on one Postgres, and the faults that they live through."""
+"""Several replicas on one Postgres. Those that die or freeze are in tests/faults/storage."""
 
 import asyncio
-import signal
-import sys
-import time
 
 import psycopg
 import pytest
@@ -27,66 +24,7 @@ from tests.runtime.storage.tools import (
     until,
     write,
 )
-from tests.support import ROOT
 from tests.support.postgres import PgBouncer
-
-# Holds a thread and writes to it without a pause, until it is fenced out.
-WRITER = """
-import asyncio, sys
-from solace_agent_mesh_langgraph.settings.storage import StorageSettings
-from solace_agent_mesh_langgraph.storage import make_storage
-from solace_agent_mesh_langgraph.storage.contract import LeaseLost
-from tests.runtime.storage.tools import request, write
-
-async def main():
-    settings = StorageSettings(database_url=sys.argv[1], lease_seconds=1)
-    store = make_storage(settings, "Agent", "acme")
-    await store.open()
-    await store.accept(request("other", "accepted"))
-    lease = await store.claim(request("chat", "held"))
-    print("holding", flush=True)
-    try:
-        while True:
-            await write(lease)
-    except LeaseLost:
-        print(await lease.stopped, flush=True)
-
-asyncio.run(main())
-"""
-
-
-@pytest.fixture
-async def writer(url):
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-c", WRITER, url),
-        stdout=asyncio.subprocess.PIPE,
-        cwd=ROOT,
-    )
-    assert await process.stdout.readline() == b"holding\n"
-    yield process
-    if process.returncode is None:
-        process.kill()
-    await process.wait()
-
-
-async def test_a_killed_replicas_turns_are_taken_up(url, open_store, writer):
-    store = await open_store(url)
-    writer.kill()
-    abandoned = await until(lambda: store.abandoned(10))
-    assert [message.task_id for message in abandoned] == ["accepted", "held"]
-    assert (await store.claim(request())).turn == TurnRecord(abandoned[1], None, 2)
-
-
-async def test_a_frozen_replica_cannot_overwrite_its_successor(url, open_store, writer):
-    store, message = await open_store(url), request()
-    writer.send_signal(signal.SIGSTOP)
-    lease = await until(lambda: store.claim(message))
-    last = await write(lease)
-    writer.send_signal(signal.SIGCONT)
-    assert await writer.stdout.readline() == b"lost\n"
-    await writer.wait()
-    await lease.finish(outcome())
-    assert (await saved(store, message)).config == last
 
 
 async def test_turns_sent_to_two_replicas_at_once_run_one_by_one(url, open_store):
@@ -148,13 +86,6 @@ async def test_closing_frees_everything_at_once(url, open_store):
     assert (await staying.claim(held.turn.request)).turn.attempts == 1
 
 
-async def test_a_blocked_event_loop_keeps_its_leases(url, open_store):
-    store = await open_store(url, lease_seconds=2)
-    await store.claim(request())
-    time.sleep(3)
-    assert query(url, "SELECT seen_at + lease > now() FROM sam_replicas") == [(True,)]
-
-
 async def test_a_blocked_write_stalls_no_other_conversation_and_no_heartbeat(url, open_store):
     store = await open_store(url, pool_size=2)
     lease, other = await store.claim(request("slow")), await store.claim(request("slower"))
@@ -181,29 +112,6 @@ async def test_a_cancelled_claim_leaves_nothing_held(url, open_store):
     assert (await store.claim(message)).turn.attempts == 1
 
 
-@pytest.mark.parametrize("crash", [False, True])
-async def test_a_database_restart_loses_nothing_and_robs_nobody(
-    postgres_server, url, open_store, crash
-):
-    async with Relay(url) as relay:
-        owner = await open_store(relay.url, lease_seconds=4)
-        other = await open_store(url, lease_seconds=4)
-        lease = await owner.claim(request())
-        relay.cut_off = True
-        await asyncio.to_thread(postgres_server.stop, crash=crash)
-        await until(lambda: not other.ready)
-        meanwhile = asyncio.create_task(run_turn(other, chain(note), {"log": []}, request("new")))
-        finishing = asyncio.create_task(lease.finish(outcome()))
-        await asyncio.sleep(4)  # long enough for every lease to expire
-        await asyncio.to_thread(postgres_server.start)
-        await until(lambda: other.ready)
-        assert await other.claim(request()) is None
-        relay.cut_off = False
-        await finishing
-        assert (await meanwhile)["log"] == ["noted"]
-        await owner.close()
-
-
 async def test_a_lost_reply_does_nothing_twice(url, open_store):
     async with Relay(url) as relay:
         store, message, ending = await open_store(relay.url), request(), outcome()
@@ -225,27 +133,6 @@ async def test_a_lost_reply_does_nothing_twice(url, open_store):
         await losing(b"sam_add_peer_context", store.add_peer_context(message, peer))
         assert await losing(b"sam_erase", store.erase(message.conversation)) == [peer]
         await store.close()
-
-
-async def test_a_silent_connection_is_replaced(url, open_store):
-    async with Relay(url) as relay:
-        store = await open_store(relay.url, lease_seconds=1)
-        lease = await store.claim(request())
-        relay.silence()
-        await lease.finish(outcome())
-        before = query(url, "SELECT now()")
-        await until(lambda: query(url, "SELECT seen_at FROM sam_replicas") > before)
-        await store.close()
-
-
-async def test_closing_does_not_wait_for_a_database_that_is_away(postgres_server, url, open_store):
-    store = await open_store(url)
-    lease = await store.claim(request())
-    await asyncio.to_thread(postgres_server.stop)
-    finishing = asyncio.create_task(lease.finish(outcome()))
-    await store.close()
-    with pytest.raises(LeaseLost):
-        await finishing
 
 
 @pytest.mark.tools

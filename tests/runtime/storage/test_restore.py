@@ -5,7 +5,7 @@ import json
 import re
 
 from tests.manual.test_manual import ROOT, shell
-from tests.runtime.storage.test_upgrade import FILE, PADDING, said, start  # noqa: F401
+from tests.runtime.storage.releases import FILE, PADDING, said, start  # noqa: F401
 from tests.runtime.storage.tools import query, until
 
 

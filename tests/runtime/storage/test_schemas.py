@@ -7,7 +7,7 @@ import pytest
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 
 from solace_agent_mesh_langgraph.errors import SetupError
-from tests.runtime.storage.test_upgrade import PADDING, release, said, start  # noqa: F401
+from tests.runtime.storage.releases import PADDING, release, said, start  # noqa: F401
 from tests.runtime.storage.tools import chain, note, query, run_turn
 from tests.support import ROOT
 from tests.support.postgres import PASSWORD, USER
