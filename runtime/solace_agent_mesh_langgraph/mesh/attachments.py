@@ -27,7 +27,7 @@ class Attachments:
     request: Request
 
     async def fetch(self, content: Content, make_room: Callable[[int], Awaitable[None]]) -> Content:
-        """Any other URI stays a URI: the runtime fetches no address that a caller supplies."""
+        """Reads the files that are in SAM's store. Any other URI from a caller is not fetched."""
         user, context = self.request.user_id, self.request.context_id
         named = named_files(self.request)
         if len(content.files) + len(named) > MAX_FILES:
@@ -45,9 +45,10 @@ class Attachments:
         return replace(content, files=files)
 
     async def pack(self, outcome: Outcome) -> Outcome:
+        """Saves the answer's files, and the answer itself if it is too large for a message."""
         content = outcome.content
         if self.artifacts and content.files:
-            saved = [await self.save(file) for file in _kept_apart(content.files)]
+            saved = [await self._save(file) for file in _kept_apart(content.files)]
             content = replace(content, files=saved)
         elif any(file.content is not None for file in content.files):
             log.warning(
@@ -60,7 +61,28 @@ class Attachments:
                 raise TaskError("The agent's question is too large for a message on the mesh.")
         return replace(outcome, content=content)
 
-    async def save(self, file: File) -> File:
+    async def pack_for_workflow(self, outcome: Outcome) -> Outcome:
+        """As `pack`, but with the answer as the node's output file."""
+        route, content = self.request.route, outcome.content
+        if outcome.state == "input-required" and not route["forms"]:
+            raise TaskError(f"A workflow cannot answer the agent's question:\n\n{content.text}")
+        if outcome.state != "completed":
+            return outcome
+        value = _node_output(content, route["node"]["has_schema"])
+        if self.artifacts is None and route["sam2"]:  # SAM 2 takes the output inline
+            return await self.pack(replace(outcome, content=replace(content, data=[value])))
+        file = File(route["node"]["output_name"], "application/json", jsontext.encode(value))
+        saved = await self._save(file)
+        result = {
+            "type": "structured_invocation_result",
+            "status": "success",
+            "output_artifact_ref": {"name": saved.name, "version": version_of(str(saved.uri))},
+        }
+        packed = await self.pack(replace(outcome, content=replace(content, data=[])))
+        content = replace(packed.content, data=[result], files=[saved, *packed.content.files])
+        return replace(packed, content=content)
+
+    async def _save(self, file: File) -> File:
         if file.content is None:
             return file
         request = self.request
@@ -76,7 +98,7 @@ class Attachments:
             )
         files = [File("answer.md", "text/markdown", content.text.encode(errors="replace"))]
         files += [File("answer.json", "application/json", jsontext.encode(d)) for d in content.data]
-        saved = [await self.save(file) for file in files]
+        saved = [await self._save(file) for file in files]
         note = f"The answer is too long for a message, so it is in the file {saved[0].name}."
         return Content(note, [], saved + content.files)
 
@@ -101,7 +123,16 @@ def _size(content: Content, outcome: Outcome) -> int:
     return inline + len(jsontext.encode([content.text, content.data, questions]))
 
 
-def node_input(content: Content) -> Content:
+def node_input(content: Content, *, takes_messages: bool) -> Content:
+    """A graph that `takes_messages` gets no data whose only key is `text`: that is its message."""
+    content = _with_input_file(content)
+    match content.data:
+        case [{"text": _, **others}] if takes_messages and not others:
+            return replace(content, data=[])
+    return content
+
+
+def _with_input_file(content: Content) -> Content:
     """The input file becomes data. If it holds only `text`, that is also the message."""
     source = next((f for f in content.files if f.mime_type == "application/json"), None)
     if source is None or source.content is None:
@@ -117,28 +148,7 @@ def node_input(content: Content) -> Content:
     return Content(content.text, [value, *content.data], files)
 
 
-async def node_output(outcome: Outcome, attachments: Attachments) -> Outcome:
-    route, content = attachments.request.route, outcome.content
-    if outcome.state == "input-required" and not route["forms"]:
-        raise TaskError(f"A workflow cannot answer the agent's question:\n\n{content.text}")
-    if outcome.state != "completed":
-        return outcome
-    value = _output(content, route["node"]["has_schema"])
-    if attachments.artifacts is None and route["sam2"]:  # SAM 2 takes the output inline
-        return await attachments.pack(replace(outcome, content=replace(content, data=[value])))
-    file = File(route["node"]["output_name"], "application/json", jsontext.encode(value))
-    saved = await attachments.save(file)
-    result = {
-        "type": "structured_invocation_result",
-        "status": "success",
-        "output_artifact_ref": {"name": saved.name, "version": version_of(str(saved.uri))},
-    }
-    packed = await attachments.pack(replace(outcome, content=replace(content, data=[])))
-    content = replace(packed.content, data=[result], files=[saved, *packed.content.files])
-    return replace(packed, content=content)
-
-
-def _output(content: Content, has_schema: bool) -> Any:
+def _node_output(content: Content, has_schema: bool) -> Any:
     if content.data:
         return content.data[0]
     value = jsontext.json_or_text(content.text) if has_schema else None

@@ -1,7 +1,7 @@
-"""Sees what waits on the queue, through a direct copy of the topic of requests.
+"""Sees what waits on the queue, through direct copies of the messages that are sent to the agent.
 
-SAM sends cancels to that topic, so on the queue they would wait their turn. So would one user's
-request, behind another's flood.
+A cancel is carried out from its copy, since on the queue it would wait behind the backlog. And a
+replica learns from the copies that a user's request is behind another user's flood.
 """
 
 import asyncio
@@ -26,11 +26,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # A queued request beyond these bounds ends as canceled when it reaches the head of the queue.
-REMEMBERED_REQUESTS = 1000
-SMALL_BYTES = 8192
-LARGEST_COPY_BYTES = 100_000  # whose sender is looked at
+REMEMBERED_REQUESTS, REMEMBERED_BYTES = 1000, 8192
+LARGEST_COPY_BYTES = 100_000  # a larger copy is ignored
 LEAD_SECONDS = 0.1  # by which a copy may come before its request
-STEP, STEP_SECONDS = 5, 0.025
+STEP, STEP_SECONDS = 5, 0.025  # how fast a replica looks further ahead
 IDLE_SECONDS = 5
 
 
@@ -39,16 +38,26 @@ class Backlog:
         self, mesh: MeshContext, verifier: "Verifier | None", on_change: Callable[[], None]
     ) -> None:
         """`on_change` is called when `look_ahead` changes."""
-        self.look_ahead = 0  # how many requests to take early, to reach a crowded-out user's
-        self._mesh, self._verifier = mesh, verifier
+        self._mesh, self._verifier, self._on_change = mesh, verifier, on_change
         self._service, self._admission = mesh.engine.service, mesh.engine.admission
-        self._on_change = on_change
-        self._queued: deque[Message] = deque(maxlen=REMEMBERED_REQUESTS)
-        self._senders: set[str] = set()  # of the latest copies
-        self._look_until = 0.0
         self._is_watching = False
         self._watcher: asyncio.Task[None] | None = None
-        self._burst, self._burst_began = 0, 0.0
+        self._burst, self._burst_began = 0, 0.0  # copies whose requests may be under way
+        self._queued: deque[Message] = deque(maxlen=REMEMBERED_REQUESTS)
+        self._senders: set[str] = set()  # of the latest copies
+        self._reach, self._reach_until = 0, 0.0  # how far a replica looks ahead, and until when
+
+    @property
+    def look_ahead(self) -> int:
+        """How many requests to take beyond the capacity, to find those of other users.
+
+        A replica takes none until a user is crowded out, since what it takes is kept from the rest.
+        """
+        return self._reach if self._is_replica else LOOK_AHEAD
+
+    @property
+    def _is_replica(self) -> bool:
+        return self._mesh.engine.shared and self._mesh.queue_is_durable
 
     async def watch(self) -> Subscriber | None:
         self._is_watching = True
@@ -60,16 +69,17 @@ class Backlog:
             return None
 
     def watch_while_busy(self) -> None:
-        """Enough for a copy that works alone, whose queue is empty until long after that begins."""
+        """Enough for an agent that works alone: its queue is empty until long after it is busy."""
         if not self._is_watching and self._is_busy():
             self._is_watching = True
             self._watcher = asyncio.create_task(self._watch_until_idle())
 
-    async def close(self, *, keep_watching: bool) -> None:
+    async def prepare_for_drain(self) -> None:
+        """Watches to the end if tasks still run, since their cancels stay on the paused queue."""
         was_watching, self._is_watching = self._is_watching, True
         if self._watcher:
             self._watcher.cancel()
-        if keep_watching and not was_watching:
+        if not was_watching and self._mesh.queue_is_durable and self._mesh.engine.is_busy:
             with contextlib.suppress(TimeoutError):  # the broker is away
                 await asyncio.wait_for(self.watch(), 1)
 
@@ -87,7 +97,7 @@ class Backlog:
         return self._admission.is_full(under_way) or self._admission.is_short_of_memory
 
     def _wants(self, payload: bytes) -> bool:
-        """Runs on the client's thread, for every request to the agent."""
+        """Whether to read a copy. Runs on the client's thread, for every request to the agent."""
         if (now := time.monotonic()) - self._burst_began > LEAD_SECONDS:
             self._burst, self._burst_began = 0, now
         self._burst += 1
@@ -103,29 +113,12 @@ class Backlog:
                     self._verifier.check_cancel(message)
                 self._mesh.background.start(self._cancel(str(call.params["id"]), message))
             elif call.method.startswith("message/"):
-                if not self._senders:
-                    asyncio.get_running_loop().call_later(LEAD_SECONDS, self._consider_senders)
-                self._senders.add(user_of(message.properties))
-                if len(message.payload) <= SMALL_BYTES:
+                self._note_sender(user_of(message.properties))
+                if len(message.payload) <= REMEMBERED_BYTES:
                     self._queued.append(message)
 
-    def _consider_senders(self) -> None:
-        senders, self._senders = self._senders, set()
-        if self._admission.is_full() and any(map(self._admission.is_crowded_out, senders)):
-            self._look_until = time.monotonic() + LOOK_AHEAD / STEP * STEP_SECONDS
-            if not self.look_ahead:
-                self._look_further()
-
-    def _look_further(self) -> None:
-        """In small steps, or the replica that is first to look would take the whole backlog."""
-        self.look_ahead = 0
-        if time.monotonic() < self._look_until:
-            taken = max(self._admission.task_count - self._admission.capacity, 0)
-            self.look_ahead = min(taken + STEP, LOOK_AHEAD)
-            asyncio.get_running_loop().call_later(STEP_SECONDS, self._look_further)
-        self._on_change()
-
     async def _cancel(self, named: str, cancel: Message) -> None:
+        """Cancels the task where it runs, or else the queued request that would begin it."""
         requester = requester_of(cancel.properties)
         for task_id in task_ids(named):
             if await self._service.cancel(task_id, requester, may_be_queued=True):
@@ -133,7 +126,7 @@ class Backlog:
         needle = named.encode(errors="replace")
         for message in [each for each in self._queued if needle in each.payload]:
             with contextlib.suppress(RpcError):
-                call = read_call(message.payload, SMALL_BYTES)
+                call = read_call(message.payload, REMEMBERED_BYTES)
                 identity = self._verifier.identify(call, message) if self._verifier else None
                 if self._verifier and not identity:  # nothing is stored in a forged name
                     continue
@@ -141,3 +134,25 @@ class Backlog:
                 if request.task_id in task_ids(named):
                     channel = MeshChannel(self._mesh, request, message)
                     await self._service.cancel_queued(request, channel, requester)
+
+    def _note_sender(self, user_id: str) -> None:
+        if self._is_replica:
+            if not self._senders:  # judge later, when the queue has delivered what it can
+                asyncio.get_running_loop().call_later(LEAD_SECONDS, self._consider_senders)
+            self._senders.add(user_id)
+
+    def _consider_senders(self) -> None:
+        senders, self._senders = self._senders, set()
+        if self._admission.is_full() and any(map(self._admission.is_crowded_out, senders)):
+            self._reach_until = time.monotonic() + LOOK_AHEAD / STEP * STEP_SECONDS
+            if not self._reach:
+                self._reach_further()
+
+    def _reach_further(self) -> None:
+        """Goes in small steps, or the first replica to look would take the whole backlog."""
+        self._reach = 0
+        if time.monotonic() < self._reach_until:
+            taken = max(self._admission.task_count - self._admission.capacity, 0)
+            self._reach = min(taken + STEP, LOOK_AHEAD)
+            asyncio.get_running_loop().call_later(STEP_SECONDS, self._reach_further)
+        self._on_change()

@@ -1,4 +1,8 @@
-"""Decodes each message on the agent's queue, and hands it to the service."""
+"""Decodes each message on the agent's queue, and hands it to the engine's service.
+
+A request becomes a turn, whose `MeshChannel` replies. Reads, cancels, refusals and SAM's events
+about whole chats are answered here.
+"""
 
 import asyncio
 import contextlib
@@ -58,7 +62,7 @@ class Dispatcher:
     def on_message(self, message: Message) -> None:
         """Never waits, so that turns reach the service in the order in which they came."""
         if message.topic.startswith(self._mesh.topics.session_events):
-            self._start(on_session_event(self._mesh, message), message, None)
+            self._start(_on_session_event(self._mesh, message), message, None)
             return
         rpc_id = None
         try:
@@ -84,7 +88,7 @@ class Dispatcher:
                 self.verifier.check_cancel(message)
             self._start(self._cancel(call, message), message, call.id)
             return
-        # Before anything is looked up, or a forged repeat would get the stored answer.
+        # Verify before anything is looked up, or a forged repeat would get the stored answer.
         identity = self.verifier.admit(call, message) if self.verifier else None
         if call.method == "tasks/get":
             self._start(self._get(call, message), message, call.id)
@@ -100,10 +104,8 @@ class Dispatcher:
             # Users sign in with the project's `auth` only where HTTP is served.
             prefix = MESH_PREFIX if self._mesh.agent.auth else ""
             request.route["graph_user"] = prefix + request.user_id
-        channel, ttl_ms = (
-            MeshChannel(self._mesh, request, message),
-            self._mesh.settings.queue_ttl_ms,
-        )
+        channel = MeshChannel(self._mesh, request, message)
+        ttl_ms = self._mesh.settings.queue_ttl_ms
         self._service.submit(request, channel, ttl_ms=ttl_ms, redelivered=message.redelivered)
         message.payload = b""  # the request has all of it, and may be large
 
@@ -161,7 +163,7 @@ class Dispatcher:
         self._reply(message, jsonrpc.write_result(call.id, task))
 
     def _start(self, work: Coroutine[Any, Any, None], message: Message, rpc_id: RpcId) -> None:
-        """A message that stayed unacknowledged would take a place in the window for ever."""
+        """Refuses the message if `work` fails. Unacknowledged, it would stay in the window."""
 
         def settle(task: asyncio.Task[None]) -> None:
             del self._handling[task]
@@ -205,14 +207,14 @@ def _named_user(message: Message) -> Requester:
     return Requester(ORIGIN, user_of(message.properties))
 
 
-async def on_session_event(mesh: MeshContext, message: Message) -> None:
+async def _on_session_event(mesh: MeshContext, message: Message) -> None:
     try:
         event = jsontext.parse(message.payload)
     except ValueError:
         log.warning("Ignored a session event that is not JSON")
         event = None
     match event:
-        # Whichever agent the chat was with, it may have delegated to this one.
+        # Erase the chat whichever agent it was with, since that agent may have delegated to ours.
         case {
             "event_type": "session.deleted",
             "data": {"session_id": str(context_id), "user_id": str(named)},
@@ -220,21 +222,21 @@ async def on_session_event(mesh: MeshContext, message: Message) -> None:
             user_id = from_mesh(named)
             for peer in await mesh.engine.service.erase(conversation_key(user_id, context_id)):
                 copy = {"session_id": peer.context_id, "user_id": user_id, "agent_id": peer.agent}
-                await _send(mesh, "deleted", copy)
+                await _send_event(mesh, "deleted", copy)
         case {"event_type": "session.compact_request", "data": {"agent_id": agent} as asked} if (
             agent == mesh.agent.name
         ):
-            # Unanswered, the gateway would keep the user waiting for a minute.
+            # Refuse at once. With no answer, the gateway would keep the user waiting for a minute.
             refusal = {
                 "correlation_id": asked.get("correlation_id"),
                 "success": False,
                 "error_message": "This agent's graph manages its own history.",
             }
-            await _send(mesh, "compact_response", refusal)
+            await _send_event(mesh, "compact_response", refusal)
     message.ack()
 
 
-async def _send(mesh: MeshContext, action: str, data: Json) -> None:
+async def _send_event(mesh: MeshContext, action: str, data: Json) -> None:
     event = {
         "event_type": f"session.{action}",
         "event_id": uuid.uuid4().hex,

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import clock, jsontext
 from ..protocol import sam
-from ..protocol.jsonrpc import INVALID_REQUEST, RpcCall, RpcError, invalid_params, is_id
+from ..protocol.jsonrpc import INVALID_REQUEST, Json, RpcCall, RpcError, invalid_params, is_id
 from ..protocol.methods import read_content
 from ..tasks import MAX_ID_LENGTH, Content, Identity, Request, Requester, Route
 from ..user_ids import from_mesh
@@ -48,19 +48,12 @@ def read_request(
     *,
     may_have_waited: bool = True,
 ) -> Request:
-    """Unless it `may_have_waited` on the queue, its age shows how far its sender's clock lags."""
+    """Unless a message `may_have_waited` on the queue, its age shows its sender's clock lag."""
     if not is_id(call.id):
         reason = f"The request needs an id of up to {MAX_ID_LENGTH} characters, to name the task."
         raise RpcError(INVALID_REQUEST, reason)
-    sent = call.params.get("message")
-    if not isinstance(sent, dict) or not sent.get("parts"):
-        raise invalid_params("message must be an object with at least one part")
+    sent = _checked_message(call.params)
     metadata = sent.get("metadata") or {}
-    if not isinstance(metadata, dict):
-        raise invalid_params("message.metadata must be an object")
-    for name in ("contextId", "messageId", "taskId"):
-        if sent.get(name) not in (None, "") and not is_id(sent[name]):
-            raise invalid_params(f"message.{name} must be text of up to {MAX_ID_LENGTH} characters")
     node, parts = _without_node_request(sam.without_timestamp(sent["parts"]))
     content = sam.without_preamble(read_content(parts)) if parts else Content()
     task_id, properties = str(call.id), message.properties
@@ -94,7 +87,7 @@ def read_request(
 
 
 def task_ids(named: str) -> list[str]:
-    """What a cancel can mean. SAM 1.28 leaves the prefix off when it cancels after a timeout."""
+    """The tasks that a cancel can mean. After a timeout, SAM 1.28 cancels without the prefix."""
     return [named] if named.startswith(SUBTASK_PREFIX) else [named, SUBTASK_PREFIX + named]
 
 
@@ -116,19 +109,24 @@ def whole_number(value: Any) -> int | None:
     return int(str(value)) if re.fullmatch(r"[0-9]{1,18}", str(value)) else None
 
 
+def _checked_message(params: Json) -> Json:
+    sent = params.get("message")
+    if not isinstance(sent, dict) or not sent.get("parts"):
+        raise invalid_params("message must be an object with at least one part")
+    if not isinstance(sent.get("metadata") or {}, dict):
+        raise invalid_params("message.metadata must be an object")
+    for name in ("contextId", "messageId", "taskId"):
+        if sent.get(name) not in (None, "") and not is_id(sent[name]):
+            raise invalid_params(f"message.{name} must be text of up to {MAX_ID_LENGTH} characters")
+    return sent
+
+
 def _without_node_request(parts: Any) -> tuple[dict[str, Any] | None, Any]:
     """Gives the workflow node's request, if this is one, and the parts that remain."""
     match parts:
-        case [first, *rest] if _is_node(first):
-            return first["data"], [part for part in rest if not _is_reminder(part)]
+        case [{"data": {"type": "structured_invocation_request"} as node}, *rest]:
+            return dict(node), [part for part in rest if not _is_reminder(part)]
     return None, parts
-
-
-def _is_node(part: Any) -> bool:
-    match part:
-        case {"data": {"type": "structured_invocation_request"}}:
-            return True
-    return False
 
 
 def _is_reminder(part: Any) -> bool:
@@ -159,8 +157,9 @@ def _route(
 
 
 def _is_unattended(properties: dict[str, Any], context_id: str) -> bool:
-    """SAM 2 names the trigger. In SAM 1.28 the context shows it, to a peer of the target too.
+    """Whether no person is there to answer a question.
 
+    SAM 2 names the trigger. In SAM 1.28 the context's id shows it, to the target's peers too.
     An MCP client counts too: a model writes its calls, and nothing shows that a person agreed.
     """
     return (
@@ -171,7 +170,7 @@ def _is_unattended(properties: dict[str, Any], context_id: str) -> bool:
 
 
 def _trace(properties: dict[str, Any], metadata: dict[str, Any]) -> dict[str, str]:
-    """The caller's W3C trace context, or else one that stands for SAM 2's `traceId`."""
+    """The caller's W3C trace context, or else a context that is made from SAM 2's `traceId`."""
     for given in (properties, metadata):
         found = {name: str(given.get(name) or "") for name in ("traceparent", "tracestate")}
         context = {name: text for name, text in found.items() if _TRACE_FIELD.fullmatch(text)}

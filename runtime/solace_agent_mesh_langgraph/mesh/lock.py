@@ -13,7 +13,7 @@ from ..errors import SetupError
 from ..settings.serving import QueueNames
 from .solace import Connection, QueueLock, QueueMissing, QueueSpec, QueueTaken
 
-# For copies that hold a lock only in passing, as all replicas do at once after an outage.
+# How long to wait for copies that hold a lock only in passing, as all replicas do after an outage.
 PATIENCE_SECONDS, REPLICA_PATIENCE_SECONDS = 1.0, 3.0
 RETRY_SECONDS = 0.5
 MAX_REFUSALS = 180  # in a row, which takes 90 seconds
@@ -33,7 +33,7 @@ class AgentLock:
         create: bool,
         on_lost: Callable[[], None] = lambda: None,
     ) -> None:
-        """Unless it may `create` durable queues, it uses them only where they exist."""
+        """Without `create`, the lock uses durable queues only where they exist."""
         self.is_held = False
         self.is_durable = False  # whether the broker frees it as soon as its holder dies
         self._connection, self._names, self._on_lost = connection, names, on_lost
@@ -61,7 +61,7 @@ class AgentLock:
             await self.release()
             self._lost.clear()
             obstacle = await (self._join_replicas() if self._is_replica else self._take_alone())
-            if not self._lost.is_set():  # or an outage has spoiled the answer
+            if not self._lost.is_set():  # otherwise an outage has spoiled the answer
                 self.is_held = not obstacle
                 return obstacle
 
@@ -74,7 +74,7 @@ class AgentLock:
             await self._places.pop().close()
 
     async def _try_despite_refusals(self) -> str | None:
-        """A broker that is coming back may refuse for a while what it allowed before."""
+        """Retries a refusal, since a broker that is coming back may refuse what it once allowed."""
         for _ in range(MAX_REFUSALS):
             try:
                 return await self.try_acquire()
@@ -85,7 +85,7 @@ class AgentLock:
         return await self.try_acquire()
 
     async def _take_alone(self) -> str | None:
-        if await self._has_replicas():  # asked first too, so as not to hold up those that start
+        if await self._has_replicas():  # ask first, since our lock would hold up new replicas
             return REPLICAS
         if not await self._take_lock():
             return ANOTHER_COPY
@@ -114,7 +114,7 @@ class AgentLock:
         try:
             place = await self._get_in_line(self._names.lock, create=self._create)
         except QueueMissing:
-            if self.is_durable and self._create:  # other copies will take no temporary one
+            if self.is_durable and self._create:  # other copies would not see a temporary lock
                 raise
             self.is_durable = False
             return await self._take_temporary_lock()

@@ -1,4 +1,4 @@
-"""Everything that goes back to one caller on the mesh."""
+"""The way back to one caller on the mesh: status updates, forms, and the confirmed reply."""
 
 import asyncio
 import logging
@@ -6,9 +6,6 @@ import time
 import uuid
 from dataclasses import replace
 from functools import partial
-from typing import Any
-
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential
 
 from .. import clock
 from ..engine.answers import nobody_can_answer
@@ -19,21 +16,21 @@ from ..protocol.jsonrpc import INTERNAL_ERROR, Json, RpcError, write_error, writ
 from ..protocol.parts import data_part, file_part, text_part
 from ..tasks import Content, Outcome, Request, Requester, Route, TurnRecord
 from ..user_ids import AUTH_PREFIX, MESH_PREFIX
-from . import attachments, display
-from .attachments import Attachments
+from .attachments import Attachments, node_input
 from .common import MeshContext
-from .display import defuse, signal, split_undecided
+from .display import FORM_SECONDS, defuse, form, signal, split_undecided
 from .inbound import whole_number
 from .outbound import SamEncoder
 from .solace import Message, PublishError
 
 log = logging.getLogger(__name__)
 
-# Most tasks send something of their own sooner, which saves a message.
+# The first keep-alive waits this long. Most tasks send something sooner, which saves a message.
 FIRST_UPDATE_SECONDS = 0.2
 RETRY_REFUSED_SECONDS = 300
 # With no queue for the reply, the caller has gone, unless it is just restoring its subscriptions.
 RETRY_UNMATCHED_SECONDS = 5
+MAX_RETRY_PAUSE_SECONDS = 10
 MAX_DELTA_LENGTH = 200_000
 _ECHOED = ("a2aUserConfig", "clientId", "userId", "traceId")
 
@@ -83,9 +80,10 @@ class MeshChannel(ReplyChannel):
             self._update([data_part(data)])
 
     async def introduce(self, request: Request) -> Request:
-        """Keeps the graph from taking a user whom the mesh only names for one who signs in by HTTP.
+        """Chooses the id by which the graph knows a user whom the mesh names without proof.
 
-        A user with earlier tasks keeps their id, and so their memories, unless a namesake signs in.
+        Such a user must not pass for a namesake who signs in over HTTP. But while no namesake has
+        signed in, a user with earlier tasks keeps their earlier id, and so their memories.
         """
         if "graph_user" not in request.route:
             return request
@@ -101,11 +99,8 @@ class MeshChannel(ReplyChannel):
 
     async def fetch(self, content: Content) -> Content:
         content = await self._attachments.fetch(content, self._make_room)
-        if "node" not in self._route:
-            return content
-        content = attachments.node_input(content)
-        if self._mesh.agent.takes_messages and _only_text(content.data):
-            return replace(content, data=[])
+        if "node" in self._route:
+            return node_input(content, takes_messages=self._mesh.agent.takes_messages)
         return content
 
     async def _make_room(self, size: int) -> None:
@@ -118,17 +113,18 @@ class MeshChannel(ReplyChannel):
         if outcome.questions and nobody_can_answer(self._request):
             raise TaskError(f"Nobody is there to answer its question:\n\n{outcome.content.text}")
         if "node" in self._route:
-            return await attachments.node_output(outcome, self._attachments)
+            return await self._attachments.pack_for_workflow(outcome)
         return await self._attachments.pack(outcome)
 
     async def deliver(self, outcome: Outcome, *, repeated: bool) -> None:
-        if self.went_elsewhere:  # its caller has had that copy's reply
+        if self.went_elsewhere:  # the other copy has replied
             return
         self._stop_keeping_alive()
         self._stream(self._undecided)
         self._undecided = ""
         if self.streams:
-            # Once anything has streamed, the Web UI shows nothing of the final Task.
+            # Stream a repeated answer and the files too. Once anything has streamed, the Web UI
+            # shows nothing of the final Task.
             if repeated and outcome.state in ("completed", "input-required"):
                 self._stream(outcome.content.text)
             for file in outcome.content.files:
@@ -150,14 +146,14 @@ class MeshChannel(ReplyChannel):
 
     @property
     def _takes_any_task_for_success(self) -> bool:
-        """A workflow reads a Task's state, and ignores errors."""
+        """Whether the caller notices only errors. A workflow instead reads the Task's state."""
         return nobody_can_answer(self._request) and "workflow_name" not in self._request.metadata
 
     async def _open_form(self, outcome: Outcome) -> None:
         """The task stays open for SAM, but its turn is over: any replica can take the answer."""
         asked = TurnRecord(self._request, outcome)
         if await self._mesh.engine.service.is_open(asked):
-            part = data_part(display.form(self._request.turn_id, outcome))
+            part = data_part(form(self._request.turn_id, outcome))
             update = self._encoder.update([part], f"{self._request.turn_id}-form", "input-required")
             if await self._confirmed(self._status_topic, update):
                 await self._end(outcome)
@@ -168,7 +164,7 @@ class MeshChannel(ReplyChannel):
     async def _watch_form(self, outcome: Outcome) -> None:
         """Ends the task as a plain question if the form expires or the chat moves on."""
         engine, closing = self._mesh.engine, self._mesh.closing
-        while not closing.is_set() and clock.now() < outcome.ended_at + display.FORM_SECONDS:
+        while not closing.is_set() and clock.now() < outcome.ended_at + FORM_SECONDS:
             try:
                 await asyncio.wait_for(closing.wait(), self._mesh.settings.keep_alive_interval)
             except TimeoutError:
@@ -195,18 +191,22 @@ class MeshChannel(ReplyChannel):
             if isinstance(reply, RpcError)
             else write_result(rpc_id, reply)
         )
-        deliver = self._mesh.connection.deliver
-        try:
+        refused_at, pause = 0.0, 0.2
+        while True:
             try:
-                await deliver(topic, payload, self._echo)
+                await self._mesh.connection.deliver(topic, payload, self._echo)
             except PublishError as error:
-                if not error.unmatched:
+                if not refused_at and not error.unmatched:
                     log.warning("The broker refused a reply to %r: %s", topic, error)
-                await _RETRYING.copy()(deliver, topic, payload, self._echo)
-        except PublishError as error:
-            log.error("Gave up on a reply to %r: %s", topic, error)
-            return error
-        return None
+                refused_at = refused_at or time.monotonic()
+                patience = RETRY_UNMATCHED_SECONDS if error.unmatched else RETRY_REFUSED_SECONDS
+                if error.permanent or time.monotonic() - refused_at >= patience:
+                    log.error("Gave up on a reply to %r: %s", topic, error)
+                    return error
+            else:
+                return None
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, MAX_RETRY_PAUSE_SECONDS)
 
     def _stream(self, text: str) -> None:
         text = defuse(text)
@@ -222,7 +222,7 @@ class MeshChannel(ReplyChannel):
         self._mesh.connection.publish(self._status_topic, payload, self._echo)
 
     def _keep_alive(self, delay: float) -> None:
-        """Callers give up on a silent task, and cannot cancel it."""
+        """Sends empty updates, since callers give up on a silent task, and cannot cancel it."""
         if self._status_topic:
             self._timer = asyncio.get_running_loop().call_later(delay, self._send_keep_alive)
 
@@ -235,22 +235,3 @@ class MeshChannel(ReplyChannel):
         if not self._last_update or time.monotonic() - self._last_update >= interval * 0.9:
             self._update([])
         self._keep_alive(self._last_update + interval - time.monotonic())
-
-
-def _only_text(data: list[Any]) -> bool:
-    return len(data) == 1 and isinstance(data[0], dict) and data[0].keys() == {"text"}
-
-
-def _has_retried_enough(state: RetryCallState) -> bool:
-    error = state.outcome and state.outcome.exception()
-    unmatched = isinstance(error, PublishError) and error.unmatched
-    limit = RETRY_UNMATCHED_SECONDS if unmatched else RETRY_REFUSED_SECONDS
-    return (state.seconds_since_start or 0) >= limit
-
-
-_RETRYING = AsyncRetrying(
-    retry=retry_if_exception(lambda error: isinstance(error, PublishError) and not error.permanent),
-    wait=wait_exponential(multiplier=0.2, max=10),
-    stop=_has_retried_enough,
-    reraise=True,
-)

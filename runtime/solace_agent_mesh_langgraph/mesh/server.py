@@ -1,4 +1,8 @@
-"""Consumes the agent's queue, and publishes its card."""
+"""Puts one agent on the mesh: takes its lock, consumes its queue, and publishes its card.
+
+A copy is on standby while another copy has the lock, and has joined while it has a consumer. The
+queue's messages go to `dispatch`.
+"""
 
 import asyncio
 import itertools
@@ -9,7 +13,6 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 from .. import jsontext
-from ..engine.admission import LOOK_AHEAD
 from .backlog import Backlog
 from .common import MeshContext
 from .dispatch import SESSION_ACTIONS, Dispatcher
@@ -20,7 +23,6 @@ from .solace import ByteLimit, Consumer, Message, QueueMissing, QueueSpec, Queue
 
 log = logging.getLogger(__name__)
 
-QUIET_SECONDS = 0.25
 CLOSE_SECONDS = 2
 JOIN_AGAIN_SECONDS, TRIES_BEFORE_WARNING = 0.1, 10
 MIN_IN_TRANSIT, MAX_IN_TRANSIT = 2, 255
@@ -35,7 +37,6 @@ class MeshServer:
         self._keep_running = keep_running
         self._mesh, self._connection = mesh, mesh.connection
         self._engine, self._admission = mesh.engine, mesh.engine.admission
-        self._settings, self._topics = mesh.settings, mesh.topics
         self._requests = mesh.topics.request(mesh.agent.name)
         self._names = mesh.settings.queues_for(mesh.agent.name)
         self._wants_durable = mesh.settings.queue_type != "temporary"
@@ -50,14 +51,15 @@ class MeshServer:
         self._backlog = Backlog(mesh, self._dispatcher.verifier, self._fit_window)
         self._card = jsontext.encode(mesh.agent.card)
         self._instance = {"instance_id": uuid.uuid4().hex}
+        self._started = asyncio.Event()
+        self._serving: asyncio.Task[None] | None = None
         self._consumer: Consumer | None = None
         self._announcer: asyncio.Task[None] | None = None
-        self._serving: asyncio.Task[None] | None = None
-        self._has_started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._received = 0
-        self._had_backlog = self._is_paused = self._database_is_away = False
+        self._database_is_away = False
         self._engine.on_database_check = self._follow_database
         self._admission.on_change = self._fit_window
+
+    # Starting and stopping.
 
     @property
     def ready(self) -> bool:
@@ -65,17 +67,54 @@ class MeshServer:
         return (is_joined or self._engine.standby) and self._connection.connected
 
     async def start(self) -> None:
-        """Returns once this copy takes requests, or is on standby for another."""
+        """Returns once this copy takes requests, or is on standby for another copy."""
         if self._dispatcher.verifier:  # first, so that no trust card is missed
             await self._dispatcher.verifier.start(self._is_consuming)
         if self._engine.shared and self._wants_durable:
             await self._backlog.watch()
         serving = self._serving = asyncio.create_task(self._serve())
-        endings: list[asyncio.Future[Any]] = [serving, self._has_started]
-        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        serving.add_done_callback(lambda _: self._started.set())
+        await self._started.wait()
         if serving.done():
             serving.result()
         self._keep_running(asyncio.wait_for(serving, None))
+
+    async def stop_taking(self) -> None:
+        """Called once the engine has begun to drain."""
+        if self._announcer:
+            self._announcer.cancel()
+        if not self._consumer:
+            if self._serving:
+                self._serving.cancel()
+            return
+        await self._backlog.prepare_for_drain()
+        if self._mesh.queue_is_durable:
+            self._pause_or_resume()
+        else:
+            # Take all that a temporary queue holds and tell the callers, since it ends with us.
+            self._consumer.take_the_rest()
+            removal = self._instance | {"removed": "true"}
+            self._connection.broadcast(self._mesh.topics.cards, self._card, removal)
+
+    async def close(self) -> None:
+        self._mesh.closing.set()
+        try:
+            async with asyncio.timeout(CLOSE_SECONDS):
+                if self._consumer:
+                    await self._consumer.wait_for_the_rest()
+                while self._mesh.background or self._admission.task_count:
+                    await asyncio.sleep(0.01)
+        except TimeoutError:
+            log.warning("Closing with work still unfinished")
+        await self._mesh.background.close(0)
+        self._admission.on_change = lambda: None
+        if self._serving:
+            self._serving.cancel()
+        if self._consumer:
+            await self._consumer.close()
+        await self._lock.release()  # last, so that a successor finds all that was given back
+
+    # Joining the mesh, and standing by.
 
     async def _serve(self) -> NoReturn:
         while True:
@@ -92,7 +131,7 @@ class MeshServer:
                 obstacle,
             )
         self._engine.standby, self._mesh.follows_another_copy = True, not self._engine.shared
-        self._note_started()
+        self._started.set()
         if self._announcer:
             self._announcer.cancel()
         consumer, self._consumer = self._consumer, None
@@ -104,23 +143,50 @@ class MeshServer:
             if self._consumer or self._engine.draining or not self._lock.is_held:
                 return
             try:
-                self._consumer = await self._consume()
+                self._consumer = await self._choose_queue()
                 break
-            except QueueTaken:  # while two queues exist, each gets its own copy of every request
+            except QueueTaken:  # a second queue would get its own copy of every request
                 if tries >= TRIES_BEFORE_WARNING:
                     await self._stand_by(ON_TEMPORARY_QUEUE)
-            # Wait a random moment: replicas that probe at once take each other for such a copy.
+            # Wait a random moment: two replicas that probe the temporary queue at once would each
+            # take the other for a copy that runs on it.
             await asyncio.sleep(random.uniform(0.5, 1.5) * JOIN_AGAIN_SECONDS)
         self._engine.add_origin(ORIGIN, lambda request: MeshChannel(self._mesh, request))
-        self._engine.standby = self._is_paused = False
-        self._note_started()
+        self._engine.standby = False
+        self._started.set()
         self._warn_of_the_lock()
         self._announcer = asyncio.create_task(self._announce())
         log.info("%s is on the mesh, at %s", self._mesh.agent.name, self._requests)
 
-    def _note_started(self) -> None:
-        if not self._has_started.done():
-            self._has_started.set_result(None)
+    async def _choose_queue(self) -> Consumer:
+        """Falls back to a temporary queue, unless SAM_QUEUE_TYPE demands the durable queue."""
+        temporary = QueueSpec(self._names.temporary)
+        if not self._wants_durable:
+            return await self._consume(temporary)
+        try:
+            durable = QueueSpec(self._names.durable, shared=True, after_temporary=temporary.name)
+            return await self._consume(durable)
+        except QueueMissing as refusal:
+            if self._mesh.settings.queue_type:
+                raise
+            consumer = await self._consume(temporary)
+            log.warning(
+                "%s Until then the agent uses a temporary queue: requests that are sent while it "
+                "is down are lost, and only one copy can work. SAM_QUEUE_TYPE=temporary accepts "
+                "that.",
+                refusal,
+            )
+            return consumer
+
+    async def _consume(self, queue: QueueSpec) -> Consumer:
+        self._mesh.queue_is_durable = queue.shared
+        events = [self._mesh.topics.session_events + action for action in SESSION_ACTIONS]
+        fitting = self._admission.buffer_bytes // self._engine.settings.max_request_bytes
+        in_transit = min(max(fitting, MIN_IN_TRANSIT), MAX_IN_TRANSIT)
+        limit = ByteLimit(lambda: self._admission.room, in_transit)
+        return await self._connection.consume(
+            queue, [self._requests, *events], self._on_message, self._window, limit
+        )
 
     def _warn_of_the_lock(self) -> None:
         if self._lock.is_durable and not self._wants_durable:
@@ -136,83 +202,30 @@ class MeshServer:
                 self._names.lock,
             )
 
-    async def stop_taking(self) -> None:
-        if self._announcer:
-            self._announcer.cancel()
-        if not self._consumer:
-            if self._serving:
-                self._serving.cancel()
-            return
-        # A cancel would wait on the paused queue, while its task ran on.
-        await self._backlog.close(
-            keep_watching=self._mesh.queue_is_durable and self._engine.is_busy
-        )
-        if self._mesh.queue_is_durable:
-            self._pause_or_resume()
-        else:
-            # A temporary queue dies with us, so take all that it holds and tell the callers.
-            self._had_backlog = self._consumer.may_have_backlog
-            self._fit_window()
-            self._connection.broadcast(
-                self._topics.cards, self._card, self._instance | {"removed": "true"}
-            )
+    async def _announce(self) -> None:
+        while True:
+            if self._lock.is_held:
+                self._connection.broadcast(self._mesh.topics.cards, self._card, self._instance)
+            await asyncio.sleep(self._mesh.settings.discovery_interval)
 
-    async def close(self) -> None:
-        self._mesh.closing.set()
-        try:
-            async with asyncio.timeout(CLOSE_SECONDS):
-                await self._wait_until_idle()
-        except TimeoutError:
-            log.warning("Closing with work still unfinished")
-        await self._mesh.background.close(0)
-        self._admission.on_change = lambda: None
-        if self._serving:
-            self._serving.cancel()
+    # How much to take from the queue.
+
+    def _on_message(self, message: Message) -> None:
+        self._dispatcher.on_message(message)
+        self._backlog.watch_while_busy()
+
+    @property
+    def _window(self) -> int:
+        """How many messages may be unacknowledged; 0 for no bound."""
+        capacity = self._admission.capacity
+        return capacity and capacity + self._backlog.look_ahead
+
+    def _fit_window(self) -> None:
         if self._consumer:
-            await self._consumer.close()
-        await self._lock.release()  # last, so that a successor finds all that was given back
-
-    async def _wait_until_idle(self) -> None:
-        received = -1 if self._had_backlog else self._received
-        while received != self._received:
-            received = self._received
-            await asyncio.sleep(QUIET_SECONDS)
-        while self._mesh.background or self._admission.task_count:
-            await asyncio.sleep(0.01)
-
-    async def _consume(self) -> Consumer:
-        events = [self._topics.session_events + action for action in SESSION_ACTIONS]
-        topics = [self._requests, *events]
-        fitting = self._admission.buffer_bytes // self._engine.settings.max_request_bytes
-        in_transit = min(max(fitting, MIN_IN_TRANSIT), MAX_IN_TRANSIT)
-
-        async def consume(queue: QueueSpec) -> Consumer:
-            self._mesh.queue_is_durable = queue.shared
-            limit = ByteLimit(lambda: self._admission.room, in_transit)
-            return await self._connection.consume(
-                queue, topics, self._on_message, self._window, limit
-            )
-
-        names = self._names
-        if not self._wants_durable:
-            return await consume(QueueSpec(names.temporary))
-        try:
-            return await consume(QueueSpec(names.durable, True, after_temporary=names.temporary))
-        except QueueMissing as refusal:
-            if self._settings.queue_type:
-                raise
-            consumer = await consume(QueueSpec(names.temporary))
-            log.warning(
-                "%s Until then the agent uses a temporary queue: requests that are sent while it "
-                "is down are lost, and only one copy can work. SAM_QUEUE_TYPE=temporary accepts "
-                "that.",
-                refusal,
-            )
-            return consumer
+            self._consumer.set_window(self._window)
 
     def _follow_database(self, is_away: bool) -> None:
-        """No other replica could take from a temporary queue, so that one goes on."""
-        if not self._mesh.queue_is_durable:
+        if not self._mesh.queue_is_durable:  # no other replica could take the requests
             return
         if is_away and not self._database_is_away:
             log.warning("Leaving requests to other replicas until the database is back")
@@ -224,37 +237,11 @@ class MeshServer:
     def _pause_or_resume(self) -> None:
         if not (self._consumer and self._mesh.queue_is_durable):
             return
-        was_paused = self._is_paused
-        self._is_paused = self._engine.draining or self._database_is_away or not self._lock.is_held
-        if self._is_paused and not was_paused:
+        if self._engine.draining or self._database_is_away or not self._lock.is_held:
             self._consumer.pause()
-        elif was_paused and not self._is_paused:
+        else:
             self._consumer.resume()
 
     def _is_consuming(self) -> bool:
-        is_taking = self.ready and self._consumer is not None and not self._is_paused
+        is_taking = self.ready and self._consumer is not None and not self._consumer.is_paused
         return is_taking and not self._admission.is_short_of_memory
-
-    def _on_message(self, message: Message) -> None:
-        self._received += 1
-        self._dispatcher.on_message(message)
-        self._backlog.watch_while_busy()
-
-    @property
-    def _window(self) -> int:
-        """A replica takes little ahead, since what it takes is kept from the others."""
-        capacity, is_durable = self._admission.capacity, self._mesh.queue_is_durable
-        if self._engine.draining and not is_durable:
-            return 0
-        is_replica = is_durable and self._engine.shared
-        return capacity and capacity + (self._backlog.look_ahead if is_replica else LOOK_AHEAD)
-
-    def _fit_window(self) -> None:
-        if self._consumer:
-            self._consumer.set_window(self._window)
-
-    async def _announce(self) -> None:
-        while True:
-            if self._lock.is_held:
-                self._connection.broadcast(self._topics.cards, self._card, self._instance)
-            await asyncio.sleep(self._settings.discovery_interval)

@@ -37,8 +37,9 @@ class Verifier:
         self._mesh, self._dispatch = mesh, dispatch
         self._keys = GatewayKeys(mesh.auth.trusted_gateways)
         self._required = mesh.agent.required_scopes
-        self._awaited: dict[str, float] = {}  # since when, by the error that names the key
-        self._held: dict[Message, tuple[float, float]] = {}  # that time, and its `_queued_after`
+        self._awaited: dict[str, float] = {}  # since when each key is awaited, by its error
+        # For each message that waits for a key: since when, and `_queued_after` when it came.
+        self._held: dict[Message, tuple[float, float]] = {}
         self._quiet_since = time.time()
         # Whatever the queue delivers for the first time came to it after this moment.
         self._queued_after = 0.0
@@ -126,13 +127,13 @@ class Verifier:
         return Identity(user, user, held, names_in(claims.get("roles")), name, email)
 
     def _awaited_since(self, key: UnknownKey) -> float:
-        """One wait for each key, or the backlog that a retired key signed would hold up all."""
+        """Messages with one key share a wait, or a retired key's backlog would hold up others."""
         if len(self._awaited) >= MAX_AWAITED_KEYS:
             self._awaited.clear()
         return self._awaited.setdefault(str(key), time.time())
 
     def _may_wait(self, since: float) -> bool:
-        if self._mesh.engine.draining and not self._mesh.queue_is_durable:  # which is about to go
+        if self._mesh.engine.draining and not self._mesh.queue_is_durable:  # the queue ends soon
             return False
         return time.time() < since + self._keys.round_seconds + CARD_DELAY_SECONDS
 

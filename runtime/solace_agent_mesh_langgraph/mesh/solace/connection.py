@@ -14,7 +14,7 @@ from .login import ACCESS_TOKEN, Login, keep_fresh, token_source
 from .message import Message
 from .native import ClientError, SessionEvent, in_thread
 from .publisher import OutgoingMessage, Publisher
-from .receivers import Consumer, QueueLock, Subscriber
+from .receivers import Consumer, QueueLock, Receiver, Subscriber
 from .session import Session
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,6 @@ RETRY_SECONDS = 1.0
 GIVE_UP_SECONDS = 90.0
 
 Properties = Mapping[str, Any] | None
-Receiver = Consumer | Subscriber | QueueLock
 
 
 class Connection:
@@ -57,7 +56,7 @@ class Connection:
     async def open(
         self, wait: float = 0, if_away: Callable[[], Awaitable[None]] | None = None
     ) -> None:
-        """Waits that many seconds for a broker that is away, and calls `if_away` at each miss."""
+        """Waits `wait` seconds for a broker that is away, and calls `if_away` at each miss."""
 
         async def connect() -> None:
             try:
@@ -265,7 +264,7 @@ class Connection:
             self._has_failed.set()
 
     async def _follow_rotations(self) -> None:
-        """The client reconnects with the login that its session began with, and takes no other."""
+        """Replaces an offline session whose secrets have changed: it would retry the old ones."""
         while True:
             await self._offline.wait()
             if self._login.is_outdated():

@@ -1,9 +1,11 @@
 """Binds to a queue, and creates it if it is missing."""
 
+import asyncio
 import logging
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from ctypes import c_uint64, c_void_p
 from dataclasses import dataclass
 from functools import partial
@@ -34,14 +36,14 @@ _LOCK_QUEUE = {"ENDPOINT_ACCESSTYPE": "1", "ENDPOINT_QUOTA_MB": "1", "ENDPOINT_P
 
 @dataclass(frozen=True)
 class QueueSpec:
-    """A shared queue is durable. Any other is temporary, and needs no name."""
+    """A shared queue is durable. Any other queue is temporary, and needs no name."""
 
     name: str | None
     shared: bool = False
     create: bool = True  # whether to create a shared queue that is missing
     is_lock: bool = False  # whether to create it as exclusive
     after_temporary: str | None = None
-    """Raises `QueueTaken` rather than create it while this temporary queue is in use."""
+    """While this temporary queue is in use, the queue is not created and `QueueTaken` is raised."""
 
     def explain(self, error: ClientError) -> SetupError:
         queue = f"the queue {self.name!r}" if self.name else "a temporary queue"
@@ -99,7 +101,8 @@ class Flow:
         return self._bytes_in - self.bytes_out >= self._byte_limit.room()
 
     def set_stopped(self, stopped: bool) -> None:
-        # The client's thread may stop it meanwhile, and it must never be stopped unknown to us.
+        # Set the flag after a stop and before a start. The client's thread may stop the flow
+        # meanwhile, and a stopped flow must never pass for a running flow.
         if stopped:
             api.solClient_flow_stop(self.handle)
             self.is_stopped = True
@@ -157,11 +160,13 @@ class Flow:
                     *(queue.name, topic, error.code),
                 )
 
-    async def close(self) -> None:
+    async def close(self, timeout: float | None = None) -> None:
         self._closed = True
         self.session.unregister(self._callbacks)
         if self.session.is_open:
-            await self.session.call(self._destroy)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await self.session.call(self._destroy)
 
     def _create(self, queue: QueueSpec) -> None:
         if not queue.create:
@@ -239,7 +244,7 @@ class Flow:
         now = time.monotonic()
         message.silence, self._heard_at = now - self._heard_at, now
         self._bytes_in += len(message.payload)
-        if self.is_out_of_room and self.is_open:  # here, since the loop may be busy for long
+        if self.is_out_of_room and self.is_open:  # on this thread, since the loop may be busy
             self.set_stopped(True)
         self.session.to_loop.put(self._on_message, self, message)
 

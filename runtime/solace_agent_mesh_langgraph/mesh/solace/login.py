@@ -118,7 +118,7 @@ _ADVICE = {
     "FAILED_LOADING_CERTIFICATE_AND_KEY": _CLIENT_CERTIFICATE,
     "PARAM_OUT_OF_RANGE": "Check the SOLACE_BROKER_* settings.",
 }
-# Waiting does not cure these. A broker that is starting does call its VPNs unavailable.
+# Waiting does not cure these errors. It cures an unavailable VPN, if the broker is starting.
 _REFUSALS = {
     *_ADVICE.keys() - {"MSG_VPN_UNAVAILABLE"},
     *("CLIENT_ACL_DENIED", "CLIENT_USERNAME_IS_SHUTDOWN", "BASIC_AUTHENTICATION_IS_SHUTDOWN"),
@@ -131,7 +131,7 @@ _CREDENTIALS = {
 
 class Login:
     def __init__(self, properties: Mapping[str, Any]) -> None:
-        """Raises `SetupError` for a property that it would drop, since that may tighten TLS."""
+        """Raises `SetupError` for an unknown property, which may be meant to tighten TLS."""
         if unknown := [str(key) for key in properties if key not in _KNOWN]:
             raise SetupError(*map(_unknown_property, unknown))
         scheme = str(properties.get("solace.messaging.authentication.scheme", "BASIC"))
@@ -147,7 +147,7 @@ class Login:
         name = f"sam-langgraph/{socket.gethostname()[:63]}/{secrets.token_hex(6)}"
         self._properties.setdefault("SESSION_CLIENT_NAME", name)
         if self._scheme == "CLIENT_CERTIFICATE":
-            # With none, OpenSSL would stop and ask at the terminal if the key is encrypted.
+            # Without a password, OpenSSL would ask at the terminal if the key is encrypted.
             self._properties.setdefault("SESSION_SSL_CLIENT_PRIVATE_KEY_FILE_PASSWORD", "none")
         self.url = without_logins(self._properties.get("SESSION_HOST", ""))
         self._credentials_in_use: list[str | bytes] = []

@@ -45,7 +45,7 @@ class OutgoingMessage:
     payload: bytes
     properties: Mapping[str, Any] | None
     receipt: asyncio.Future[None] | None = None
-    number: int = 0  # Matches a persistent message to its receipt; 0 on a direct one.
+    number: int = 0  # Matches a persistent message to its receipt; 0 on a direct message.
 
 
 class Publisher:

@@ -1,9 +1,9 @@
 """What a connection restores after an outage: a queue's consumer, a subscriber and a lock."""
 
 import asyncio
-import contextlib
 import logging
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,14 +21,42 @@ log = logging.getLogger(__name__)
 
 # A broker marks a flow as active when it binds, and says nothing of one that is on standby.
 STANDBY_SECONDS = 1.0
-# A backlog comes without a break, so one of this length shows that the queue is empty.
+# A backlog comes without a break, so a break of this length suggests that the queue is empty.
 BACKLOG_GAP_SECONDS = 0.2
-QUIET_SECONDS = 5  # a break that leaves no doubt of it
+QUIET_SECONDS = 5  # a break that leaves no doubt that the queue is empty
+REST_SECONDS = 0.25  # a break after which `take_the_rest` has got everything
+CLOSE_SECONDS = 1
 MAX_DIRECT_BYTES = 32_000_000  # that wait for the loop
 _MESSAGE_OVERHEAD = 2000
 
 
-class Consumer:
+class Receiver(ABC):
+    """The connection calls `attach` and then `start`, at first and again after each outage."""
+
+    ready = closed = False
+
+    @abstractmethod
+    async def attach(self, session: Session) -> None:
+        """Makes on the broker whatever is missing."""
+
+    def start(self) -> None:
+        self.ready = True
+
+    def suspend(self) -> None:
+        """The connection has dropped."""
+        self.ready = False
+
+    @abstractmethod
+    def explain(self, error: ClientError) -> SetupError:
+        """Says what the user can do about a refusal of `attach`."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+class Consumer(Receiver):
+    """Takes messages from a queue, as far as its window and its room for bytes allow."""
+
     def __init__(
         self,
         queue: QueueSpec,
@@ -38,53 +66,62 @@ class Consumer:
         byte_limit: ByteLimit,
         on_change: Callable[[], None],
     ) -> None:
-        self.ready = False
-        self.closed = False
+        self.is_paused = False
         self._queue, self._topics = queue, tuple(topics)
         self._on_message, self._on_change = on_message, on_change
         self._window, self._byte_limit = window, byte_limit
-        self._paused = False
         self._inbox: deque[Message] = deque()  # received, and kept unread until there is room
         self._is_passing_on = False
         self._had_backlog = False  # whether the flow has been held up since the last message
         self._backlog_until = 0.0
         self._empty_at = 0.0  # when the queue was last known to be empty
+        self._takes_the_rest = self._expects_more = False
         self._flow: Flow | None = None
-
-    @property
-    def may_have_backlog(self) -> bool:
-        return self._had_backlog or time.monotonic() < self._backlog_until
 
     def set_window(self, unacked: int) -> None:
         """Bounds the messages that are delivered and not yet acknowledged. 0 lifts the bound.
 
         Call it also when the room for bytes has changed.
         """
+        if self._takes_the_rest:
+            unacked = 0
         if unacked != self._window:
             self._window = unacked
             if self._flow and self._flow.is_open:
                 api.solClient_flow_setMaxUnacked(self._flow.handle, unacked or -1)
         self._pass_on()
 
+    def take_the_rest(self) -> None:
+        """Lifts the window for good, to empty a temporary queue that is about to end."""
+        self._takes_the_rest, self._expects_more = True, self._may_have_backlog
+        self.set_window(0)
+
+    async def wait_for_the_rest(self) -> None:
+        """Returns once the backlog that `take_the_rest` found has come, if it found any."""
+        while self._expects_more and self._flow:
+            taken = self._flow.bytes_out
+            await asyncio.sleep(REST_SECONDS)
+            self._expects_more = bool(self._flow and self._flow.bytes_out != taken)
+
     def pause(self) -> None:
         """Takes no more messages, and gives back those that have come or are under way."""
-        self._paused = True
-        self._apply_flow_control()
-        self._give_back_unread()
+        if not self.is_paused:
+            self.is_paused = True
+            self._apply_flow_control()
+            self._give_back_unread()
 
     def resume(self) -> None:
-        self._paused, self._had_backlog = self.closed, True
-        self._pass_on()
+        if self.is_paused and not self.closed:
+            self.is_paused, self._had_backlog = False, True
+            self._pass_on()
 
     async def close(self) -> None:
         """Sends the pending acknowledgements. A shared queue takes back all other messages."""
-        self.closed = self._paused = True
+        self.closed = self.is_paused = True
         self._on_change()
         flow, self._flow = self._flow, None
         if flow:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(1):
-                    await flow.close()
+            await flow.close(CLOSE_SECONDS)
 
     async def attach(self, session: Session) -> None:
         """Makes whatever is missing: the queue, the flow from it, its subscriptions."""
@@ -111,19 +148,23 @@ class Consumer:
         self.ready = bool(self._flow and not self._flow.down)
         self._apply_flow_control()
         if self._queue.shared:
-            self._queue = replace(self._queue, after_temporary=None)  # not after an outage
+            # Look for a copy on the temporary queue only at the start, not after an outage.
+            self._queue = replace(self._queue, after_temporary=None)
             self._backlog_until = time.monotonic() + BACKLOG_GAP_SECONDS
             asyncio.get_running_loop().call_later(STANDBY_SECONDS, self._warn_if_on_standby)
 
     def suspend(self) -> None:
-        """The connection has dropped."""
         self.ready, self._had_backlog = False, True
 
     def explain(self, error: ClientError) -> SetupError:
         return self._queue.explain(error)
 
+    @property
+    def _may_have_backlog(self) -> bool:
+        return self._had_backlog or time.monotonic() < self._backlog_until
+
     def _warn_if_on_standby(self) -> None:
-        if self.ready and not self._paused and self._flow and not self._flow.active:
+        if self.ready and not self.is_paused and self._flow and not self._flow.active:
             log.warning(
                 "The queue %r is exclusive, and another client is its active consumer. This "
                 "replica gets no requests until that one leaves. To share the work, have the "
@@ -134,12 +175,12 @@ class Consumer:
     def _apply_flow_control(self) -> None:
         if self._flow and self._flow.is_open:
             api.solClient_flow_setMaxUnacked(self._flow.handle, self._window or -1)
-            self._flow.set_stopped(self._paused or self._flow.is_out_of_room)
+            self._flow.set_stopped(self.is_paused or self._flow.is_out_of_room)
 
     def _receive(self, flow: Flow, message: Message) -> None:
         if flow is self._flow:
             self._inbox.append(message)
-            if self._paused:
+            if self.is_paused:
                 self._give_back_unread()
             self._pass_on()
 
@@ -155,13 +196,13 @@ class Consumer:
 
     def _pass_on(self) -> None:
         flow = self._flow
-        if flow is None or self._paused or self._is_passing_on:
+        if flow is None or self.is_paused or self._is_passing_on:
             return
         self._is_passing_on = True  # taking a message changes the room, which leads back here
         try:
             while self._inbox and self._byte_limit.room() > 0:
                 message = self._take_next(flow)
-                message.may_have_waited = self.may_have_backlog
+                message.may_have_waited = self._may_have_backlog
                 if message.may_have_waited:
                     self._backlog_until = time.monotonic() + BACKLOG_GAP_SECONDS
                 elif message.silence > QUIET_SECONDS:
@@ -183,10 +224,8 @@ class Consumer:
             self._on_change()
 
 
-class Subscriber:
+class Subscriber(Receiver):
     """Direct messages. The broker cannot be made to wait, so they are dropped if the loop lags."""
-
-    closed = False
 
     def __init__(
         self,
@@ -194,7 +233,6 @@ class Subscriber:
         on_message: Callable[[Message], None],
         only: Callable[[bytes], bool] | None,
     ) -> None:
-        self.ready = False
         self._topics, self._on_message, self._only = tuple(topics), on_message, only
         self._session: Session | None = None
         # Each counter has one writer, so they need no lock.
@@ -207,12 +245,6 @@ class Subscriber:
             self._dispatch = session.dispatch(partial(self._message, session))
         for topic in self._topics:
             await session.call(session.subscribe, topic, self._dispatch)
-
-    def start(self) -> None:
-        self.ready = True
-
-    def suspend(self) -> None:
-        self.ready = False
 
     async def close(self) -> None:
         self.closed = True
@@ -243,7 +275,7 @@ class Subscriber:
         self._on_message(message)
 
 
-class QueueLock:
+class QueueLock(Receiver):
     """A place in line for an exclusive queue, whose first consumer the broker calls active.
 
     A temporary queue has no line: it refuses a second client.
@@ -254,19 +286,19 @@ class QueueLock:
         self, queue: QueueSpec, on_lost: Callable[[], None], on_change: Callable[[], None]
     ) -> None:
         self._queue = queue
-        self.ready = self.closed = self.is_lost = False
+        self.is_lost = False
         self._on_lost, self._on_change = on_lost, on_change
         self._flow: Flow | None = None
         self._decided = asyncio.Event()
 
     async def is_first(self, patience: float) -> bool:
         """The broker says nothing to a client that is not first, so that answer takes time."""
-        with contextlib.suppress(TimeoutError):
+        with suppress(TimeoutError):
             await asyncio.wait_for(self._decided.wait(), patience)
         return bool(self._flow and self._flow.active) and not self.is_lost
 
     async def close(self) -> None:
-        if not self.is_lost:  # a lost one leaves the line in `attach`, once the broker can hear it
+        if not self.is_lost:  # a lost place is left in `attach`, once the broker can be reached
             await self._leave()
 
     async def attach(self, session: Session) -> None:
@@ -278,9 +310,6 @@ class QueueLock:
                 session, ByteLimit(), lambda *_: None, self._on_flow_down, self._on_active
             )
             await session.call(self._flow.bind, self._queue)
-
-    def start(self) -> None:
-        self.ready = True
 
     def suspend(self) -> None:
         self.ready = False
@@ -296,8 +325,7 @@ class QueueLock:
         self.closed = True
         flow, self._flow = self._flow, None
         if flow:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(flow.close(), 1)
+            await flow.close(CLOSE_SECONDS)
 
     def _on_active(self) -> None:
         if self._flow and self._flow.active:

@@ -17,8 +17,8 @@ from .native import ClientError, SessionEvent, api, check, in_thread, property_a
 
 log = logging.getLogger(__name__)
 
-# A callback gets an integer key, not a pointer to a Python object. One that comes after its
-# session or flow has closed then finds no handler, instead of freed memory.
+# A callback gets an integer key, not a pointer to a Python object. A callback that comes after
+# its session or flow has closed then finds no handler, instead of freed memory.
 _handlers: dict[int, Callable[[Any], None]] = {}
 _keys = itertools.count(1)
 _sessions: set["Session"] = set()
@@ -27,7 +27,8 @@ _this_thread = threading.local()
 
 def _call_handler(_source: int, argument: Any, key: int) -> int:
     if not hasattr(_this_thread, "is_known"):
-        # Never released, or Python would map and unmap a stack for each callback of this thread.
+        # Keep Python's state for this thread for good. Otherwise each callback would make a new
+        # state, and map and unmap a stack for it.
         pythonapi.PyGILState_Ensure()
         _this_thread.is_known = True
     try:
@@ -109,7 +110,7 @@ class Session:
         return self._is_capable(b"SESSION_CAPABILITY_PUB_GUARANTEED")
 
     def can_give_back(self) -> bool:
-        """Whether the broker takes negative acknowledgements, which old ones do not."""
+        """Whether the broker takes negative acknowledgements, which old brokers do not."""
         return self._is_capable(b"SESSION_CAPABILITY_AD_APP_ACK_FAILED")
 
     def modify(self, properties: Mapping[str, str]) -> None:
@@ -126,8 +127,7 @@ class Session:
         )
 
     def unsubscribe(self, topics: Sequence[str], dispatch: native.Dispatch) -> None:
-        self._keys.discard(dispatch.user)
-        _handlers.pop(dispatch.user, None)
+        self._forget(dispatch.user)
         for topic in topics:
             check(
                 api.solClient_session_topicUnsubscribeWithDispatch(
@@ -146,16 +146,13 @@ class Session:
         )
 
     def unregister(self, callbacks: native.Callbacks) -> None:
-        for key in (callbacks.event_user, callbacks.message_user):
-            self._keys.discard(key)
-            _handlers.pop(key, None)
+        self._forget(callbacks.event_user, callbacks.message_user)
 
     def close(self) -> Future[None]:
         """Callbacks end at once. Sending the last acknowledgements may take longer."""
         self.is_open = False
         _sessions.discard(self)
-        for key in list(self._keys):
-            _handlers.pop(key, None)
+        self._forget(*self._keys)
         return start_thread(self._destroy)
 
     def _destroy(self) -> None:
@@ -171,6 +168,11 @@ class Session:
         _handlers[key := next(_keys)] = handler
         self._keys.add(key)
         return key
+
+    def _forget(self, *keys: int) -> None:
+        for key in keys:
+            self._keys.discard(key)
+            _handlers.pop(key, None)
 
     def _event(self, pointer: Any) -> None:
         info = pointer[0]
