@@ -1,8 +1,6 @@
 """A durable queue whose agent has gone, and the command that removes it."""
 
 import asyncio
-import os
-import sys
 
 import pytest
 
@@ -10,24 +8,19 @@ from solace_agent_mesh_langgraph.mesh.solace import QueueMissing, QueueSpec
 from tests.support.broker import BrokerProcess
 from tests.support.exchange import until
 from tests.support.fixtures import AGENTS, Site
+from tests.support.python import RUNTIME, environment, run_python
 
 
 async def remove(site, *words):
     """Gives the command's exit code and all that it printed."""
-    settings = {
-        "SOLACE_BROKER_URL": site.url,
-        "SAM_NAMESPACE": site.namespace,
-        "SAM_DISCOVERY_INTERVAL_SECONDS": "0.2",
-        "AGENT_GRAPH": "tester.py:graph",
-    }
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "solace_agent_mesh_langgraph", "queue", "remove", *words),
-        env=os.environ | settings,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
+    env = environment(
+        SOLACE_BROKER_URL=site.url,
+        SAM_NAMESPACE=site.namespace,
+        SAM_DISCOVERY_INTERVAL_SECONDS=0.2,
+        AGENT_GRAPH="tester.py:graph",
     )
-    output, _ = await process.communicate()
-    return process.returncode, output.decode()
+    ended = await asyncio.to_thread(run_python, [*RUNTIME, "queue", "remove", *words], env=env)
+    return ended.returncode, ended.stdout + ended.stderr
 
 
 async def test_a_full_queue_refuses_no_publisher_and_starves_no_other_queue():

@@ -1,6 +1,7 @@
 """The lock that lets one copy work, against a broker that changes under it."""
 
 import asyncio
+from unittest.mock import AsyncMock
 
 from solace_agent_mesh_langgraph.mesh.lock import AgentLock
 from solace_agent_mesh_langgraph.settings.serving import MeshSettings
@@ -22,9 +23,9 @@ async def test_a_broker_that_comes_back_refusing_is_waited_for_and_gives_no_lock
             assert await lock.try_acquire() is None
             broker.restart(forbid_queues="durable")
             await lock.lost()
+            lock.try_acquire = AsyncMock(wraps=lock.try_acquire)
             acquiring = asyncio.create_task(lock.acquire(None))
-            await until(lambda: caller.connection.connected)
-            await asyncio.wait([acquiring], timeout=1)
+            await until(lambda: lock.try_acquire.call_count > 1)
             assert not (acquiring.done() or lock.is_held)
             broker.restart(forbid_queues=None)
             await acquiring

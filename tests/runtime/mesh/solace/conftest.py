@@ -35,6 +35,17 @@ def until():
 
 
 @pytest.fixture
+def catch_up():
+    """Returns once a connection has got all that the broker was going to send it."""
+
+    async def catch_up(connection):
+        for _ in range(2):  # the first round trip carries whatever the client had to tell
+            await connection.deliver("marker", b"")
+
+    return catch_up
+
+
+@pytest.fixture
 def new_inbox():
     return Inbox
 

@@ -106,14 +106,14 @@ async def test_a_refusal_reaches_only_its_own_sender(start_broker, connect, capl
     await connection.deliver("no", b"again")
 
 
-async def test_the_window_bounds_unacknowledged_messages(broker, connect, topic, inbox):
+async def test_the_window_bounds_unacknowledged_messages(broker, connect, topic, inbox, catch_up):
     connection = await connect(broker.url)
     consumer = await connection.consume(QueueSpec(topic, shared=True), [topic], inbox, window=2)
     await asyncio.gather(*(connection.deliver(topic, payload) for payload in numbers(400)))
 
     async def settles_at(count):
         await inbox.holds(count)
-        await asyncio.sleep(0.2)
+        await catch_up(connection)
         assert len(inbox) == count
 
     await settles_at(2)
@@ -133,7 +133,7 @@ async def test_the_window_bounds_unacknowledged_messages(broker, connect, topic,
 
 
 async def test_the_flow_stops_by_bytes_and_knows_which_messages_may_have_waited(
-    broker, connect, topic, inbox
+    broker, connect, topic, inbox, catch_up
 ):
     connection, room = await connect(broker.url), [2500]
 
@@ -146,7 +146,7 @@ async def test_the_flow_stops_by_bytes_and_knows_which_messages_may_have_waited(
     payloads = [b"%1000d" % number for number in range(40)]
     await asyncio.gather(*(connection.deliver(topic, payload) for payload in payloads))
     await inbox.holds(3)
-    await asyncio.sleep(0.3)
+    await catch_up(connection)
     assert len(inbox) == 3 and len(consumer._inbox) <= 2
     room[0] = 10**6
     consumer.set_window(0)
@@ -157,6 +157,17 @@ async def test_the_flow_stops_by_bytes_and_knows_which_messages_may_have_waited(
     await connection.deliver(topic, b"fresh")
     await inbox.holds(41)
     assert not inbox[-1].may_have_waited
+
+
+async def test_taking_the_rest_lifts_the_window_for_good(broker, connect, topic, inbox):
+    connection = await connect(broker.url)
+    consumer = await connection.consume(ANONYMOUS, [topic], inbox, window=1)
+    await asyncio.gather(*(connection.deliver(topic, payload) for payload in numbers(400)))
+    await inbox.holds(1)
+    consumer.take_the_rest()
+    consumer.set_window(1)
+    assert await inbox.holds(400) == numbers(400)
+    await consumer.wait_for_the_rest()
 
 
 async def test_a_closed_subscriber_leaves_the_topic_to_the_next(broker, connect, topic, new_inbox):

@@ -84,7 +84,7 @@ async def test_an_unconfirmed_message_outlives_the_broker(start_broker, connect,
 
 
 async def test_the_window_and_a_pause_outlive_a_restart(
-    start_broker, connect, inbox, new_inbox, until
+    start_broker, connect, inbox, new_inbox, until, catch_up
 ):
     broker = start_broker()
     connection = await connect(broker.url)
@@ -99,7 +99,7 @@ async def test_the_window_and_a_pause_outlive_a_restart(
     await asyncio.gather(*(connection.deliver("t", b"new") for _ in range(5)))
     await inbox.holds(3)
     inbox[0].ack()  # Its number may now be another message's.
-    await asyncio.sleep(0.3)
+    await catch_up(connection)
     assert (len(inbox), paused) == (3, [])
 
 
