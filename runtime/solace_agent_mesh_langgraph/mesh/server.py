@@ -204,7 +204,8 @@ class MeshServer:
 
     async def _announce(self) -> None:
         while True:
-            if self._lock.is_held:
+            # After an outage, wait for the queue too: a request sent without it would be lost.
+            if self._lock.is_held and self._consumer and self._consumer.ready:
                 self._connection.broadcast(self._mesh.topics.cards, self._card, self._instance)
             await asyncio.sleep(self._mesh.settings.discovery_interval)
 

@@ -49,3 +49,14 @@ async def test_where_no_queue_may_be_created_there_is_no_lock_to_wait_for():
             lock = lock_on(caller)
             assert await lock.try_acquire() is None
             assert not lock.is_durable
+
+
+async def test_a_copy_that_has_its_lock_back_announces_no_card_until_it_has_its_queue():
+    with BrokerProcess() as broker, Site(broker.url) as site:
+        agent = site.start(SAM_DISCOVERY_INTERVAL_SECONDS=0.05)
+        only_the_lock = {f"{site.namespace}/q/a2a/Tester/lock": ["nothing"]}
+        broker.restart(queues=only_the_lock, exclusive_queues=True, forbid_queues="durable")
+        async with site.caller() as mesh:
+            await mesh.connection.subscribe([f"{mesh.base}/discovery/>"], mesh.cards.append)
+            await until(lambda: "The broker refuses the queue" in agent.log)
+            assert not mesh.cards
