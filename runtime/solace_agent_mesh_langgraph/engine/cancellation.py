@@ -69,7 +69,7 @@ class Cancellation:
     async def cancel_queued(
         self, request: Request, channel: ReplyChannel, requester: Requester
     ) -> None:
-        """Replies without waiting for the queue. Only the replica that stores it first does."""
+        """Answers a queued request. Only the first replica to store the cancel replies."""
         outcome = outcomes.canceled()
         if requester.owns(request) and await self._storage.settle(request, outcome):
             await channel.deliver(outcome, repeated=False)

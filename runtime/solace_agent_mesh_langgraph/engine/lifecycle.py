@@ -15,10 +15,9 @@ from . import outcomes
 from .admission import Admission, MemoryBudget
 from .cancellation import Cancellation
 from .channel import ReplyChannel
-from .relay import Relay
 from .scheduler import Observer, Scheduler
 from .service import TaskService
-from .subscriptions import Subscriptions
+from .subscriptions import Relay, Subscriptions
 from .turn import ActiveTurn
 from .worker import Executor, Worker
 

@@ -19,9 +19,8 @@ from . import answers, outcomes
 from .admission import Admission
 from .cancellation import Cancellation
 from .channel import ReplyChannel
-from .relay import Relay
 from .scheduler import Scheduler
-from .subscriptions import Notice, SubscriberChannel, Subscriptions, TaskEvent
+from .subscriptions import Notice, Relay, SubscriberChannel, Subscriptions, TaskEvent
 from .turn import ActiveTurn
 from .worker import Executor
 
