@@ -13,7 +13,7 @@ import threading
 from base64 import b64encode
 from collections import OrderedDict
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from hashlib import sha256
@@ -150,6 +150,8 @@ class Upload:
     turn_id: str
     start: int
     content: bytes
+    # What `find_in` gave, by the text's digest. Writes that overlap hold the same new text.
+    places: dict[bytes, tuple[int, int, Link] | None] = field(default_factory=dict, compare=False)
 
     @cached_property
     def _digest(self) -> bytes:
@@ -277,7 +279,7 @@ class Splitter:
             return self._chunk([whole])
         key = sha256(whole).digest()
         if not (link := self._known(key)):
-            link = self._chunk(self._around_upload(whole, body) or self._pieces(whole))
+            link = self._chunk(self._around_upload(whole, body, key) or self._pieces(whole))
             self._links.put(key, link)
         return link
 
@@ -287,11 +289,14 @@ class Splitter:
         starts = range(0, len(whole), LARGEST_TEXT)
         return [self._chunk([whole[start : start + LARGEST_TEXT]]) for start in starts]
 
-    def _around_upload(self, whole: memoryview, body: int) -> list[Part] | None:
-        fitting = [upload for upload in self._uploads if len(upload.content) <= len(whole) - body]
-        text = whole.tobytes() if fitting else b""
-        for upload in fitting:
-            if found := upload.find_in(text, body):
+    def _around_upload(self, whole: memoryview, body: int, key: bytes) -> list[Part] | None:
+        text = b""
+        for upload in self._uploads:
+            if len(upload.content) > len(whole) - body:
+                continue
+            if key not in upload.places:
+                upload.places[key] = upload.find_in(text := text or whole.tobytes(), body)
+            if found := upload.places[key]:
                 start, end, link = found
                 return [whole[:start], link, whole[end:]]
         return None
