@@ -68,7 +68,7 @@ class Administration(ABC):
 
     @abstractmethod
     def storage(self, agent: str) -> TaskStorage:
-        """Leave it unopened: open, it would take the agent's place and apply retention."""
+        """Do not open it: an open storage would take the agent's place and apply retention."""
 
     @abstractmethod
     async def secret(self, agent: str) -> bytes:
@@ -79,7 +79,7 @@ class Administration(ABC):
 
     @abstractmethod
     async def users(self) -> list[StoredUser]:
-        """Those that have a conversation, in any namespace."""
+        """The users that have a conversation, in any namespace."""
 
     @abstractmethod
     async def tasks(
@@ -102,7 +102,7 @@ class Administration(ABC):
 
     @abstractmethod
     async def store_items(self, names: Collection[str]) -> list[StoreItem]:
-        """Those of any agent that have one of these names as a label or as their key."""
+        """The items of any agent that have one of these names as a label or as their key."""
 
     @abstractmethod
     async def delete_store_items(self, items: list[StoreItem]) -> None:
@@ -116,7 +116,7 @@ class Administration(ABC):
         return stored_namespace == as_stored(self.namespace)
 
     def key(self, agent: str, namespace: str | None = None) -> str:
-        """A name that starts with # is the hash of a long one, as it came from a key."""
+        """A name that starts with # is the hash of a long name, as it came from a key."""
         names = namespace or self.namespace, agent
         return "/".join(name if name.startswith("#") else key_segment(name) for name in names)
 

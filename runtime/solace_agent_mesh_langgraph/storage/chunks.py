@@ -59,6 +59,7 @@ def links_in(chunk: bytes) -> list[bytes]:
 
 
 def encode(parts: Iterable[Part]) -> bytes:
+    """The stored form of the parts. Neighbouring literals are joined."""
     encoded: list[Part] = []
     for are_links, group in groupby(parts, lambda part: type(part) is Link):
         run = list(group)
@@ -124,16 +125,16 @@ class ChunkCache:
 
 
 # Sizes in bytes. They can change freely: a reader needs none of them.
-SMALLEST_VALUE = 1024  # a smaller one is stored whole
+SMALLEST_VALUE = 1024  # a smaller value is stored whole
 _SMALLEST_TEXT = 256
 _SMALLEST_CONTAINER = 128
 _GROUP = 400  # the mean size of a run of items
-LARGEST_TEXT = 2**21  # a longer one is cut, so that other tasks can write between its pieces
+LARGEST_TEXT = 2**21  # a longer text is cut, so that other tasks can write between the pieces
 _LONG_LIST = 8  # items
-# Python reads about a million values a second. Beyond this many new ones, the rest stays whole.
+# Python reads about a million values a second, so beyond this many the rest stays whole.
 _MOST_VALUES = 200_000
 
-# Refuses all but plain data, which two equal encodings then prove to be the same.
+# Makes ormsgpack refuse all but plain data. Two equal encodings then mean equal values.
 _PLAIN_ONLY = (
     ormsgpack.OPT_PASSTHROUGH_DATACLASS
     | ormsgpack.OPT_PASSTHROUGH_DATETIME
@@ -183,7 +184,7 @@ class Upload:
 
 
 class TooLong(Exception):
-    """The values are more than the splitter's `limit`."""
+    """The values have more bytes than the splitter's `limit`."""
 
 
 class Splitter:
@@ -234,7 +235,7 @@ class Splitter:
             if key and len(parts) == 1 and type(parts[0]) is Link:
                 self._links.put(key, parts[0])
             items += parts
-        return [array_header(len(messages)), *self._grouped(items)]
+        return [_array_header(len(messages)), *self._grouped(items)]
 
     def _document(self, data: memoryview) -> list[Part]:
         """Splits one whole msgpack value. Anything else is one chunk."""
@@ -245,12 +246,12 @@ class Splitter:
         return parts if end == len(data) else [self._chunk(self._pieces(data))]
 
     def _value(self, data: memoryview, start: int) -> tuple[list[Part], int]:
-        kind, body, size = header(data, start)
-        if kind is Kind.CONTAINER:
+        kind, body, size = _msgpack_header(data, start)
+        if kind is _Kind.CONTAINER:
             return self._container(data, start, body, size)
         end = body + size
         whole = data[start:end]
-        if kind is Kind.OBJECT and size >= _SMALLEST_CONTAINER:
+        if kind is _Kind.OBJECT and size >= _SMALLEST_CONTAINER:
             key = sha256(whole).digest()
             if not (link := self._known(key)):
                 link = self._chunk([data[start:body], *self._document(data[body:end])])
@@ -329,6 +330,7 @@ class Splitter:
             raise TooLong
 
     def _known(self, key: bytes) -> Link | None:
+        """The link of a value that was split before, if its chunk is stored or about to be."""
         link = self._links.get(key)
         return link if link in self._stored or link in self.chunks else None
 
@@ -353,13 +355,13 @@ def _contents(message: Any) -> bytes:
         return b""
 
 
-# Where msgpack values begin and end, which no msgpack library tells.
+# The rest finds where msgpack values begin and end, which no msgpack library tells.
 
 
 ARRAY_OF_ONE = 0x91
 
 
-class Kind(Enum):
+class _Kind(Enum):
     SCALAR = "a number, a string, bytes or a constant"
     CONTAINER = "an array or a map"
     OBJECT = "an extension, in which LangGraph puts msgpack again"
@@ -367,31 +369,31 @@ class Kind(Enum):
 
 # By first byte: the kind, the width of the length that follows, a fixed size, and the factor from
 # that length to the size.
-_HEADERS: dict[int, tuple[Kind, int, int, int]] = {
-    **dict.fromkeys([*range(0x80), 0xC0, 0xC2, 0xC3, *range(0xE0, 0x100)], (Kind.SCALAR, 0, 0, 1)),
-    **{0x80 + n: (Kind.CONTAINER, 0, 2 * n, 1) for n in range(16)},
-    **{0x90 + n: (Kind.CONTAINER, 0, n, 1) for n in range(16)},
-    **{0xA0 + n: (Kind.SCALAR, 0, n, 1) for n in range(32)},
-    **{first + n: (Kind.SCALAR, 2**n, 0, 1) for first in (0xC4, 0xD9) for n in range(3)},
-    **{0xC7 + n: (Kind.OBJECT, 2**n, 0, 1) for n in range(3)},
-    **{0xCA + n: (Kind.SCALAR, 0, 4 * 2**n, 1) for n in range(2)},
-    **{first + n: (Kind.SCALAR, 0, 2**n, 1) for first in (0xCC, 0xD0) for n in range(4)},
-    **{0xD4 + n: (Kind.OBJECT, 0, 2**n, 1) for n in range(5)},
-    **{0xDC + n: (Kind.CONTAINER, 2 * 2**n, 0, 1) for n in range(2)},
-    **{0xDE + n: (Kind.CONTAINER, 2 * 2**n, 0, 2) for n in range(2)},
+_HEADERS: dict[int, tuple[_Kind, int, int, int]] = {
+    **dict.fromkeys([*range(0x80), 0xC0, 0xC2, 0xC3, *range(0xE0, 0x100)], (_Kind.SCALAR, 0, 0, 1)),
+    **{0x80 + n: (_Kind.CONTAINER, 0, 2 * n, 1) for n in range(16)},
+    **{0x90 + n: (_Kind.CONTAINER, 0, n, 1) for n in range(16)},
+    **{0xA0 + n: (_Kind.SCALAR, 0, n, 1) for n in range(32)},
+    **{first + n: (_Kind.SCALAR, 2**n, 0, 1) for first in (0xC4, 0xD9) for n in range(3)},
+    **{0xC7 + n: (_Kind.OBJECT, 2**n, 0, 1) for n in range(3)},
+    **{0xCA + n: (_Kind.SCALAR, 0, 4 * 2**n, 1) for n in range(2)},
+    **{first + n: (_Kind.SCALAR, 0, 2**n, 1) for first in (0xCC, 0xD0) for n in range(4)},
+    **{0xD4 + n: (_Kind.OBJECT, 0, 2**n, 1) for n in range(5)},
+    **{0xDC + n: (_Kind.CONTAINER, 2 * 2**n, 0, 1) for n in range(2)},
+    **{0xDE + n: (_Kind.CONTAINER, 2 * 2**n, 0, 2) for n in range(2)},
 }
 
 
-def header(data: memoryview, start: int) -> tuple[Kind, int, int]:
+def _msgpack_header(data: memoryview, start: int) -> tuple[_Kind, int, int]:
     """The value's kind, where its body starts, and its size: in values for a container."""
     kind, width, size, factor = _HEADERS[data[start]]
     body = start + 1 + width
     if width:
         size = factor * int.from_bytes(data[start + 1 : body])
-    return kind, body + (kind is Kind.OBJECT), size  # an object's type takes one more byte
+    return kind, body + (kind is _Kind.OBJECT), size  # an object's type takes one more byte
 
 
-def array_header(count: int) -> bytes:
+def _array_header(count: int) -> bytes:
     if count < 16:
         return bytes([0x90 + count])
     return b"\xdc" + count.to_bytes(2) if count < 2**16 else b"\xdd" + count.to_bytes(4)

@@ -104,10 +104,10 @@ class Mailbox(Protocol):
         """Set when mail has come, if storage can tell."""
 
     def on_watches(self, callback: Callable[[set[Watch]], None]) -> None:
-        """It is called with all current watches, again and again while there are any."""
+        """`callback` gets all current watches, again and again while there are any."""
 
     async def send(self, watch: Watch, events: bytes) -> bool:
-        """False if they may be lost."""
+        """False if the events may have been lost."""
 
     async def receive(self, task_ids: Collection[str]) -> dict[str, Mail] | None:
         """Watches just these tasks. None if that failed; all watches are then made anew."""
@@ -148,7 +148,7 @@ class TaskStorage(PushConfigs, Protocol):
 
     @property
     def is_full(self) -> bool:
-        """Whether its disk is. Work that has begun then waits for room, if it needs any."""
+        """Whether the disk is full. Work that has begun then waits for room, if it needs any."""
 
     @property
     def is_waiting(self) -> bool:
@@ -191,15 +191,15 @@ class TaskStorage(PushConfigs, Protocol):
         """Asks that an unfinished turn be stopped, by whoever holds it now or claims it later."""
 
     def announcing(self, order: CancelOrder) -> AbstractAsyncContextManager[None]:
-        """Shows the order to every replica of the agent meanwhile."""
+        """Shows the order to every replica of the agent, until the block ends."""
 
     async def cancel_orders(self) -> list[CancelOrder]:
-        """Those that are being announced. Empty if they cannot be read."""
+        """The orders that are being announced. Empty if they cannot be read."""
 
     async def abandoned(self, limit: int, max_bytes: int = 2**62) -> list[Request]:
         """Unfinished turns that no live replica holds or has accepted, oldest first.
 
-        The list ends with the one that takes it to `max_bytes`.
+        The list ends with the request that takes it to `max_bytes`.
         """
 
     async def turns(self, task_id: str) -> list[TurnRecord]:

@@ -106,7 +106,7 @@ class ThreadTables(Protocol):
         """The chunk or the uploaded file that each link stands for."""
 
     async def present(self, links: Collection[Link]) -> list[bytes]:
-        """Those whose chunks are stored."""
+        """The links whose chunks are stored."""
 
     async def put_checkpoint(
         self,
@@ -146,7 +146,8 @@ class ChunkSaver(BaseCheckpointSaver[str]):
         self._tables: ThreadTables = values.tables
         self._values = values
         self._transcripts = Transcripts(values)
-        # Known only of a thread that began empty. A set, since LangGraph may copy a saver.
+        # The namespaces that have a checkpoint, known only if the thread began empty. It spares a
+        # read, and is changed in place, since LangGraph may copy a saver.
         self._namespaces: set[str] | None = set() if is_empty else None
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
@@ -351,7 +352,10 @@ class ThreadValues:
     async def _lacking(
         self, chunks: dict[Link, bytes], roots: Iterable[list[bytes]]
     ) -> dict[Link, bytes]:
-        """Asks the database, from the top down: earlier turns stored more than this one read."""
+        """The chunks that the database lacks. Earlier turns stored more than this turn has read.
+
+        It asks from the top of each tree down, since a stored chunk has all that it links to.
+        """
         lacking: dict[Link, bytes] = {}
         while level := {p for parts in roots for p in parts if type(p) is Link and p in chunks}:
             self._stored.update(await self.tables.present(level))
@@ -361,6 +365,7 @@ class ThreadValues:
         return {link: chunk for link, chunk in chunks.items() if link in lacking}
 
     async def _inherit(self) -> None:
+        """Notes the chunks of the conversation's latest checkpoint as stored, to link to them."""
         async with self._sending:
             if self._inherits and (latest := await self._inherits.checkpoint("", None)):
                 values = [*latest.blobs.values(), *((w.type, w.blob) for w in latest.writes)]
@@ -393,7 +398,8 @@ class ThreadValues:
                         holders.append(link)
             level = below
         self._stored.update(found)
-        for link in holders:  # a later turn cannot tell from the text that it is an upload
+        # Remember the texts that hold uploads: a later turn could not tell, and would copy them.
+        for link in holders:
             self._cache.links.put(sha256(_joined([link], found)).digest(), link)
         return found
 
@@ -464,7 +470,7 @@ class Transcripts:
         if write.entries:
             key = namespace, write.transcript_id
             head, writer = self._heads.get(key, (0, checkpoint_id))
-            if write.base < head and writer != checkpoint_id:  # LangGraph then forks
+            if write.base < head and writer != checkpoint_id:  # on this error, LangGraph forks
                 raise compat.TranscriptConflictError(
                     f"transcript {write.transcript_id} has moved on"
                 )

@@ -154,7 +154,7 @@ class AgentStore(EscapingStore):
         return ensure_embeddings((self.index_config or {}).get("embed"))
 
     def indexed_texts(self, op: PutOp) -> dict[str, str]:
-        """By the names that LangGraph's store for Postgres gives their vectors."""
+        """The texts to embed, by the names that LangGraph's Postgres store gives their vectors."""
         if not self.index_config or op.value is None or op.index is False:
             return {}
         paths = (self.index_config.get("fields") or ["$"]) if op.index is None else op.index

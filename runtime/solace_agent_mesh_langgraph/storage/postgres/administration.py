@@ -91,7 +91,7 @@ class PostgresAdministration(Administration):
         return bytes((await self._run("SELECT secret FROM sam_secret"))[0][0]) if is_kept else b""
 
     async def agents(self) -> list[str]:
-        """Those that have a conversation."""
+        """The agents that have a conversation."""
         rows = await self._run(f"SELECT DISTINCT agent FROM {_CONVERSATIONS} ORDER BY 1")
         return [name for space, name in (segments(key) for (key,) in rows) if self.is_ours(space)]
 

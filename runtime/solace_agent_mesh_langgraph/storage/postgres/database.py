@@ -54,7 +54,7 @@ class DatabaseConnection(psycopg.AsyncConnection[tuple[Any, ...]]):
         try:
             return transformer.load_rows(0, count, tuple)
         finally:
-            transformer.set_pgresult(None)  # which may be large
+            transformer.set_pgresult(None)  # frees the result, which may be large
 
     @cached_property
     def _transformer(self) -> abc.Transformer:
@@ -128,9 +128,10 @@ def describe(error: psycopg.Error) -> str:
 
 
 class Database:
-    """Connects on demand, as psycopg's pool would back off long after the database is back.
+    """A pool that connects on demand, and leaves Postgres's last connections to heartbeats.
 
-    It leaves the last connections that Postgres allows to heartbeats, and works with fewer.
+    psycopg's own pool connects in the background: it backs off long after the database is back,
+    and a caller gets a timeout in place of the reason for which a login was refused.
     """
 
     def __init__(self, url: str, size: int, timeout: float, **options: Any) -> None:
@@ -139,13 +140,13 @@ class Database:
         self._url, self._options = url, options
         self._timeout = timeout
         self._slots = asyncio.Semaphore(size)
-        self._connecting = asyncio.Lock()  # one at a time, so that each counts the others
+        self._connecting = asyncio.Lock()  # so that each new connection counts the earlier ones
         self._idle: list[DatabaseConnection] = []
         self._busy: set[DatabaseConnection] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closed = False
         self._is_refused = False  # whether it has no connection, and the last try for one failed
-        self._callers = 0  # that are `waiting`
+        self._callers = 0  # how many are inside `waiting`
         self.blockage = Blockage(self._try_writing)
 
     @property
@@ -204,7 +205,7 @@ class Database:
                         await if_full()
                     level = logging.WARNING if tries == 30 else logging.DEBUG
                     logger.log(level, "Still waiting for the database: %s", reason)
-                    if clock() - began >= timeout:  # perhaps it is only slow
+                    if clock() - began >= timeout:  # it may only be slow, so give it more time
                         timeout = min(timeout * 2, max(timeout, SLOW_SECONDS))
                     await asyncio.sleep(min(tries * 0.05, 0.5))
                     tries += 1
@@ -269,7 +270,8 @@ class Database:
     def _ended(self, task: asyncio.Task[Any]) -> None:
         self._tasks.remove(task)
         error = None if task.cancelled() else task.exception()  # its caller may be gone
-        if isinstance(error, NoSpareConnection) and self._tasks:  # which give their slots back
+        # Hold the slot back, so that the pool shrinks for a while. Running work frees other slots.
+        if isinstance(error, NoSpareConnection) and self._tasks:
             asyncio.get_running_loop().call_later(_GROW_AGAIN_SECONDS, self._slots.release)
         else:
             self._slots.release()

@@ -110,7 +110,8 @@ class PostgresLease:
         return self.thread_id, self._replica.id, self._token
 
     async def _read(self, statement: str, *parameters: Any) -> Rows:
-        if self._is_in_doubt:  # or it could read rows that no acknowledged number covers
+        # Settle a write that was given up, or the read could see rows that a failover may lose.
+        if self._is_in_doubt:
             await self._write("sam_holds")
         return await self._database.run(statement, *parameters)
 

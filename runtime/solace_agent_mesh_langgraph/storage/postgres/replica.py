@@ -71,7 +71,7 @@ class Replica:
     def new_token(self) -> int:
         if not self._standby_needed_until:
             self._keep_standby()
-        # In this order, or a beat could take the token for a dropped one.
+        # Add the token before counting it, or a beat could take it for dropped and free its lease.
         self._tokens[self._issued + 1] = None
         self._issued += 1
         return self._issued

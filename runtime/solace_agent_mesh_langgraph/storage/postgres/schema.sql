@@ -4,7 +4,7 @@
 
 -- Tables ------------------------------------------------------------------------------------------
 
--- Releases up to 1.1.0 left no comment, and schema.py tells their tables by that.
+-- Releases up to 1.1.0 left no comment, so schema.py tells their tables by its absence.
 COMMENT ON TABLE sam_migrations IS 'Used only by agents whose search_path starts with this schema';
 -- Release 1.0.0 cannot read chunks. This row stops its start.
 INSERT INTO sam_migrations VALUES (5);
@@ -54,7 +54,7 @@ CREATE TABLE sam_turns (
     awaited_until timestamptz,
     ended_by text,
     followed boolean NOT NULL DEFAULT false,
-    CHECK (split_part(caller, '/', 3) <> 'webhook') -- as which 1.0.0 would store push settings
+    CHECK (split_part(caller, '/', 3) <> 'webhook') -- 1.0.0 stored push settings as such turns
 );
 CREATE INDEX sam_turns_by_caller ON sam_turns (caller, changed_at, number);
 CREATE INDEX sam_turns_by_state ON sam_turns (caller, state, changed_at, number)

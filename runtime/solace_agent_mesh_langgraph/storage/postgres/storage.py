@@ -132,7 +132,8 @@ _TASKS = f"""
 
 class PostgresStorage:
     durable = shared = True
-    is_waiting = False  # not even before a move, since an operator takes readiness for its end
+    # False even while a move waits for the file, since readiness tells an operator that it is done.
+    is_waiting = False
     secret: bytes
 
     def __init__(
@@ -246,7 +247,7 @@ class PostgresStorage:
             self._key(turn.request.turn_id),
             self._replica.id,
         )
-        for (token,) in holders:  # sooner than the next beat would
+        for (token,) in holders:  # stops our own turn now, and not at the next beat
             self._replica.stop_lease(token, "canceled")
 
     async def abandoned(self, limit: int, max_bytes: int = 2**62) -> list[Request]:

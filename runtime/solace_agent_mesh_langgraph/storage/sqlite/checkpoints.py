@@ -41,7 +41,7 @@ async def _refuse(_: Work[None]) -> None:
 
 
 class SqliteTables:
-    """`write` does its work only while the lease stands."""
+    """One thread's rows. `write` does its work only while the lease stands."""
 
     def __init__(
         self,

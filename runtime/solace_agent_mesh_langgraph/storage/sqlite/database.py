@@ -53,7 +53,7 @@ class SqliteDatabase:
     """A write may be rolled back and run again, so its `work` changes nothing but the database."""
 
     def __init__(self, db: sqlite3.Connection, folder: Path | None, *, waits: bool) -> None:
-        """Unless it `waits` for room, a write that the disk refuses raises."""
+        """If the disk refuses a write, the write `waits` for room or else raises."""
         self._db, self._folder, self._waits = db, folder, waits
         self._jobs = SimpleQueue[_Job | None]()
         self._stalled: list[_Job] = []  # until the disk has room, or another process has committed
@@ -76,7 +76,7 @@ class SqliteDatabase:
                 self._room = free - min(RESERVE_BYTES, total * RESERVE_SHARE)
 
     def require_room(self, size: int, later: int = 0) -> None:
-        """For work that is refused on a full disk. Any other waits.
+        """Raises `StorageFull` if the disk lacks room. Work that does not call this waits for room.
 
         A transaction's `size` is needed twice, in the log and in the file. More may follow `later`.
         """
@@ -100,7 +100,7 @@ class SqliteDatabase:
             self._submit(_Job(work, True, None))
 
     def wait_for(self, work: Work[T], *, writes: bool = False) -> T:
-        """For a thread with no event loop."""
+        """Blocks until the work is done. It is for a thread with no event loop."""
         self._submit(_Job(work, writes, future := Future[T]()))
         return future.result()
 
@@ -112,7 +112,7 @@ class SqliteDatabase:
         return await self.write(lambda db: db.execute(statement, parameters).rowcount)
 
     async def compact(self) -> None:
-        """Gives free pages back to the disk. On a full one, the next call goes on with that."""
+        """Gives free pages back to the disk. If a full disk stops it, the next call goes on."""
         vacuum = f"PRAGMA incremental_vacuum({_PAGES_AT_A_TIME})"
         with suppress(sqlite3.OperationalError):
             [(free_pages,)] = await self.fetch("PRAGMA freelist_count")
@@ -170,7 +170,7 @@ class SqliteDatabase:
                 jobs, self._stalled = self._stalled + jobs, []
                 retry_at = time.monotonic() + _RETRY_SECONDS
             self._run_all(jobs)
-            del jobs  # which may hold an upload, while the next may be long in coming
+            del jobs  # frees any upload in them, since the next job may be long in coming
             if self._waits and was_full != (was_full := self.is_full):
                 self._report_room()
         for job in self._stalled:

@@ -63,7 +63,7 @@ def agents_in(folder: Path) -> dict[str, Path]:
     for path in paths:
         if re.search(rf"-[0-9a-f]{{12}}\{SUFFIX}$", path.name):
             with explained(path), closing(connect(path)) as db:
-                if db.execute("PRAGMA user_version").fetchone() != (0,):  # or it is being made
+                if db.execute("PRAGMA user_version").fetchone() != (0,):  # 0 while it is being made
                     found[db.execute("SELECT key FROM agent").fetchone()[0]] = path
     if not found:
         raise SetupError(
@@ -74,7 +74,7 @@ def agents_in(folder: Path) -> dict[str, Path]:
 
 
 def back_up(path: Path, copy: Path) -> None:
-    """The copy is one snapshot. It takes an earlier copy's place only once it is whole."""
+    """Copies one snapshot. It takes an earlier copy's place only once it is whole."""
     if copy.with_suffix(".lock").exists():
         raise SetupError(f"An agent has run in {copy.parent}. Give a folder for backups alone.")
     unfinished = copy.with_suffix(".partial")

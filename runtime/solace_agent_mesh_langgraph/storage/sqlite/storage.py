@@ -58,7 +58,7 @@ from .turns import PAUSED, RECORDS, UNFINISHED, SqliteLease, TurnRow
 log = logging.getLogger(__name__)
 
 _TEND_SECONDS = 1
-_FREE_PAGES = 1000  # that may lie unused in the file
+_FREE_PAGES = 1000  # with more unused pages than this, the file is compacted
 _ANNOUNCE_SECONDS = 60  # for a command that dies before it takes its order back
 _MAX_INTEGER = 2**63 - 1
 
@@ -136,10 +136,10 @@ class SqliteStorage:
         self._chores = [asyncio.create_task(self._tend()), *filter(None, [retention])]
 
     def attach(self, *, serves: bool = False) -> None:
-        """All that a command needs, beside the process that `serves` the agent."""
+        """Connects to the file. An operator's command does only this, with no lock."""
         with files.explained(self._path or Path()):
             db = files.connect(self._path, new_agent=self._agent if serves else None)
-            if serves:  # which ends the leases of the process before
+            if serves:  # a new holder ends the leases of the process before
                 db.execute("UPDATE agent SET holder = ?", (self._holder,))
             [(self.secret,)] = db.execute("SELECT secret FROM agent")
         self._database = SqliteDatabase(db, self._path.parent if self._path else None, waits=serves)

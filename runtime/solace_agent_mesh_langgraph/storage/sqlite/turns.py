@@ -1,4 +1,4 @@
-"""The changes to turns and conversations. Each runs inside one transaction."""
+"""The changes to turns and conversations, each inside one transaction, and a turn's lease."""
 
 import asyncio
 import time
@@ -61,7 +61,7 @@ def add(db: Connection, request: Request, record: bytes, holder: int | None = No
 
 
 def use(db: Connection, conversation: str) -> None:
-    """Retention counts from here."""
+    """Notes that the conversation is in use now. Retention counts from its last use."""
     db.execute(
         """INSERT INTO conversations (conversation, used_at) VALUES (?1, ?2)
         ON CONFLICT (conversation) DO UPDATE SET used_at = ?2""",
