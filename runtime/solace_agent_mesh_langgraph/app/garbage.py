@@ -1,6 +1,7 @@
 """Runs the garbage collector by bytes, where Python would run it by the number of objects.
 
 A cycle, such as one that a node or an exception leaves, can hold the whole state with its uploads.
+At Python's pace several such states pile up, whatever their size, outside the memory budget.
 """
 
 import asyncio
