@@ -8,7 +8,7 @@ import signal
 import httpx
 import pytest
 
-from solace_agent_mesh_langgraph.agent import load_agents
+from solace_agent_mesh_langgraph.agent.loading import load_agents
 from solace_agent_mesh_langgraph.devbroker import DevBroker
 from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.settings.agent import AgentSettings

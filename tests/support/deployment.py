@@ -6,7 +6,7 @@ from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 
-from solace_agent_mesh_langgraph.agent import build_agent
+from solace_agent_mesh_langgraph.agent.loading import build_agent
 from solace_agent_mesh_langgraph.engine.channel import Delta, ReplyChannel
 from solace_agent_mesh_langgraph.engine.lifecycle import Engine
 from solace_agent_mesh_langgraph.graph.executor import GraphExecutor

@@ -5,7 +5,7 @@ import asyncio
 import httpx
 import pytest
 
-from solace_agent_mesh_langgraph.agent import build_agent
+from solace_agent_mesh_langgraph.agent.loading import build_agent
 from solace_agent_mesh_langgraph.app import runtime
 from solace_agent_mesh_langgraph.app.runtime import Runtime
 from solace_agent_mesh_langgraph.errors import SetupError

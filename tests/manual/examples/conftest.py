@@ -3,7 +3,7 @@ import sys
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 
-from solace_agent_mesh_langgraph.agent import load_agent
+from solace_agent_mesh_langgraph.agent.loading import load_agent
 from solace_agent_mesh_langgraph.settings.agent import AgentSettings
 from tests.support import ROOT
 

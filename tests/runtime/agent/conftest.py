@@ -3,7 +3,7 @@ from textwrap import dedent
 
 import pytest
 
-from solace_agent_mesh_langgraph.agent import load_agents
+from solace_agent_mesh_langgraph.agent.loading import load_agents
 from solace_agent_mesh_langgraph.settings.agent import AgentSettings
 
 

@@ -16,8 +16,8 @@ from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph
 from pydantic import BaseModel
 
-from solace_agent_mesh_langgraph.agent import build_agent
 from solace_agent_mesh_langgraph.agent.card import complete_card, read_card
+from solace_agent_mesh_langgraph.agent.loading import build_agent
 from solace_agent_mesh_langgraph.errors import SetupError
 
 CARD = {"name": "PDFDocFormatter", "description": "Résumé «notes»"}

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from solace_agent_mesh_langgraph.agent import load_agent
+from solace_agent_mesh_langgraph.agent.loading import load_agent
 from solace_agent_mesh_langgraph.errors import SetupError
 from solace_agent_mesh_langgraph.settings.agent import AgentSettings
 

@@ -18,7 +18,7 @@ from langchain_core.runnables import RunnableLambda, RunnablePassthrough
 from langchain_core.runnables.history import RunnableWithMessageHistory
 from langchain_openai import ChatOpenAI
 
-from solace_agent_mesh_langgraph.agent import build_agent
+from solace_agent_mesh_langgraph.agent.loading import build_agent
 from solace_agent_mesh_langgraph.errors import SetupError
 from tests.support.deployment import Deployment
 from tests.support.openai_server import OpenAIServer

@@ -8,7 +8,7 @@ import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
-from solace_agent_mesh_langgraph.agent import build_agent
+from solace_agent_mesh_langgraph.agent.loading import build_agent
 from solace_agent_mesh_langgraph.agent.project import Project
 from solace_agent_mesh_langgraph.app.runtime import Runtime
 from solace_agent_mesh_langgraph.errors import SetupError

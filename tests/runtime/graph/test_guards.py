@@ -25,8 +25,8 @@ from langgraph.graph.message import push_message
 from langgraph.prebuilt import create_react_agent
 from langgraph.types import Command, interrupt
 
-from solace_agent_mesh_langgraph.agent import build_agent
 from solace_agent_mesh_langgraph.agent.definition import Agent
+from solace_agent_mesh_langgraph.agent.loading import build_agent
 from solace_agent_mesh_langgraph.engine.channel import ModelCall, ModelResult, ToolCall, ToolResult
 from solace_agent_mesh_langgraph.graph.guards import StreamPolicy
 from solace_agent_mesh_langgraph.graph.stream.activity import WITHHELD

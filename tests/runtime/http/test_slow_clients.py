@@ -9,7 +9,7 @@ import pytest
 from langgraph_sdk import Auth
 from starlette.responses import StreamingResponse
 
-from solace_agent_mesh_langgraph.agent import build_agent
+from solace_agent_mesh_langgraph.agent.loading import build_agent
 from solace_agent_mesh_langgraph.auth.handlers import AuthHandlers
 from solace_agent_mesh_langgraph.engine import admission
 from solace_agent_mesh_langgraph.http import slow_clients
