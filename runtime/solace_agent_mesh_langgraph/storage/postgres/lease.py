@@ -43,7 +43,7 @@ _CALLS_AT_ONCE = 16
 
 
 @dataclass(eq=False)
-class _Call:
+class _Statement:
     """A call of an SQL function, whose first three arguments name the lease."""
 
     function: str
@@ -66,7 +66,7 @@ class PostgresLease:
         self._database, self._replica, self._token, self._agent = database, replica, token, agent
         self._ended = False
         self._writing = asyncio.Lock()
-        self._unsent: dict[_Call, None] = {}  # in order
+        self._unsent: dict[_Statement, None] = {}  # in order
         self._sent = self._acknowledged = 0
         self._is_in_doubt = False  # whether the last write was given up, and may yet be stored
         self.turn = turn
@@ -92,7 +92,7 @@ class PostgresLease:
         # A beat that finds the lease gone from now on does not mean a takeover.
         self._replica.watch(self._token, None)
         try:
-            call = _Call("sam_finish", (*keys, *ending, bool(request.branch)))
+            call = _Statement("sam_finish", (*keys, *ending, bool(request.branch)))
             await self._send(_NO_WRITE_IS_LOST, [call])
             self._ended = True
         finally:
@@ -117,7 +117,7 @@ class PostgresLease:
 
     async def _write(self, function: str, *arguments: Any) -> Any:
         """Writes that come together share a statement, as a step's writes and checkpoint do."""
-        call = _Call(function, arguments)
+        call = _Statement(function, arguments)
         self._unsent[call] = None
         try:
             await asyncio.sleep(0)  # lets the others of this tick join
@@ -140,7 +140,7 @@ class PostgresLease:
         for call in calls:
             self._unsent.pop(call, None)
 
-    async def _send(self, condition: str, calls: list[_Call]) -> None:
+    async def _send(self, condition: str, calls: list[_Statement]) -> None:
         """Gives each call its result, or raises `LeaseLost`."""
         rows: Rows = []
         if not self._ended:
