@@ -61,9 +61,10 @@ class Worker:
             if outcome is None:
                 await lease.release()
                 return
-            turn.conclude(outcome)
         if turn.request.branch and outcome.state != "input-required":
             await self._executor.delete_thread(turn.request.thread)
+        # Conclude last. An outage can stall the deletion, and concluded turns get no early reply.
+        turn.conclude(outcome)
 
     async def _run_and_store(self, turn: ActiveTurn, lease: Lease) -> Outcome | None:
         execution = self._executor.execution(turn, lease)

@@ -16,7 +16,7 @@ from solace_agent_mesh_langgraph.engine import admission
 from solace_agent_mesh_langgraph.engine.turn import active_turn
 from solace_agent_mesh_langgraph.errors import TaskError
 from solace_agent_mesh_langgraph.tasks import Content, File, Requester
-from tests.support.deployment import Deployment, Listener, chain, request, say
+from tests.support.deployment import Deployment, Listener, OwnSaver, chain, request, say
 from tests.support.exchange import until
 
 
@@ -255,6 +255,32 @@ async def test_a_call_from_a_last_attempt_gets_through_even_on_its_own_last_atte
     deployment = await Deployment.of(chain(node), max_attempts=3, max_concurrent=1)
     parent, child = [await after_two_crashes(deployment.storage, n) for n in ("parent", "child")]
     assert (await deployment.ask(parent)).content.text == "from the child"
+
+
+async def test_an_outage_while_a_branch_is_deleted_does_not_keep_the_caller_waiting():
+    is_back, replies = asyncio.Event(), []
+
+    class Stalling(OwnSaver):
+        async def adelete_thread(self, thread_id):
+            deployment.storage.ready = False
+            await is_back.wait()
+
+    class Caller(Listener):
+        resumable = False
+
+        async def deliver(self, outcome, *, repeated):
+            replies.append(outcome.content.text)
+
+    deployment = await Deployment.of(chain(fine).compile(Stalling()), task_timeout=1)
+    watching = asyncio.create_task(deployment.engine._watch_database())
+    turn = deployment.send("hello", Caller(), delegator="peer")
+    try:
+        await until(lambda: replies)
+    finally:
+        watching.cancel()
+        is_back.set()
+        await turn.finished
+    assert replies == ["fine"]
 
 
 def test_infinity_is_neither_read_nor_written():
