@@ -26,7 +26,7 @@ class Cancellation:
         self._early_cancels: OrderedDict[tuple[str, Requester], bool] = OrderedDict()
 
     async def cancel(self, task_id: str, requester: Requester, *, may_be_queued: bool) -> bool:
-        """False if no such task is open. One that `may_be_queued` is canceled when it comes."""
+        """False if no such task is open. With `may_be_queued`, it is canceled when it comes."""
         here = [turn for turn in self._scheduler.turns_of(task_id) if requester.owns(turn.request)]
         if may_be_queued and not here:
             self._early_cancels[task_id, requester] = True
@@ -106,7 +106,7 @@ async def cancel_from_outside(storage: TaskStorage, order: CancelOrder) -> bool:
         for record in stored:
             await storage.cancel(record)
         if stored and await answers.is_open(storage, stored[-1]):
-            # A turn that has begun goes first on its thread, so no answer can overtake this one.
+            # A begun turn goes first on its thread, so no answer overtakes the withdrawal.
             claim = await storage.claim(_withdrawal(stored[-1], "cancel"))
             if claim and not isinstance(claim, TurnRecord):
                 await claim.release()

@@ -10,7 +10,7 @@ from ..tasks import Content, Outcome, Request, Usage
 
 @dataclass(frozen=True)
 class Began:
-    """The turn has its thread and a slot."""
+    """The turn has its lease, and its graph is about to run."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class ReplyChannel:
     The engine calls the methods in the order in which they stand here.
     """
 
-    address: str | None = None  # a message that comes again with another gets a reply of its own
+    address: str | None = None  # where the reply goes; a repeat to a new address is answered too
     streams = False  # whether the caller wants the text piece by piece
     resumable = False  # whether another replica will take up a turn that shutdown leaves unfinished
     can_give_back = False  # whether closing it unanswered puts the request back on a shared queue

@@ -133,7 +133,7 @@ class Scheduler:
             turn.stop("shutdown")
         self._turns.setdefault(request.task_id, []).append(turn)
         serving = self._serve(turn, decide, repeats_reply=repeats_reply)
-        # A fresh context, or a request made from inside a graph would inherit that graph's turn.
+        # Use a fresh context, or a request made from inside a graph would inherit the graph's turn.
         turn.finished = asyncio.create_task(serving, context=Context())
         return turn
 
@@ -174,6 +174,7 @@ class Scheduler:
         turn.end()
 
     async def _decide(self, turn: ActiveTurn, refusal: Refusal) -> None:
+        """Concludes the turn by refusing or running it, or leaves it to another replica."""
         misaddressed = await self._find_thread(turn)
         if await self._settle(turn, refusal() or misaddressed):
             return None
@@ -203,13 +204,13 @@ class Scheduler:
                 turn.may_have_run = False  # which spares it the wait among the suspects
 
     async def _settle(self, turn: ActiveTurn, outcome: Outcome | None) -> bool:
-        """Concludes the turn with this outcome, unless the turn has begun before."""
+        """Stores the outcome and concludes the turn. False with no outcome, or if it has begun."""
         if outcome and await self._storage.settle(turn.request, turn.to_store(outcome)):
             turn.conclude(turn.to_store(outcome))
         return turn.outcome is not None
 
     def _in_order(self, conversation: str) -> AbstractAsyncContextManager[None]:
-        """One at a time, so that a conversation's requests and its deletion keep their order."""
+        """Gives a lock that keeps a conversation's requests and its deletion in their order."""
         return self._admission.one_at_a_time(f"arriving {conversation}")
 
     async def _find_thread(self, turn: ActiveTurn) -> Outcome | None:

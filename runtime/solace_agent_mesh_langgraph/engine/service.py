@@ -184,7 +184,7 @@ class TaskService:
     async def cancel(
         self, task_id: str, requester: Requester, *, may_be_queued: bool = False
     ) -> bool:
-        """False if no such task is open. One that `may_be_queued` is canceled when it comes."""
+        """False if no such task is open. With `may_be_queued`, it is canceled when it comes."""
         return await self._cancellation.cancel(task_id, requester, may_be_queued=may_be_queued)
 
     async def cancel_queued(

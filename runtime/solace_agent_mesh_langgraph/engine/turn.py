@@ -2,8 +2,8 @@
 
     ARRIVING -> WAITING <-> RUNNING -> REPLYING -> ENDED
 
-A turn that is refused, or that storage has an outcome for, goes straight to REPLYING. One that is
-left to another replica goes straight to ENDED.
+A turn that is refused, or that storage has an outcome for, goes straight to REPLYING. A turn
+that is left to another replica ends with no outcome, and sends no reply.
 """
 
 import asyncio
@@ -77,11 +77,12 @@ class ActiveTurn:
     # From phase to phase.
 
     def arrive(self) -> None:
+        """The conversation's earlier messages have their threads, so this turn is next."""
         self._move_to(Phase.WAITING)
 
     @contextmanager
     def running(self, leased: TurnRecord) -> Iterator[None]:
-        """Surrounds one attempt. If that reaches no outcome, the turn waits again."""
+        """Surrounds one attempt. The turn then waits again, until it is concluded."""
         self.request, self.attempt = leased.request, leased.attempts
         self.began_at = time.monotonic()
         self._move_to(Phase.RUNNING)
@@ -92,11 +93,13 @@ class ActiveTurn:
                 self._move_to(Phase.WAITING)
 
     def conclude(self, outcome: Outcome | None, *, repeated: bool = False) -> None:
+        """Takes the outcome for `reply` to send. This neither stores nor sends it."""
         self.outcome, self.repeated = outcome, repeated
         self._move_to(Phase.REPLYING)
         self.ticket.begin_reply()
 
     async def reply(self, *, if_repeated: bool) -> None:
+        """Sends the outcome, or waits for the early reply that has gone in its place."""
         if self.outage.reply:
             await self.outage.reply
         elif self.outcome and (if_repeated or not self.repeated):
@@ -122,7 +125,7 @@ class ActiveTurn:
         return reason == "lost" or (reason == "shutdown" and self.channel.resumable)
 
     def stop(self, reason: StopReason) -> None:
-        """The first reason stands."""
+        """Has `interruptible` raise `Stopped`, now or later. The first reason stands."""
         if self._stop_reason is None:
             self._stop_reason = reason
             if reason == "given back":  # it has done nothing yet, so any wait may be cut short
@@ -159,7 +162,7 @@ class ActiveTurn:
         self.channel.emit(event)
 
     def to_store(self, outcome: Outcome) -> Outcome:
-        """Gives the outcome to store: this one, unless the caller has already been told another."""
+        """Notes and gives the outcome to store. An outcome that was sent early takes its place."""
         if not (self.outage.reply and self.outage.unstored):
             self.outage.unstored = outcome
         return self.outage.unstored

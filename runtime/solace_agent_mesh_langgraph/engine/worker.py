@@ -103,7 +103,7 @@ class Worker:
             return self._after_stop(turn)
         if work.cancelled():
             return self._failure(RuntimeError("A node raised asyncio.CancelledError."))
-        # Not raised here: it can be any `BaseException`, even one that would end this task.
+        # Read the error without raising it, since a `BaseException` would end this task too.
         error = work.exception()
         if isinstance(error, LeaseLost):
             raise error

@@ -223,7 +223,7 @@ class GraphExecution:
         self._files.of_this_message = content.files
         running_files.set(self._files)
         if thread.is_ours:
-            await self._go_on(request, content)
+            await self._restore_files(request, content)
             return await self._resume()
         asked, pending = await thread.asked(), thread.pending()
         if (asked or pending) and answers.is_new(request):
@@ -233,13 +233,13 @@ class GraphExecution:
             if not answers.is_answer(request, asked):
                 return answers.repeat(asked.outcome)
             await thread.check_resumable()
-            await self._go_on(asked.request, content)
+            await self._restore_files(asked.request, content)
             return await self._answer(
                 _with_user_message(asked.outcome, asked.request), pending, content
             )
         elif pending and thread.in_own_checkpointer:  # which may outlive our records
             await thread.check_resumable()
-            await self._go_on(request, content)
+            await self._restore_files(request, content)
             return await self._answer(_with_user_message(ask(pending), request), pending, content)
         elif pending:  # the user's last reply was a failure, not this question
             return ask(pending)
@@ -259,7 +259,7 @@ class GraphExecution:
             await thread.load()
         return content
 
-    async def _go_on(self, last: Request, content: Content) -> None:
+    async def _restore_files(self, last: Request, content: Content) -> None:
         """Brings back the files of the run so far. `last` is the latest turn known to be in it."""
         request, thread = self._request, self._thread
         self._began = thread.marks.get(BEGAN, last.turn_id)
@@ -299,7 +299,7 @@ class GraphExecution:
     async def _answer(self, asked: Outcome, pending: list[Question], reply: Content) -> Outcome:
         """Answers only what was `asked`: a dead attempt may have reached the next question."""
         thread = self._thread
-        # With nothing pending, what an earlier attempt wrote is this turn's own work.
+        # With nothing pending, go back a step: what an earlier attempt wrote is this turn's work.
         values = (
             thread.state.values if thread.state and pending else await thread.values_before_step()
         )

@@ -69,7 +69,7 @@ class Backlog:
             return None
 
     def watch_while_busy(self) -> None:
-        """Enough for an agent that works alone: its queue is empty until long after it is busy."""
+        """Starts to watch once the agent is busy. A lone copy has no backlog until long after."""
         if not self._is_watching and self._is_busy():
             self._is_watching = True
             self._watcher = asyncio.create_task(self._watch_until_idle())
