@@ -20,7 +20,9 @@ from ..graph.compat import break_cycles_of_runs
 OBJECTS_BETWEEN_RUNS = 20_000
 BYTES_BETWEEN_RUNS = 8_000_000  # or a twentieth of the process, if that is more
 CHECK_AFTER_SECONDS = 0.05  # so that quick turns share one check
-_M_MMAP_THRESHOLD, _LARGE_BLOCK = -3, 2**20
+# glibc reuses freed blocks up to this size. Mapping each anew would double an upload's CPU.
+REUSED_BYTES = 2**25
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Collector:
@@ -30,30 +32,40 @@ class Collector:
         break_cycles_of_runs()
         gc.freeze()
         self._statm: int | None = None
-        if platform.system() != "Linux":  # keep Python's pace, with no size to go by
+        self._turns = 0
+        if platform.libc_ver()[0] != "glibc":  # keep Python's pace, with no size to go by
             return
         gc.set_threshold(OBJECTS_BETWEEN_RUNS)
-        # Have glibc map each large block by itself. From its heap it seldom gives them back.
-        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-            mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
+        self._libc = ctypes.CDLL(None)
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            self._libc.mallopt(option, REUSED_BYTES)
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
         self._lowest = self._resident()  # since the last run
+        self._idle = self._lowest  # after the last run that had no turn beside it
         self._is_due = False
 
     @contextmanager
     def observe(self, _: ActiveTurn) -> Iterator[None]:
         """Looks at the size of the process shortly after each turn."""
-        yield
+        self._turns += 1
+        try:
+            yield
+        finally:
+            self._turns -= 1
         if self._statm is not None and not self._is_due:
             self._is_due = True
             asyncio.get_running_loop().call_later(CHECK_AFTER_SECONDS, self._collect_if_grown)
 
     def _collect_if_grown(self) -> None:
+        """Also hands the freed memory back to the system, which glibc seldom does by itself."""
         self._is_due, resident = False, self._resident()
         self._lowest = min(self._lowest, resident)
-        if resident - self._lowest > max(BYTES_BETWEEN_RUNS, resident // 20):
+        before = self._lowest if self._turns else min(self._lowest, self._idle)
+        if resident - before > max(BYTES_BETWEEN_RUNS, resident // 20):
             gc.collect()
+            self._libc.malloc_trim(0)
             self._lowest = self._resident()
+            self._idle = self._idle if self._turns else self._lowest
 
     def _resident(self) -> int:
         assert self._statm is not None
