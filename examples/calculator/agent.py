@@ -86,7 +86,7 @@ def evaluate(node: ast.expr, source: str, variables: dict[str, str]) -> Fraction
 
 def number(text: str) -> Fraction:
     """Reads the digits as written, since a float would already have rounded 0.1."""
-    match = re.fullmatch(r"[\d_.]+(?:[eE][-+]?(\d+))?", text)
+    match = re.fullmatch(r"\.?\d[\d_.]*(?:[eE][-+]?(\d+))?", text)
     if not match:
         raise Refusal(f"I only read arithmetic. {HELP}")
     if int(match[1] or 0) > MAX_DIGITS:

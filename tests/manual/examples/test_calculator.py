@@ -90,3 +90,7 @@ def test_results_are_exact(ask, decimal, fraction):
 @given(st.text("019.e_xj+-*/%^()=, '", max_size=12))
 def test_any_text_is_answered(ask, text):
     assert ask(text, thread=f"on {text}")
+
+
+def test_an_ellipsis_is_no_number(ask):
+    assert ask("...").startswith("I only read arithmetic.")
