@@ -43,7 +43,8 @@ setup: .venv/.dev ## Install the package and the development tools in .venv
 
 test: .venv/.dev $(if $(CI),test-tools) ## Run the tests that need no container engine, SAM or browser
 	$(if $(CI),,@echo 'Leaving out the tests marked "tools". CI=true make test runs them too.')
-	$(PYTEST) -n $(WORKERS) $(if $(CI),,-m 'not tools') tests/e2e tests/runtime tests/manual tests/support
+	$(PYTEST) -n $(WORKERS) --dist loadfile $(if $(CI),,-m 'not tools') \
+	  tests/e2e tests/runtime tests/manual tests/support
 
 test-faults: .venv/.dev ## Kill, freeze and flood agents, and cut them off from their servers
 	$(PYTEST) -n $(WORKERS) -m 'not alone $(if $(CI),,and not tools)' tests/faults

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
@@ -82,6 +82,27 @@ class Contender:
 
     def _cpu(self):
         return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in self.pids)
+
+
+@contextmanager
+def own_core(pids):
+    """Gives these processes one core, and the callers, the broker and Postgres all the others.
+
+    A process that shares a core loses its caches, and then takes up to a fifth more CPU.
+    """
+    cores = os.sched_getaffinity(0)
+
+    def place(measured, others):
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                for thread in process.threads():
+                    os.sched_setaffinity(thread.id, measured if process.pid in pids else others)
+
+    place({min(cores)}, cores - {min(cores)})
+    try:
+        yield
+    finally:
+        place(cores, cores)
 
 
 async def _concurrently(load, make_asker):

@@ -17,7 +17,7 @@ from tests.support.deployment import request
 from tests.support.signing import oidc_provider
 
 from . import contenders
-from .contenders import Load, bare, mesh
+from .contenders import Load, bare, mesh, own_core
 from .graphs import LONG_WAIT_SECONDS, TOKEN_SECONDS, WAIT_SECONDS
 
 MEASURES = {}
@@ -59,7 +59,8 @@ def medians_of(rounds, field):
 
 
 async def medians(lab, field, *pairs):
-    return medians_of(await rounds_of(lab.rounds, *pairs), field)
+    with own_core([pid for contender, _ in pairs for pid in contender.pids]):
+        return medians_of(await rounds_of(lab.rounds, *pairs), field)
 
 
 def with_postgres(lab):
