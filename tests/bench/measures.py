@@ -171,19 +171,29 @@ async def crowd(lab):
     yield Row("CPU per wait with 1,000 in flight, against 100", *costs, "ms", 1.25)
 
 
+async def tenfold(lab, name, graph, small, large):
+    async with mesh(lab.broker, graph, SAM_MAX_MODEL_CALLS=0) as ours, bare(graph) as other:
+        pairs = [(contender, load) for contender in (ours, other) for load in (large, small)]
+        much, little, bare_much, bare_little = await medians(lab, "cpu_ms", *pairs)
+    yield Row(f"CPU with 10x the {name}, against 1x", much, little, "ms", 10)
+    yield Row(f"The bare graph's CPU with 10x the {name}", bare_much, bare_little, "ms")
+
+
 @measure
-async def growth(lab):
-    file = Load(100, 4, file_bytes=100_000)
-    for name, graph, small, large in [
-        ("tokens", "tokens", speech(200, 16, 16), speech(2000, 16, 16)),
-        ("file size", "echo", file, replace(file, file_bytes=1_000_000, count=40)),
-        ("fan-out", "fan_out", Load(5, 1, "200", "done"), Load(1, 1, "2000", "done")),
-    ]:
-        async with mesh(lab.broker, graph) as ours, bare(graph) as other:
-            pairs = [(contender, load) for contender in (ours, other) for load in (large, small)]
-            much, little, bare_much, bare_little = await medians(lab, "cpu_ms", *pairs)
-        yield Row(f"CPU with 10x the {name}, against 1x", much, little, "ms", 10)
-        yield Row(f"The bare graph's CPU with 10x the {name}", bare_much, bare_little, "ms")
+def tokens(lab):
+    return tenfold(lab, "tokens", "tokens", speech(200, 16, 16), speech(2000, 16, 16))
+
+
+@measure
+def file_size(lab):
+    small, large = Load(100, 4, file_bytes=100_000), Load(40, 4, file_bytes=1_000_000)
+    return tenfold(lab, "file size", "echo", small, large)
+
+
+@measure
+def fan_out(lab):
+    small, large = Load(5, 1, "200", "done"), Load(1, 1, "2000", "done")
+    return tenfold(lab, "fan-out", "fan_out", small, large)
 
 
 @measure
