@@ -228,6 +228,7 @@ def test_the_next_build_has_the_memories_and_its_own_checkpointer():
 
 
 async def test_the_agent_is_unready_until_its_factory_succeeds_again(caplog):
+    caplog.set_level("INFO")
     fragile = Fragile()
     app = create_app(fragile.factory)
     http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
@@ -241,7 +242,7 @@ async def test_the_agent_is_unready_until_its_factory_succeeds_again(caplog):
         await until(lambda: "still down" in caplog.text)
         assert await probes() == [200, 503]
         fragile.is_down = False
-        await until(lambda: len(fragile.events) == 2)
+        await until(lambda: "has succeeded again" in caplog.text)
         assert await probes() == [200, 200]
     assert fragile.events == ["open", "open", "closed"]
 
