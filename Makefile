@@ -5,6 +5,7 @@ SAM_VENV ?= .venv-sam
 IMAGE    ?= solace-agent-mesh-langgraph:latest
 # Tests mostly wait for sockets and processes, so more workers than cores pay off.
 WORKERS  ?= 4
+TESTS    ?= tests/e2e tests/runtime tests/manual tests/support
 # The docker client can be installed with no engine behind it.
 ENGINE   ?= $(shell docker info >/dev/null 2>&1 && echo docker || echo podman)
 # For test-cluster: the command that copies a local image to the nodes, such as
@@ -43,8 +44,7 @@ setup: .venv/.dev ## Install the package and the development tools in .venv
 
 test: .venv/.dev $(if $(CI),test-tools) ## Run the tests that need no container engine, SAM or browser
 	$(if $(CI),,@echo 'Leaving out the tests marked "tools". CI=true make test runs them too.')
-	$(PYTEST) -n $(WORKERS) --dist loadfile $(if $(CI),,-m 'not tools') \
-	  tests/e2e tests/runtime tests/manual tests/support
+	$(PYTEST) -n $(WORKERS) --dist loadfile $(if $(CI),,-m 'not tools') $(TESTS)
 
 test-faults: .venv/.dev ## Kill, freeze and flood agents, and cut them off from their servers
 	$(PYTEST) -n $(WORKERS) -m 'not alone $(if $(CI),,and not tools)' tests/faults

@@ -27,6 +27,7 @@ jobs:
       - run: sudo apt-get update && sudo apt-get install --yes postgresql pgbouncer
       - uses: mamba-org/setup-micromamba@v2
       - run: make lint test test-faults test-oldest
+      - run: make coverage
 
   real-broker:
     runs-on: ubuntu-24.04
