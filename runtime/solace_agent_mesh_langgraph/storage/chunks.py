@@ -4,7 +4,7 @@ A step's state is mostly the last step's. `Splitter` cuts its bytes along their 
 texts, objects, and runs of a long list's items. A chunk is a run of literal bytes and of links,
 and is named by its digest. Joining the chunks gives back the serialiser's very bytes.
 
-docs/storage-format.md describes the stored form. postgres/schema.sql reads it too.
+docs/contributing/storage-format.md describes the stored form. postgres/schema.sql reads it too.
 """
 
 import math

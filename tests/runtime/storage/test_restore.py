@@ -15,7 +15,7 @@ async def test_a_backup_of_a_running_agent_restores_every_kind_of_task(
     postgres_server,
     tmp_path,
 ):
-    page = (ROOT / "docs/maintenance.md").read_text()
+    page = (ROOT / "docs/storage.md").read_text()
     back_up, restore = re.findall(r"<!-- tested -->\s+```sh\n(.*?)```", page, re.S)
     agent, first = start(), {"message_id": "m", "files": [("a.pdf", "x/y", FILE)]}
     async with agent.caller() as caller:

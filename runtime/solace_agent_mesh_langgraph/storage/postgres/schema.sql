@@ -1,4 +1,4 @@
--- The current schema, which docs/storage-format.md describes. A new database gets this whole file.
+-- The current schema, which docs/contributing/storage-format.md describes. A new database gets this whole file.
 -- An older one gets its tables from migrations/, and then this file from "Functions" on.
 -- LangGraph's own scripts make the tables `checkpoints`, `checkpoint_blobs` and `checkpoint_writes`.
 

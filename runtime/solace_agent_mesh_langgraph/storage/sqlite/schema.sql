@@ -1,4 +1,4 @@
--- The current schema of an agent's file, which docs/storage-format.md describes. A new file gets all
+-- The current schema of an agent's file, which docs/contributing/storage-format.md describes. A new file gets all
 -- of this. An older one gets its tables from migrations/, and then all from "Triggers" on.
 
 -- One row. `holder` is a random number that the serving process draws as it starts.
