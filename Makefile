@@ -31,7 +31,7 @@ OLDEST_TESTS ?= tests/runtime/graph tests/runtime/engine tests/runtime/storage t
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help demo setup test test-faults coverage test-oldest test-image test-sam test-deploy lint image examples lock \
+.PHONY: help demo setup test left-out test-faults coverage test-oldest test-image test-sam test-deploy lint image examples lock \
         bench chaos graphs soak test-tools test-cluster cluster-images
 
 help: ## List the targets
@@ -42,11 +42,13 @@ demo: .venv/.runtime ## Chat with the calculator agent over the development brok
 
 setup: .venv/.dev ## Install the package and the development tools in .venv
 
-test: .venv/.dev $(if $(CI),test-tools) ## Run the tests that need no container engine, SAM or browser
-	$(if $(CI),,@echo 'Leaving out the tests marked "tools". CI=true make test runs them too.')
+test: $(if $(CI),test-tools,left-out) .venv/.dev ## Run the tests that need no container engine, SAM or browser
 	$(PYTEST) -n $(WORKERS) --dist loadfile $(if $(CI),,-m 'not tools') $(TESTS)
 
-test-faults: .venv/.dev ## Kill, freeze and flood agents, and cut them off from their servers
+left-out:
+	@$(PYTHON) tests/support/installed.py
+
+test-faults: $(if $(CI),test-tools,left-out) .venv/.dev ## Kill, freeze and flood agents, and cut them off from their servers
 	$(PYTEST) -n $(WORKERS) -m 'not alone $(if $(CI),,and not tools)' tests/faults
 	$(PYTEST) -m alone tests/faults
 

@@ -1,4 +1,4 @@
-"""A throwaway Postgres server and PgBouncer on loopback, from local binaries or a container."""
+"""A throwaway Postgres server and PgBouncer on loopback."""
 
 import os
 import shutil
@@ -13,11 +13,15 @@ from urllib.parse import urlsplit
 import psycopg
 
 from .broker import free_port
+from .installed import postgres_binaries
 
-IMAGE = "postgres:17-alpine"
 USER, PASSWORD = "postgres", "test-password"
 # Neither program runs as root.
 UNPRIVILEGED = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
+
+
+class NoPostgres(RuntimeError):
+    """Outside CI, a test that raises this is left out."""
 
 
 class PostgresServer:
@@ -27,15 +31,10 @@ class PostgresServer:
         """Commits survive every stop without `fsync`. Turn it on to measure speed."""
         self.port = free_port()
         self._options = ["-c", f"fsync={fsync}", "-c", "max_connections=200"]
-        self._binaries = binaries or _postgres_binaries()
-        self._engine = None if self._binaries else _container_engine()
-        self._name = f"sam-test-{uuid.uuid4().hex}"
+        self._binaries = binaries or postgres_binaries()
         self._running = False
-        if not self._binaries and not self._engine:
-            raise RuntimeError(
-                "These tests need Postgres, and found neither its binaries (initdb, postgres) nor "
-                "a working docker or podman. Install one, such as `apt install postgresql`."
-            )
+        if not self._binaries:
+            raise NoPostgres("This needs Postgres's programs, as from `apt install postgresql`.")
 
     def __enter__(self):
         self._folder = _private_folder()
@@ -48,10 +47,7 @@ class PostgresServer:
         return self
 
     def __exit__(self, *_):
-        if self._engine:
-            _run(self._engine, "rm", "--force", "--volumes", self._name)
-        else:
-            self.stop(crash=True)
+        self.stop(crash=True)
         shutil.rmtree(self._folder)
 
     def url(self, database="postgres"):
@@ -67,16 +63,13 @@ class PostgresServer:
     def start(self):
         if self._running:
             return
-        if self._engine:
-            _run(self._engine, "start", self._name)
-        else:
-            # A child and not a daemon, so that a signal to the test run reaches it too.
-            where = ["-D", "data", "-p", str(self.port), "-h", "127.0.0.1", "-k", ""]
-            command = [self._binaries / "postgres", *where, *self._options]
-            with (self._folder / "log").open("a") as log:
-                self._process = subprocess.Popen(
-                    command, stdout=log, stderr=log, cwd=self._folder, **UNPRIVILEGED
-                )
+        # A child and not a daemon, so that a signal to the test run reaches it too.
+        where = ["-D", "data", "-p", str(self.port), "-h", "127.0.0.1", "-k", ""]
+        command = [self._binaries / "postgres", *where, *self._options]
+        with (self._folder / "log").open("a") as log:
+            self._process = subprocess.Popen(
+                command, stdout=log, stderr=log, cwd=self._folder, **UNPRIVILEGED
+            )
         self._running = True
         _wait_until_up(self.url())
 
@@ -84,12 +77,8 @@ class PostgresServer:
         """Drops every connection. After a `crash`, the next start has to recover."""
         if not self._running:
             return
-        if self._engine:
-            _run(self._engine, "kill", "--signal", "QUIT" if crash else "INT", self._name)
-            _run(self._engine, "wait", self._name)
-        else:
-            self._process.send_signal(signal.SIGQUIT if crash else signal.SIGINT)
-            self._process.wait()
+        self._process.send_signal(signal.SIGQUIT if crash else signal.SIGINT)
+        self._process.wait()
         self._running = False
 
     def restart(self, *, crash=False):
@@ -97,7 +86,7 @@ class PostgresServer:
         self.start()
 
     def copy_to_standby(self):
-        """The standby has what is committed now, and gets no more. Needs local binaries."""
+        """The standby has what is committed now, and gets no more."""
         shutil.rmtree(self._folder / "standby", ignore_errors=True)
         backup = [self._binaries / "pg_basebackup", "-d", self.url(), "-D", "standby"]
         _run(*backup, "--no-sync", "--checkpoint=fast", cwd=self._folder, **UNPRIVILEGED)
@@ -110,7 +99,6 @@ class PostgresServer:
         self.start()
 
     def serve_tls(self, certificates):
-        """Needs local binaries."""
         for source, name in [(certificates.server_cert, "crt"), (certificates.server_key, "key")]:
             copy = Path(shutil.copy(source, self._folder / f"data/server.{name}"))
             copy.chmod(0o600)
@@ -119,11 +107,6 @@ class PostgresServer:
         self.restart()
 
     def _create(self):
-        if self._engine:
-            publish, password = f"127.0.0.1:{self.port}:5432", f"POSTGRES_PASSWORD={PASSWORD}"
-            flags = ["--name", self._name, "-p", publish, "-e", password]
-            _run(self._engine, "create", *flags, IMAGE, *self._options)
-            return
         password_file = self._folder / "password"
         password_file.write_text(PASSWORD)
         password_file.chmod(0o644)
@@ -222,22 +205,6 @@ class RotatingLogin:
         with psycopg.connect(self._url, autocommit=True) as connection:
             cursor = connection.execute(statement)
             return cursor.fetchall() if cursor.description else None
-
-
-def _postgres_binaries():
-    folders = [Path(found).resolve().parent] if (found := shutil.which("initdb")) else []
-    folders += sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
-    if shutil.which("pg_config"):
-        printed = subprocess.run(["pg_config", "--bindir"], capture_output=True, text=True).stdout
-        folders.append(Path(printed.strip()))
-    return next((folder for folder in folders if (folder / "postgres").is_file()), None)
-
-
-def _container_engine():
-    for name in filter(shutil.which, ["docker", "podman"]):
-        if subprocess.run([name, "info"], capture_output=True).returncode == 0:
-            return name
-    return None
 
 
 def _private_folder():

@@ -1,6 +1,7 @@
 """Requests and outcomes as bytes. Both storages use it, so both keep the very same values.
 
-Stored records outlive releases, so the format only ever grows. See docs/contributing/storage-format.md.
+Stored records outlive releases, so the format only ever grows. It is described in
+docs/contributing/storage-format.md.
 """
 
 import json
