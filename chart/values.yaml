@@ -91,7 +91,8 @@ shutdownGraceSeconds: 25
 preStopSeconds: 5
 
 resources:
-  requests: { cpu: 250m, memory: 256Mi }
+  # GKE Autopilot refuses less CPU for a pod with anti-affinity, which this one has.
+  requests: { cpu: 500m, memory: 256Mi }
   limits: { memory: 1Gi }
 
 service:
@@ -164,6 +165,7 @@ serviceAccount:
   create: true
   # Empty: the release's name, or `default` if none is created.
   name: ""
+  # With azure.workload.identity/client-id, the pods get the label that AKS also needs.
   annotations: {}
 
 startupProbe:

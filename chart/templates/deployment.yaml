@@ -5,6 +5,22 @@
 {{- $preStop := and .Values.http.enabled .Values.preStopSeconds | default 0 | int }}
 {{- $selector := set (include "agent.selector" . | fromYaml) "app.kubernetes.io/component" $component }}
 
+{{- /* The pause, the drain, and time to hand back unfinished work. */}}
+{{- $stopSeconds := add $preStop .Values.shutdownGraceSeconds 15 }}
+
+{{- /* Istio's sidecar would end after 5 s, and cut the agent off from its broker and database. */}}
+{{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
+{{- $proxy := get $annotations "proxy.istio.io/config" | fromYaml }}
+{{- if $proxy.Error }}{{ fail "podAnnotations: proxy.istio.io/config must be a map in YAML or JSON." }}{{ end }}
+{{- $proxy = merge $proxy (dict "terminationDrainDuration" (printf "%ds" $stopSeconds)) }}
+{{- $_ := set $annotations "proxy.istio.io/config" (toJson $proxy) }}
+
+{{- /* AKS gives the service account's identity only to pods that ask for it. */}}
+{{- $labels := merge (dict) $selector (.Values.podLabels | default dict) }}
+{{- if hasKey (.Values.serviceAccount.annotations | default dict) "azure.workload.identity/client-id" }}
+  {{- $labels = merge $labels (dict "azure.workload.identity/use" "true") }}
+{{- end }}
+
 {{- /* A new volume is root's until an fsGroup opens it. OpenShift assigns one, and refuses others. */}}
 {{- $security := deepCopy (.Values.podSecurityContext | default dict) }}
 {{- if and $claim (not (hasKey $security "fsGroup")) (not (.Capabilities.APIVersions.Has "security.openshift.io/v1")) }}
@@ -14,10 +30,12 @@
 {{- /*
 A single pod runs beside no other pod of its agent, and a replica only beside replicas. All nodes
 have the same OS, so the rule holds for the whole cluster, and until a stopping pod has ended.
+GKE Autopilot may admit only keys of location. A GKE cluster lies in one region, so that serves too.
 */}}
+{{- $everywhere := .Capabilities.APIVersions.Has "auto.gke.io/v1" | ternary "topology.kubernetes.io/region" "kubernetes.io/os" }}
 {{- $rivals := include "agent.selector" . | fromYaml }}
 {{- if $replicated }}{{ $_ := set $rivals "app.kubernetes.io/component" "single" }}{{ end }}
-{{- $apart := dict "topologyKey" "kubernetes.io/os" "labelSelector" (dict "matchLabels" $rivals) }}
+{{- $apart := dict "topologyKey" $everywhere "labelSelector" (dict "matchLabels" $rivals) }}
 {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
 {{- $own := .Values.affinity | default dict }}
 {{- $rules := append (dig "podAntiAffinity" $required list $own) $apart }}
@@ -47,14 +65,11 @@ spec:
   template:
     metadata:
       labels:
-        {{- merge (dict) $selector (.Values.podLabels | default dict) | toYaml | nindent 8 }}
-      {{- with .Values.podAnnotations }}
+        {{- toYaml $labels | nindent 8 }}
       annotations:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
+        {{- toYaml $annotations | nindent 8 }}
     spec:
-      # The pause, the drain, and time to hand back unfinished work.
-      terminationGracePeriodSeconds: {{ add $preStop .Values.shutdownGraceSeconds 15 }}
+      terminationGracePeriodSeconds: {{ $stopSeconds }}
       serviceAccountName: {{ include "agent.serviceAccountName" . | quote }}
       automountServiceAccountToken: false
       # A Service named sam-http would otherwise give the pod a variable SAM_HTTP_PORT.

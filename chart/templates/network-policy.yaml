@@ -18,7 +18,12 @@ spec:
   {{- end }}
   {{- with .egress }}
   egress:
-    - ports: [{ port: 53, protocol: UDP }, { port: 53, protocol: TCP }]
+    # DNS. A policy sees the port of the server's pod, which on OpenShift is 5353.
+    - ports:
+        - { port: 53, protocol: UDP }
+        - { port: 53, protocol: TCP }
+        - { port: 5353, protocol: UDP }
+        - { port: 5353, protocol: TCP }
     {{- toYaml . | nindent 4 }}
   {{- end }}
 {{- end }}

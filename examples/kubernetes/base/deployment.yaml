@@ -12,6 +12,8 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "10000"
         prometheus.io/path: /metrics
+        # Keeps an Istio sidecar for all of terminationGracePeriodSeconds, and not for 5 s.
+        proxy.istio.io/config: "terminationDrainDuration: 45s"
     spec:
       # Above SAM_SHUTDOWN_GRACE_SECONDS, with time left to hand back unfinished work.
       terminationGracePeriodSeconds: 45
@@ -54,7 +56,8 @@ spec:
             preStop:
               sleep: { seconds: 5 }
           resources:
-            requests: { cpu: 250m, memory: 256Mi }
+            # GKE Autopilot refuses less CPU for a pod with anti-affinity, which the overlays add.
+            requests: { cpu: 500m, memory: 256Mi }
             limits: { memory: 1Gi }
           securityContext:
             allowPrivilegeEscalation: false

@@ -12,6 +12,7 @@ from .kube import CHART, LAST_CHART
 from .load import Load
 
 ADVICE = "one pod must move them to the database before replicas start"
+CPU = "100m"  # so that three replicas fit on a small node
 
 
 class Helm:
@@ -21,6 +22,7 @@ class Helm:
             "image": {"repository": image, "tag": "last-release"},
             "broker": {"url": settings["SOLACE_BROKER_URL"]},
             "env": {"LEDGER": settings["LEDGER"]},
+            "resources": {"requests": {"cpu": CPU}},
         }
 
     async def install(self):
@@ -47,7 +49,10 @@ class Kustomize:
         self.namespace, self.folder = namespace, folder
         shutil.copytree(CHART.parent / "examples/kubernetes", folder / "example")
         literals = [f"{name}={value}" for name, value in settings.items()]
+        cpu = "/spec/template/spec/containers/0/resources/requests/cpu"
+        patch = json.dumps([{"op": "replace", "path": cpu, "value": CPU}])
         self.changes = {
+            "patches": [{"target": {"kind": "Deployment"}, "patch": patch}],
             "images": [
                 {"name": "registry.example.com/my-agent", "newName": image, "newTag": "current"}
             ],

@@ -54,6 +54,10 @@ class Manifests:
         return self.deployment["spec"]["template"]["metadata"]["labels"]
 
     @property
+    def annotations(self):
+        return self.deployment["spec"]["template"]["metadata"]["annotations"]
+
+    @property
     def container(self):
         [container] = self.pod["containers"]
         return container

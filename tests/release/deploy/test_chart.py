@@ -65,6 +65,7 @@ def test_an_image_and_a_broker_are_enough():
         ([LEAST, "--set=metrics.prometheusRule.enabled=true"], "Set metrics.serviceMonitor"),
         ([EVERYTHING, "--set=env.SOLACE_BROKER_PASSWORD=x"], "a Secret gives it too"),
         ([LEAST, "--name-template=my.agent"], "set fullnameOverride"),
+        ([LEAST, r"--set=podAnnotations.proxy\.istio\.io/config=45s"], "must be a map"),
         # The schema's refusals.
         ([LEAST, "--set=replicas=3"], "'replicas' not allowed"),
         ([LEAST, "--set=persistence.size=8GB"], "/persistence/size"),
@@ -161,6 +162,37 @@ def test_a_network_policy_with_no_peers_admits_nobody_and_leaves_egress_open():
     policy = chart(LEAST, "--set=networkPolicy.enabled=true")["NetworkPolicy"]["spec"]
     assert policy["policyTypes"] == ["Ingress"]
     assert "ingress" not in policy
+
+
+def test_egress_rules_leave_dns_open_on_openshift_too(everything):
+    dns, _own = everything["NetworkPolicy"]["spec"]["egress"]
+    ports = [{"port": port, "protocol": kind} for port in (53, 5353) for kind in ("UDP", "TCP")]
+    assert dns == {"ports": ports}
+
+
+def test_on_gke_pods_keep_apart_by_a_key_that_autopilot_admits():
+    [[rule]] = (
+        chart(LEAST, "--api-versions=auto.gke.io/v1").pod["affinity"]["podAntiAffinity"].values()
+    )
+    assert rule["topologyKey"] == "topology.kubernetes.io/region"
+
+
+@pytest.mark.parametrize("own", [{"concurrency": 2}, {"terminationDrainDuration": "9s"}], ids=str)
+def test_the_users_own_istio_settings_stay(own):
+    given = json.dumps({"proxy.istio.io/config": yaml.safe_dump(own), "team": "billing"})
+    annotations = chart(LEAST, f"--set-json=podAnnotations={given}").annotations
+    proxy = json.loads(annotations["proxy.istio.io/config"])
+    assert proxy == {"terminationDrainDuration": "40s"} | own
+    assert annotations["team"] == "billing"
+
+
+def test_an_aks_identity_labels_the_pod_and_leaves_the_selector_alone(everything):
+    aks = chart(
+        EVERYTHING, r"--set=serviceAccount.annotations.azure\.workload\.identity/client-id=a"
+    )
+    assert "azure.workload.identity/use" not in everything.labels
+    assert aks.labels == everything.labels | {"azure.workload.identity/use": "true"}
+    assert aks.deployment["spec"]["selector"] == everything.deployment["spec"]["selector"]
 
 
 def test_the_users_own_anti_affinity_stays(everything):

@@ -96,6 +96,27 @@ def test_a_stopping_pod_leaves_the_service_first_and_has_time_to_drain(manifests
     assert manifests.pod["terminationGracePeriodSeconds"] >= pause + drain + 10
 
 
+def test_an_istio_sidecar_stays_for_as_long_as_the_agent_may(manifests):
+    proxy = yaml.safe_load(manifests.annotations["proxy.istio.io/config"])
+    seconds = manifests.pod["terminationGracePeriodSeconds"]
+    assert proxy == {"terminationDrainDuration": f"{seconds}s"}
+
+
+def test_the_pod_asks_for_the_cpu_that_gke_autopilot_requires_with_anti_affinity(manifests):
+    assert manifests.container["resources"]["requests"]["cpu"] == "500m"
+
+
+def test_openshift_may_choose_the_user(manifests):
+    for part in manifests.pod, manifests.container, *manifests.pod.get("initContainers", ()):
+        assert not {"runAsUser", "runAsGroup"} & part["securityContext"].keys()
+
+
+def test_the_cluster_chooses_between_ipv4_and_ipv6(manifests):
+    assert not {"clusterIP", "ipFamilies"} & manifests["Service"]["spec"].keys()
+    for probe in "startupProbe", "livenessProbe", "readinessProbe":
+        assert "host" not in manifests.container[probe]["httpGet"]
+
+
 def test_the_resources_find_the_pods(manifests):
     selectors = [{"matchLabels": manifests["Service"]["spec"]["selector"]}]
     selectors += [each["spec"]["podSelector"] for each in manifests.all("NetworkPolicy")]

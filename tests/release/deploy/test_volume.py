@@ -172,4 +172,4 @@ def test_an_upgrade_from_1_1_0_changes_only_the_deployments_pods(flags, last_rel
     reused = shutil.copytree(CHART, tmp_path / "chart")
     shutil.copy(last_release / "values.yaml", reused)
     text = helm("template", "my-agent", reused, "-n=agents", *flags).stdout
-    assert Manifests(text).resources == new.resources
+    assert Manifests(text).resources == chart(*flags, "--set=resources.requests.cpu=250m").resources
