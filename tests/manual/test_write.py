@@ -1,6 +1,7 @@
 """The examples of the pages on writing an agent."""
 
 import json
+import runpy
 import shutil
 
 import pytest
@@ -25,13 +26,13 @@ def test_the_first_example_of_calling_a_peer(tmp_path):
 
 
 @pytest.fixture
-def example(monkeypatch):
+def example(monkeypatch, tmp_path):
     """Gives the graph of a page's example. Any model that it names is `example.model`."""
 
     def graph(page, index=0):
-        names = {}
-        exec(blocks(f"docs/{page}.md", "python")[index], names)
-        return names["graph"]
+        file = tmp_path / "agent.py"  # the runtime reads a node's source
+        file.write_text(blocks(f"docs/{page}.md", "python")[index])
+        return runpy.run_path(str(file))["graph"]
 
     graph.model = ScriptedModel(lambda messages: "Hello there.")
     monkeypatch.setattr("langchain.agents.factory.init_chat_model", lambda *_, **__: graph.model)
@@ -51,6 +52,15 @@ def test_an_approval(example):
         assert chat.send("ok, go ahead").text == "Refunded."
         chat.send("Refund it")
         assert chat.send("no, keep it").text == "Nothing was refunded."
+
+
+def test_an_approval_with_a_schema_needs_no_source():
+    [code], names = blocks("docs/approvals.md", "python"), {}
+    exec(code.replace('7?"', '7?", response_schema=bool'), names)
+    with AgentClient(names["graph"]) as agent:
+        chat = agent.chat()
+        chat.send("Refund it")
+        assert chat.send("hmm").state == "input-required"
 
 
 def test_streaming(example):
