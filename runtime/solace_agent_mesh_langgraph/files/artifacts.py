@@ -21,6 +21,7 @@ from .blobs import (
     BlobTooLarge,
     BucketClient,
     BucketStorage,
+    ClaimedBucketStorage,
     FolderStorage,
     Layout,
     last_level,
@@ -224,7 +225,11 @@ def make_artifacts(settings: FileSettings, namespace: str) -> Artifacts | None:
             )
         storage = FolderStorage(settings.directory)
     elif settings.bucket:
-        storage = BucketStorage(_bucket_client(settings.bucket, settings))
+        # The three clouds make a conditional write atomic. Another server for S3 may not.
+        kind = (
+            ClaimedBucketStorage if settings.cloud == "s3" and settings.endpoint else BucketStorage
+        )
+        storage = kind(_bucket_client(settings.bucket, settings))
     else:
         return None
     return Artifacts(storage, namespace, settings.max_bytes)

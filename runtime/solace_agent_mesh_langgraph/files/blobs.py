@@ -1,8 +1,11 @@
 """Stored bytes, in a folder or in a cloud bucket, behind one interface."""
 
+import hashlib
 import json
 import os
+import random
 import stat
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -181,7 +184,7 @@ class BucketClient(Protocol):
     """One cloud's calls. Every method blocks, and raises `OSError` when the cloud fails."""
 
     def paths(self, prefix: str, page_size: int = 1000) -> Iterator[str]:
-        """The objects below a prefix that ends in a slash, fetched as they are needed."""
+        """The objects whose paths begin so, fetched as they are needed."""
 
     def get(self, path: str, max_bytes: int) -> Blob | None:
         """Raises `BlobTooLarge` before it reads a larger object."""
@@ -224,6 +227,31 @@ class BucketStorage:
 
     def delete(self, key: BlobKey) -> None:
         self._client.delete("/".join(key))
+
+
+class ClaimedBucketStorage(BucketStorage):
+    """For a server that may let two conditional writes both succeed, as SeaweedFS 4.09 does.
+
+    A writer leaves a claim to the version, and then looks for others' claims. Of two writers, at
+    least one sees the other, and takes a later version. So nobody waits for one that has died.
+    """
+
+    def create(self, key: BlobKey, version: int, blob: Blob) -> bool:
+        path = _path(key, version)
+        # Beside the users' folders, where SAM does not take a claim for a file.
+        claims = _path((*key[:-3], ".claims"), hashlib.sha256(path.encode()).hexdigest())
+        mine = f"{claims}-{uuid.uuid4().hex}"
+        self._client.put(mine, Blob(b"claim", "text/plain"), {}, overwrite=True)
+        is_contested = any(claim != mine for claim in self._client.paths(claims))
+        # In this order, since a claim goes only once its version is there.
+        is_free = not is_contested and path not in self._client.paths(path)
+        # A write that fails may yet arrive, so it keeps its claim.
+        created = is_free and super().create(key, version, blob)
+        with suppress(OSError):  # a claim that stays costs only a version's number
+            self._client.delete(mine)
+        if is_contested:
+            time.sleep(random.uniform(0, 0.05))  # or both would meet again at the next version
+        return created
 
 
 def _path(key: BlobKey, last: int | str) -> str:

@@ -1,6 +1,8 @@
 """Google Cloud Storage and Azure Blob Storage, through obstore."""
 
-from collections.abc import Callable, Iterator
+import os
+import threading
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import lru_cache
@@ -25,6 +27,18 @@ _OPTIONS: dict[str, Any] = {
     },
     "retry_config": {"max_retries": 2, "retry_timeout": timedelta(seconds=60)},
 }
+# How the names begin of the variables that obstore reads by itself.
+_OBSTORE_VARIABLES = ("AZURE_", "GOOGLE_", "SERVICE_ACCOUNT")
+# Of these, the ones that say who the process is. They count only when the store has no key.
+_GOOGLE_IDENTITY = ("GOOGLE_APPLICATION_CREDENTIALS",)
+_AZURE_IDENTITY = (
+    "AZURE_AUTHORITY_HOST",
+    "AZURE_CLIENT_ID",
+    "AZURE_CLIENT_SECRET",
+    "AZURE_FEDERATED_TOKEN_FILE",
+    "AZURE_TENANT_ID",
+)
+_hiding = threading.Lock()
 
 
 class ObstoreClient:
@@ -90,11 +104,13 @@ def open_gcs(bucket: str, settings: FileSettings) -> ObstoreClient:
     def log_in(key: str) -> GCSStore:
         config: Any = {"service_account_key": key} if key else {}
         try:
-            return GCSStore(bucket, config=config, **_OPTIONS)
+            with _only_variables(() if key else _GOOGLE_IDENTITY):
+                return GCSStore(bucket, config=config, **_OPTIONS)
         except BaseError:  # Its text can quote the key.
             raise SetupError(
                 "The key for Google Cloud Storage cannot be read. Set GCS_CREDENTIALS_JSON to a "
-                "service account's key as JSON, or GOOGLE_APPLICATION_CREDENTIALS to its file."
+                "service account's key as JSON, or GOOGLE_APPLICATION_CREDENTIALS to its file. "
+                "A file for workload identity federation (external_account) is not supported."
             ) from None
 
     return ObstoreClient(bucket, settings.gcs_credentials, log_in)
@@ -108,8 +124,10 @@ def open_azure(container: str, settings: FileSettings) -> ObstoreClient:
         if settings.azure_connection_string:
             config = _read_connection_string(key)
         config = {name: value for name, value in config.items() if value}
+        has_key = "account_key" in config or "sas_key" in config
         try:
-            return AzureStore(container, config=config, **_OPTIONS)
+            with _only_variables(() if has_key else _AZURE_IDENTITY):
+                return AzureStore(container, config=config, **_OPTIONS)
         except BaseError:  # Its text can quote the key.
             raise SetupError(
                 "The login for Azure is missing or malformed. Set AZURE_STORAGE_CONNECTION_STRING "
@@ -118,6 +136,24 @@ def open_azure(container: str, settings: FileSettings) -> ObstoreClient:
             ) from None
 
     return ObstoreClient(container, settings.azure_connection_string or settings.azure_key, log_in)
+
+
+@contextmanager
+def _only_variables(kept: Collection[str]) -> Iterator[None]:
+    """Hides the graph's own variables, which obstore would take for its host or its login.
+
+    No option turns that off. `os.environ` stays as it is, so Python's other threads miss nothing.
+    """
+    with _hiding:
+        hidden = [n for n in os.environ if n.startswith(_OBSTORE_VARIABLES) and n not in kept]
+        try:
+            for name in hidden:
+                os.unsetenv(name)
+            yield
+        finally:
+            for name in hidden:
+                if (value := os.environ.get(name)) is not None:
+                    os.putenv(name, value)
 
 
 def _read_connection_string(text: str) -> dict[str, Any]:

@@ -87,6 +87,8 @@ class Boto3Client:
             read_timeout=30,
             retries={"mode": "standard", "total_max_attempts": 3},
             max_pool_connections=32,
+            # AWS_ENDPOINT_URL may be the graph's own. The stubs lack this option.
+            ignore_configured_endpoint_urls=True,  # type: ignore[call-arg]
         )
         return boto3.Session().client(
             "s3", endpoint_url=self._endpoint, region_name=self._region, config=config

@@ -59,7 +59,7 @@ class FileSettings(Group):
 
     s3_bucket: str | None = Field(None, validation_alias="S3_BUCKET_NAME")
     endpoint: str | None = Field(None, validation_alias="S3_ENDPOINT_URL")
-    region: str | None = Field(None, validation_alias="S3_REGION")
+    region: str | None = Field(None, validation_alias=AliasChoices("S3_REGION", "AWS_REGION"))
 
     gcs_bucket: str | None = Field(None, validation_alias="GCS_BUCKET_NAME")
     gcs_credentials: SecretStr | None = Field(None, validation_alias="GCS_CREDENTIALS_JSON")

@@ -94,3 +94,15 @@ def test_a_connection_string_as_the_portal_shows_it():
     settings = FileSettings(kind="azure", azure_connection_string=login)
     config = open_azure("files", settings)._store.config
     assert (config["endpoint"], config["account_key"]) == ("https://acme.blob.example", "a2V5IQ==")
+
+
+@pytest.mark.parametrize(("own", "region"), [({}, "eu-west-1"), ({"S3_REGION": "auto"}, "auto")])
+def test_the_region_may_be_in_aws_region(own, region):
+    assert FileSettings.from_env({"AWS_REGION": "eu-west-1"} | own).region == region
+
+
+def test_googles_federation_file_is_refused_by_name(monkeypatch, tmp_path):
+    (file := tmp_path / "login.json").write_text('{"type": "external_account"}')
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(file))
+    with pytest.raises(SetupError, match="external_account"):
+        make_artifacts(FileSettings(kind="gcs", own_bucket="files"), "demo")
