@@ -127,10 +127,24 @@ class _Exchange:
     async def _card(self, url: httpx.URL) -> a2a.AgentCard:
         base = url.path.rstrip("/")
         for path in [base] if base.endswith(".json") else [base + each for each in _CARD_PATHS]:
-            response = await self._http.get(url.copy_with(path=path))
-            if response.status_code != 404:
-                return parse_agent_card(response.raise_for_status().json())
+            if card := await self._card_at(url.copy_with(path=path)):
+                return card
+        # A2A puts the card at the origin. But a host may have many agents, and that card is this
+        # agent's only as far as it names the given path.
+        for path in _CARD_PATHS if base and not base.endswith(".json") else ():
+            if card := await self._card_at(url.copy_with(path=path)):
+                for each in list(card.supported_interfaces):
+                    if not f"{httpx.URL(each.url).path}/".startswith(f"{base}/"):
+                        card.supported_interfaces.remove(each)
+                if card.supported_interfaces:
+                    return card
         raise PeerError(f"{self._call.agent} has no agent card. Give its base URL, or its card's.")
+
+    async def _card_at(self, url: httpx.URL) -> a2a.AgentCard | None:
+        response = await self._http.get(url)
+        if response.status_code in (404, 405):
+            return None
+        return parse_agent_card(response.raise_for_status().json())
 
     async def cancel(self) -> None:
         task_id = self._task.id or (self._call.answering and self._call.answering.task_id)

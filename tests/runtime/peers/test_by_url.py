@@ -132,6 +132,17 @@ async def test_the_version_is_the_one_on_the_card(stocks):
     assert [body["method"] for _, body in old.posts] == ["message/stream"]
 
 
+async def test_a_url_with_a_path_finds_its_card_at_the_origin(any_stock):
+    assert (await ask_agent(f"{any_stock.url}/rpc", "hello")).text == "heard hello"
+
+
+@pytest.mark.parametrize("path", ["/rp", "/rpc/other", "/rpc.json"])
+async def test_the_origins_card_does_not_lead_to_another_agent(stock, path):
+    with pytest.raises(PeerError, match="has no agent card"):
+        await ask_agent(stock.url + path, "hello")
+    assert not stock.posts
+
+
 async def test_passing_faults_are_retried_under_one_message_id(stock):
     stock.faults += [503, 429]
     reply = await ask_agent(stock.url, "hello", token="secret\n", headers={"X-Team": "red"})
