@@ -63,10 +63,12 @@ class Probes:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    six = ":" in host
+    # Every address means IPv6's too: in some clusters a pod has no other.
+    address = "::" if host == "0.0.0.0" and socket.has_dualstack_ipv6() else host
+    six = ":" in address
     try:
         listener = socket.create_server(
-            (host, port),
+            (address, port),
             family=socket.AF_INET6 if six else socket.AF_INET,
             dualstack_ipv6=six,
             backlog=2048,

@@ -6,7 +6,11 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
+from starlette.responses import Response
 
+from solace_agent_mesh_langgraph.http.probes import Probes, listen
+from solace_agent_mesh_langgraph.http.server import AppListener
 from tests.support.exchange import until
 
 
@@ -56,3 +60,18 @@ def test_a_port_that_is_taken_is_named(site):
 def test_there_is_no_listener_unless_asked_for(site):
     sockets = psutil.Process(site.start().process.pid).net_connections()
     assert psutil.CONN_LISTEN not in [each.status for each in sockets]
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="this machine has no IPv6")
+@pytest.mark.parametrize("serves_a2a", [False, True])
+async def test_every_address_includes_ipv6(serves_a2a):
+    server = AppListener(Response(), 1000) if serves_a2a else Probes(bool, lambda: True, None)
+    async with server.listening("0.0.0.0", 0) as url, httpx.AsyncClient(trust_env=False) as http:
+        for host in ("127.0.0.1", "[::1]"):
+            assert (await http.get(url.replace("0.0.0.0", host) + "/healthz")).status_code == 200
+
+
+def test_a_machine_without_ipv6_listens_on_ipv4(monkeypatch):
+    monkeypatch.setattr(socket, "has_dualstack_ipv6", lambda: False)
+    with listen("0.0.0.0", 0) as listener:
+        assert listener.family == socket.AF_INET
