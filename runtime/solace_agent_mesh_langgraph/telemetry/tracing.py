@@ -103,6 +103,9 @@ def _describe_ending(span: "Span", turn: ActiveTurn) -> None:
     )
     if state == "failed":
         span.set_status(StatusCode.ERROR)
+        span.set_attribute("error.type", "_OTHER")  # the conventions' word for no known class
     if turn.outcome and not turn.repeated and (spent := turn.outcome.usage.values()):
         span.set_attribute("gen_ai.usage.input_tokens", sum(each.input_tokens for each in spent))
         span.set_attribute("gen_ai.usage.output_tokens", sum(each.output_tokens for each in spent))
+        cached = sum(each.cached_input_tokens for each in spent)
+        span.set_attribute("gen_ai.usage.cache_read.input_tokens", cached)

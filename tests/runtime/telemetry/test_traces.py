@@ -55,6 +55,7 @@ async def test_spans_continue_the_callers_trace_and_are_flushed_at_exit(site, me
     assert not garbled.parent_span_id
     assert attributes(garbled)["sam.outcome"] == "completed"
     assert failed.status.code == failed.status.STATUS_CODE_ERROR
+    assert attributes(failed)["error.type"] == "_OTHER"
     assert properties.name == "invoke_agent Tester"
     assert attributes(properties) == {
         "gen_ai.operation.name": "invoke_agent",
@@ -62,6 +63,7 @@ async def test_spans_continue_the_callers_trace_and_are_flushed_at_exit(site, me
         "gen_ai.conversation.id": asked[0].context_id,
         "gen_ai.usage.input_tokens": 7,
         "gen_ai.usage.output_tokens": 3,
+        "gen_ai.usage.cache_read.input_tokens": 0,
         "sam.task.id": asked[0].task_id,
         "sam.transport": "mesh",
         "sam.outcome": "completed",

@@ -8,6 +8,7 @@ import traceback
 from collections import defaultdict
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
@@ -122,6 +123,8 @@ class ModelWatch(BaseCallbackHandler):
             window = _windows.get(call.model, 0)
             last = replace(usage, last_input_tokens=usage.input_tokens, max_input_tokens=window)
             self._counts.append((call.model, last))
+        elif reply.response_metadata.get("model_provider") == "openai":
+            _warn_of_no_usage(call.model)
         if ending:
             self.broken.append(reply)
             self._note_problem(call, ending)
@@ -171,6 +174,15 @@ def usage_of(reply: AIMessage) -> Usage | None:
         return None
     cached = counted.get("input_token_details", {}).get("cache_read") or 0
     return Usage(counted["input_tokens"], counted["output_tokens"], cached)
+
+
+@lru_cache(maxsize=100)  # once for each model
+def _warn_of_no_usage(model: str) -> None:
+    log.warning(
+        "The model %.100r reports no usage, so neither the metrics nor SAM_MAX_TOKENS count its "
+        "tokens. Give a ChatOpenAI that has a base_url the option stream_usage=True.",
+        model,
+    )
 
 
 def _is_whole(arguments: str) -> bool:

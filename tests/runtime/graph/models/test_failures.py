@@ -142,3 +142,12 @@ async def test_sams_context_meter_gets_the_last_call_and_the_models_window(chat,
     usage = token_usage(outcome.usage)
     assert (usage["total_input_tokens"], usage["last_input_tokens"]) == (14, 7)
     assert usage["by_model"]["small"]["max_input_tokens"] == 9000
+
+
+async def test_a_model_that_reports_no_usage_is_named_once(chat, provider, caplog):
+    piece = {"index": 0, "delta": {"role": "assistant", "content": "hi"}, "finish_reason": "stop"}
+    provider.script = lambda body: [{"choices": [piece]}]
+    await chat.start(model=provider.client("chat").model_copy(update={"model_name": "uncounted"}))
+    for _ in range(2):
+        assert (await chat.ask("hi")).state == "completed"
+    assert caplog.text.count("'uncounted' reports no usage") == 1
