@@ -3,6 +3,7 @@
 obstore, which serves the other clouds, reads no AWS profile and does not find a bucket's region.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
@@ -27,6 +28,12 @@ class Boto3Client:
         ):
             raise SetupError(
                 "S3_ENDPOINT_URL: give a URL such as http://minio:9000, with no _ in its host."
+            )
+        if not endpoint and os.environ.get("AWS_ENDPOINT_URL"):
+            raise SetupError(
+                "AWS_ENDPOINT_URL is set, and may be meant for the graph and not for users' files. "
+                "Set S3_ENDPOINT_URL to the bucket's server, such as "
+                "https://s3.eu-west-1.amazonaws.com."
             )
         self._name, self._endpoint, self._region = name, endpoint, region
 
@@ -87,7 +94,7 @@ class Boto3Client:
             read_timeout=30,
             retries={"mode": "standard", "total_max_attempts": 3},
             max_pool_connections=32,
-            # AWS_ENDPOINT_URL may be the graph's own. The stubs lack this option.
+            # An AWS profile's endpoint may be the graph's own. The stubs lack this option.
             ignore_configured_endpoint_urls=True,  # type: ignore[call-arg]
         )
         return boto3.Session().client(

@@ -58,7 +58,9 @@ class FileSettings(Group):
     )
 
     s3_bucket: str | None = Field(None, validation_alias="S3_BUCKET_NAME")
-    endpoint: str | None = Field(None, validation_alias="S3_ENDPOINT_URL")
+    endpoint: str | None = Field(
+        None, validation_alias=AliasChoices("S3_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
+    )
     region: str | None = Field(None, validation_alias=AliasChoices("S3_REGION", "AWS_REGION"))
 
     gcs_bucket: str | None = Field(None, validation_alias="GCS_BUCKET_NAME")

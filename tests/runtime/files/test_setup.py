@@ -106,3 +106,11 @@ def test_googles_federation_file_is_refused_by_name(monkeypatch, tmp_path):
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(file))
     with pytest.raises(SetupError, match="external_account"):
         make_artifacts(FileSettings(kind="gcs", own_bucket="files"), "demo")
+
+
+def test_an_endpoint_for_all_of_aws_is_not_taken_for_the_stores(monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    with pytest.raises(SetupError, match="Set S3_ENDPOINT_URL"):
+        make_artifacts(FileSettings.from_env({"S3_BUCKET_NAME": "files"}), "demo")
+    meant = {"S3_BUCKET_NAME": "files", "AWS_ENDPOINT_URL_S3": "http://127.0.0.1:2"}
+    assert FileSettings.from_env(meant).endpoint == "http://127.0.0.1:2"
