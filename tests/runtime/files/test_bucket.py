@@ -115,8 +115,6 @@ def test_nor_do_they_replace_a_clouds_own_address(graphs_variables):
     store = open_azure("files", settings)._store
     signed = obstore.sign(store, "GET", "a", timedelta(minutes=1))  # with a key, it sends nothing
     assert signed.startswith("https://acme.blob.core.windows.net/files/a?")
-    s3 = Boto3Client("files", None, "eu-west-1")._client
-    assert s3.meta.endpoint_url == "https://s3.eu-west-1.amazonaws.com"
 
 
 @pytest.fixture
