@@ -60,6 +60,10 @@ ENV PATH=/opt/venv/bin:$PATH \
     SAM_HTTP_HOST=0.0.0.0 \
     SAM_HTTP_PORT=10000
 
+# Only Python 3.11's image has these two. Nothing needs them, and it pins releases with known flaws.
+RUN [ ! -d /usr/local/lib/python3.11/site-packages/setuptools ] \
+ || /usr/local/bin/python -B -m pip uninstall --quiet --yes setuptools wheel
+
 # The import proves that the shrunk libraries load. It also compiles the parts of the standard
 # library that they use: python:slim has no bytecode, and only root can write it.
 RUN groupadd --gid 10001 agent \

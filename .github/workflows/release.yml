@@ -15,10 +15,10 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v5
-      - run: pipx run build
+      - run: pipx run --spec build pyproject-build # plain `pipx run build` fails where uv is installed
       - name: Check that the tag is the package's version
         run: test -f "dist/solace_agent_mesh_langgraph-${GITHUB_REF_NAME#v}.tar.gz"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: dist
           path: dist
@@ -33,10 +33,10 @@ jobs:
       id-token: write # the workflow's identity signs, so there is no key to keep
     steps:
       - uses: actions/checkout@v5
-      - uses: docker/setup-qemu-action@v3
-      - uses: docker/setup-buildx-action@v3
-      - uses: sigstore/cosign-installer@v3
-      - uses: docker/login-action@v3
+      - uses: docker/setup-qemu-action@v4
+      - uses: docker/setup-buildx-action@v4
+      - uses: sigstore/cosign-installer@v4.1.2
+      - uses: docker/login-action@v4
         with:
           registry: ghcr.io
           username: ${{ github.actor }}
@@ -62,9 +62,9 @@ jobs:
       id-token: write
     steps:
       - uses: actions/checkout@v5
-      - uses: azure/setup-helm@v4
-      - uses: sigstore/cosign-installer@v3
-      - uses: docker/login-action@v3 # Helm and cosign both read Docker's logins
+      - uses: azure/setup-helm@v5
+      - uses: sigstore/cosign-installer@v4.1.2
+      - uses: docker/login-action@v4 # Helm and cosign both read Docker's logins
         with:
           registry: ghcr.io
           username: ${{ github.actor }}
@@ -86,7 +86,7 @@ jobs:
     permissions:
       contents: write
     steps:
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           name: dist
           path: dist

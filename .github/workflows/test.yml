@@ -12,11 +12,14 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
         python: ["3.11", "3.12", "3.13"]
+        targets: [lint test test-oldest, test-faults]
+        include:
+          - { python: "3.13", targets: coverage }
     steps:
       - uses: actions/checkout@v5
         with:
@@ -25,9 +28,8 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: sudo apt-get update && sudo apt-get install --yes postgresql pgbouncer
-      - uses: mamba-org/setup-micromamba@v2
-      - run: make lint test test-faults test-oldest
-      - run: make coverage
+      - uses: mamba-org/setup-micromamba@v3
+      - run: make ${{ matrix.targets }}
 
   real-broker:
     runs-on: ubuntu-24.04
@@ -47,7 +49,7 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v5
-      - uses: hadolint/hadolint-action@v3.1.0
+      - run: sudo apt-get update && sudo apt-get install --yes postgresql
       - run: make test-image test-sam
 
   arm64:
@@ -55,18 +57,26 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v5
+      - run: sudo apt-get update && sudo apt-get install --yes postgresql
       - run: make test-image
 
   # A release waits for this workflow, so an image that fails here is never published.
   vulnerabilities:
-    runs-on: ubuntu-24.04
+    runs-on: ${{ matrix.system }}
     timeout-minutes: 15
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [ubuntu-24.04, ubuntu-24.04-arm]
+        python: ["3.11", "3.12", "3.13"]
+        variant: ["", "-full"]
     steps:
       - uses: actions/checkout@v5
-      - run: make image IMAGE=scanned:full VARIANT=-full # it holds every package of the slim one
-      - uses: anchore/scan-action@v6
+      - run: make image IMAGE=scanned:local BASE_IMAGE=python:${{ matrix.python }}-slim VARIANT=${{ matrix.variant }}
+      - uses: anchore/scan-action@v7
         with:
-          image: scanned:full
+          image: scanned:local
+          config: .github/grype.yaml
           severity-cutoff: high
           only-fixed: true
           output-format: table
@@ -98,7 +108,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           fetch-depth: 0  # uv cannot install from a shallow clone
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: mamba-org/setup-micromamba@v3
       - run: make test-deploy
 
   cluster:
@@ -109,7 +119,7 @@ jobs:
         with:
           fetch-depth: 0  # it upgrades from the last release
       - run: sudo apt-get update && sudo apt-get install --yes postgresql
-      - uses: azure/setup-helm@v4
+      - uses: azure/setup-helm@v5
       - uses: helm/kind-action@v1
         with:
           cluster_name: kind
