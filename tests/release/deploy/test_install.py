@@ -1,5 +1,6 @@
 """Installs the package as a user would, away from the checkout."""
 
+import os
 import subprocess
 import sys
 
@@ -9,7 +10,11 @@ from tests.support import ROOT
 
 
 def run(*command, folder, stdin=None):
-    result = subprocess.run(command, cwd=folder, input=stdin, capture_output=True, text=True)
+    # With PYTHONPATH, the checkout could stand in for what the install lacks.
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run(
+        command, cwd=folder, env=variables, input=stdin, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -32,9 +37,16 @@ def test_init_then_dev_works_after_an_install(source, tmp_path):
     pins = f"--constraints={ROOT / 'image/requirements.txt'}"
     run("uv", "pip", "install", "--python=venv", pins, source(tmp_path), folder=tmp_path)
 
+    # `dev` reads only some of the files that are not Python, such as one database's SQL.
+    [site] = tmp_path.glob("venv/lib/python*/site-packages")
+    files = run("git", "ls-tree", "-r", "--name-only", "HEAD", folder=ROOT / "runtime").splitlines()
+    assert any(name.endswith(".sql") for name in files)
+    assert [name for name in files if not (site / name).is_file()] == []
+
     command = tmp_path / "venv/bin/sam-langgraph"
     run(command, "init", "my-agent", folder=tmp_path)
     assert {"agent.py", "agent_card.json", ".env.example", "Dockerfile", "langgraph.json"} <= {
         path.name for path in (tmp_path / "my-agent").iterdir()
     }
-    assert "marmalade" in run(command, "dev", "my-agent", folder=tmp_path, stdin="marmalade\n")
+    chat = run(command, "dev", "my-agent", folder=tmp_path, stdin="marmalade\n")
+    assert "You said: marmalade" in chat
