@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 
 import pytest
 import yaml
@@ -224,6 +225,13 @@ def test_an_alert_can_be_left_out(everything):
 def test_the_dashboard_is_unchanged(everything):
     [text] = everything["ConfigMap"]["data"].values()
     assert text == (CHART / "files/dashboard.json").read_text()
+
+
+@pytest.mark.parametrize("page", ["guide", "kubernetes"])
+def test_the_manuals_install_command_renders(page):
+    text = (ROOT / f"docs/{page}.md").read_text()
+    [flags] = re.findall(r"^helm install .*\n((?:  --.*\n)+)", text, re.M)
+    assert chart(*shlex.split(flags.replace("\\\n", " ")))["Deployment"]
 
 
 def test_the_manuals_examples_add_up(tmp_path):
