@@ -5,7 +5,7 @@ SAM_VENV ?= .venv-sam
 IMAGE    ?= solace-agent-mesh-langgraph:latest
 # Tests mostly wait for sockets and processes, so more workers than cores pay off.
 WORKERS  ?= 4
-TESTS    ?= tests/e2e tests/runtime tests/manual tests/support
+TESTS    ?= tests/e2e tests/runtime tests/support
 # The docker client can be installed with no engine behind it.
 ENGINE   ?= $(shell docker info >/dev/null 2>&1 && echo docker || echo podman)
 # For test-cluster: the command that copies a local image to the nodes, such as
@@ -31,7 +31,7 @@ OLDEST_TESTS ?= tests/runtime/graph tests/runtime/engine tests/runtime/storage t
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help demo setup test left-out test-faults coverage test-oldest test-image test-sam test-deploy lint image examples lock \
+.PHONY: help demo setup test left-out test-manual test-faults coverage test-oldest test-image test-sam test-deploy lint image examples lock \
         bench chaos graphs soak test-tools test-cluster cluster-images
 
 help: ## List the targets
@@ -44,6 +44,9 @@ setup: .venv/.dev ## Install the package and the development tools in .venv
 
 test: $(if $(CI),test-tools,left-out) .venv/.dev ## Run the tests that need no container engine, SAM or browser
 	$(PYTEST) -n $(WORKERS) --dist loadfile $(if $(CI),,-m 'not tools') $(TESTS)
+
+test-manual: .venv/.dev ## Run the examples of the manual, and check its links
+	$(PYTEST) -n $(WORKERS) tests/manual
 
 left-out:
 	@$(PYTHON) tests/support/installed.py
