@@ -17,7 +17,7 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11", "3.12", "3.13"]
-        targets: [lint test test-oldest, test-faults]
+        targets: [lint test test-manual test-oldest, test-faults]
         include:
           - { python: "3.13", targets: coverage }
     steps:
