@@ -119,8 +119,11 @@ def decode_outline(request: bytes, outcome: bytes | None, attempts: int) -> Outl
     """Takes only the JSON of each record, which is the part before its zero byte."""
     turn = decode_turn(request, outcome, attempts)
     turn_id = turn.request.turn_id
-    replies = file_spans(outcome, turn_id, "outcome") if outcome else []
-    return Outline(turn, file_spans(request, turn_id, "request"), replies)
+    # Finding the spans parses a record again, so do it only for one that has files.
+    uploads = file_spans(request, turn_id, "request") if turn.request.content.files else []
+    has_replies = turn.outcome and turn.outcome.content.files
+    replies = file_spans(outcome, turn_id, "outcome") if outcome and has_replies else []
+    return Outline(turn, uploads, replies)
 
 
 def file_spans(text: bytes, turn_id: str, record: Record) -> list[Span | None]:
