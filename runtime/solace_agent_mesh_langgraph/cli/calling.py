@@ -90,10 +90,6 @@ def send(
       4 canceled    5 no such agent   124 timeout   130 Ctrl-C
     """
 
-    pass
-
-    pass
-
     if text == "-":
         text = sys.stdin.buffer.read().decode("utf-8-sig", "replace").rstrip("\r\n")
     if not (text.strip() or data or paths):
@@ -133,7 +129,6 @@ def _as_json(
 
 
 def _object(text: str) -> Any:
-
     try:
         value = parse(text)
     except ValueError as error:
@@ -158,8 +153,6 @@ def agents(wait: float, wants_json: bool, directory: Path | None) -> None:
 
     Exits 1 if there are none.
     """
-    pass
-
     config, screen = read_config(directory), Screen()
     shown: set[str] = set()
     with LoopThread() as loop, loop.entered(joined(config.broker, config.mesh.namespace)) as client:

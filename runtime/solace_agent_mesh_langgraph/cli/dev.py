@@ -71,8 +71,6 @@ def dev(directory: Path | None, save: Path | None, port: int, user: str, verbose
     if a task failed, 3 if a question is left open, and 4 if a task was canceled.
     """
 
-    pass
-
     directory = directory or Path(env_str("AGENT_DIR", "."))
     if not directory.is_dir():
         raise SetupError(f"{directory} is not a folder. Name the agent's folder, or set AGENT_DIR.")
