@@ -37,10 +37,9 @@ from pydantic import BaseModel
 
 from ..errors import TaskError
 from .compat import (
-    EDGE_PREFIX,
     ERROR,
     ERROR_SOURCE_NODE,
-    JOIN_PREFIX,
+    INTERNAL_PREFIXES,
     RESUME,
     STAND_INS,
     InterruptCall,
@@ -293,7 +292,7 @@ def _stale_keys(checkpoint: Checkpoint) -> set[str]:
     return {
         key
         for key, value in checkpoint["channel_values"].items()
-        if not key.startswith(("__", EDGE_PREFIX, JOIN_PREFIX))
+        if not key.startswith(INTERNAL_PREFIXES)
         and not (isinstance(value, STAND_INS) or is_history(key, value))
     }
 

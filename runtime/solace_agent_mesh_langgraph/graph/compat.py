@@ -77,6 +77,7 @@ ERROR_SOURCE_NODE: str = getattr(_constants, "ERROR_SOURCE_NODE", "__error_sourc
 # A checkpoint says which node runs next by the names of its channels.
 EDGE_PREFIX = "branch:to:"  # then the node
 JOIN_PREFIX = "join:"  # then "a+b:c", for an edge from both a and b to c
+INTERNAL_PREFIXES = ("__", EDGE_PREFIX, JOIN_PREFIX)  # of the channels that are no state keys
 
 _MARKS_FINISHED_TASKS = find_spec("langgraph.pregel._task_status") is not None
 
@@ -260,11 +261,11 @@ class _Watched:
     def _written(self) -> Any:
         """Without the values of untracked keys, which the graph has asked never to store."""
         channels = self._task.config["configurable"][CONFIG_KEY_READ].args[1]
-        writes, internal = dict(self._task.writes), ("__", EDGE_PREFIX, JOIN_PREFIX)
+        writes = dict(self._task.writes)
         update = {
             key: "<untracked>" if isinstance(channels.get(key), UntrackedValue) else value
             for key, value in writes.items()
-            if not key.startswith(internal)
+            if not key.startswith(INTERNAL_PREFIXES)
         }
         result = next((writes[key] for key in (RETURN, END, "__root__") if key in writes), None)
         return update or result

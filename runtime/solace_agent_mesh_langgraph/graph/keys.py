@@ -82,8 +82,8 @@ def named(keys: Collection[str], texts: Collection[str]) -> list[str]:
 def _output_fields(graph: Graph) -> dict[str, Any]:
     builder = shape.builder_of(graph)
     hints = inspection.fields_of(builder.output_schema) if builder else {}
-    own = ("messages", "structured_response")
-    return {key: hint for key, hint in hints.items() if key in {*graph.output_channels} - {*own}}
+    shown = {*graph.output_channels} - {"messages", "structured_response"}
+    return {key: hint for key, hint in hints.items() if key in shown}
 
 
 @shape.per_graph

@@ -92,7 +92,7 @@ def _gets_whole_output(agent: Agent) -> bool:
 
 def _with_results(agent: Agent, said: str, fresh: dict[str, Any]) -> tuple[str, list[Any]]:
     """The text and the data that the task's results make of the model's reply, if there is one."""
-    texts = {key: text for key, value in fresh.items() if (text := _text_of(value)).strip()}
+    texts = _texts(fresh)
     if keys.answer_keys(agent):
         others = (k for k, v in fresh.items() if not (isinstance(v, str) or has_messages(v)))
         if (key := next(iter(texts or others), None)) is None:
@@ -141,9 +141,13 @@ def _from_value(value: Any) -> Content:
     return Content(_as_text(data) if isinstance(data, dict) else json_block(data), [data])
 
 
+def _texts(values: Mapping[str, Any]) -> dict[str, str]:
+    return {key: text for key, value in values.items() if (text := _text_of(value)).strip()}
+
+
 def _as_text(values: Mapping[str, Any]) -> str:
     """JSON, after the one text that stands out, if there is such a text."""
-    texts = {key: text for key, value in values.items() if (text := _text_of(value)).strip()}
+    texts = _texts(values)
     main = keys.named(texts, texts)[:1] or [
         k for k in texts if len(values) == 1 or "\n" in texts[k]
     ]

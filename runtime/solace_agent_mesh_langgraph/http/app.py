@@ -26,6 +26,7 @@ from ..errors import Busy, Unavailable
 from ..protocol import jsonrpc
 from ..protocol.encoder import ENCODERS
 from ..protocol.jsonrpc import Json, RpcCall, RpcError, RpcId, write_result
+from ..protocol.methods import CARD_PATHS
 from ..protocol.versions import METHODS
 from ..settings.http import HttpSettings, discovery_url
 from ..tasks import MAX_ID_LENGTH
@@ -39,7 +40,6 @@ log = logging.getLogger(__name__)
 
 JSON = "application/json"
 BEFORE_DRAIN = "sam.before_drain"  # in the ASGI scope: whether the connection predates any drain
-_CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 _STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
 _VERSION_OF = {name: version for version, names in METHODS.items() for name in names}
 # Fields of the card's file that are left out, since they would not be true of the card as served.
@@ -78,7 +78,7 @@ class A2AApp:
                 hint = "Send JSON-RPC here by POST. The card is at .well-known/agent-card.json\n"
                 return PlainTextResponse(hint, 405, {"allow": "POST"})
             return await self._call(request)
-        if path in _CARD_PATHS:
+        if path in CARD_PATHS:
             return self._give_card(request)
         if answer := await self._probes.answer(path):
             status, body, kind = answer

@@ -18,6 +18,7 @@ from ..errors import SetupError
 from ..graph.interrupts.consent import consent
 from ..protocol.decoder import Refused, RemoteTask
 from ..protocol.jsonrpc import Json
+from ..protocol.methods import CARD_PATHS
 from ..protocol.parts import Form, data_part, write_parts
 from ..tasks import Content
 from .bindings import BINDINGS, Binding, is_old
@@ -26,7 +27,6 @@ from .calling_agent import trace_context
 
 CANCEL_SECONDS = 2
 FIRST_POLL_SECONDS, SLOWEST_POLL_SECONDS = 0.03, 2.0
-_CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 _TRANSIENT_STATUSES = (408, 429, 502, 503, 504)
 _WRONG_PATH_STATUSES = (301, 307, 308, 404, 405)
 _MALFORMED = (ParseError, ValueError, KeyError, TypeError, AttributeError)
@@ -126,12 +126,12 @@ class _Exchange:
 
     async def _card(self, url: httpx.URL) -> a2a.AgentCard:
         base = url.path.rstrip("/")
-        for path in [base] if base.endswith(".json") else [base + each for each in _CARD_PATHS]:
+        for path in [base] if base.endswith(".json") else [base + each for each in CARD_PATHS]:
             if card := await self._card_at(url.copy_with(path=path)):
                 return card
         # A2A puts the card at the origin. But a host may have many agents, and that card is this
         # agent's only as far as it names the given path.
-        for path in _CARD_PATHS if base and not base.endswith(".json") else ():
+        for path in CARD_PATHS if base and not base.endswith(".json") else ():
             if card := await self._card_at(url.copy_with(path=path)):
                 for each in list(card.supported_interfaces):
                     if not f"{httpx.URL(each.url).path}/".startswith(f"{base}/"):

@@ -7,6 +7,8 @@ from ..tasks import MAX_ID_LENGTH, Content, PushConfig
 from .jsonrpc import Json, invalid_params, require
 from .parts import read_parts
 
+CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
+
 MAX_PAGE_SIZE = 100
 
 

@@ -174,7 +174,8 @@ def says_nothing(reply: BaseMessage) -> bool:
 def failure_of(reply: AIMessage, said: str) -> ModelFailure:
     """For the last reply of a turn that has no answer. `said` is what the model said before."""
     ending = ending_of(reply) or "empty"
-    text = f"The model refused: {_refusal(reply)}" if _refusal(reply) else _FAILURES[ending]
+    refusal = _refusal(reply)
+    text = f"The model refused: {refusal}" if refusal else _FAILURES[ending]
     if ending == "cut" and reply.invalid_tool_calls:
         text = CUT_CALL
     if ending in ("filtered", "refused"):
